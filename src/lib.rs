@@ -1,0 +1,1 @@
+//! One-sided communication over RDMA, shared memory and TCP.

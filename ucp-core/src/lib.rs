@@ -1,0 +1,1 @@
+//! Workers, endpoints, RMA, flush and fence of rucx, over any transport.

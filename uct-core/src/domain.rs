@@ -1,0 +1,173 @@
+//! The level of a transport that a whole context shares: memory and keys.
+#![expect(unsafe_code, reason = "states the contracts that registered memory rests on")]
+
+use std::{fmt::Debug, sync::Arc};
+
+use crate::{Alarm, Clock, Error, ErrorKind, Mapping, Result, Rights, Transport, ViewMut};
+
+/// One device of one transport, shared by all workers of a context.
+///
+/// # Safety
+///
+/// Once a [`Registration`] has been dropped, nothing that this domain set up may touch the memory
+/// of that [`register`](Self::register) call again. Peers get no more than the rights asked for.
+pub unsafe trait Domain: Debug + Send + Sync {
+    /// The transport's name, such as `shm`, in at most 255 bytes. Domains with the same name
+    /// understand each other's addresses and keys, or refuse them by a version of their own.
+    fn name(&self) -> &str;
+
+    /// The device's name, such as `mlx5_0:1`.
+    fn device(&self) -> &str;
+
+    /// Opens the interface of one worker.
+    fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>>;
+
+    /// Allocates `len` zeroed bytes, page-aligned, that peers can map. `len` is not zero.
+    ///
+    /// `None`, the default, leaves it to the next domain. The memory must be backed, so that using
+    /// it can't raise a bus error.
+    fn allocate(
+        &self,
+        len: usize,
+        rights: Rights,
+        placement: Placement,
+    ) -> Result<Option<Allocation>> {
+        let _ = (len, rights, placement);
+        Ok(None)
+    }
+
+    /// Makes `memory`, which isn't empty, reachable by this device, for peers with `rights` and as
+    /// the local buffer of zero-copy operations.
+    ///
+    /// `None`, the default, says that the transport has no use for it. After an error the memory
+    /// stays reachable through messages. Memory whose rights are only [`Rights::READ`] may be
+    /// mapped read-only.
+    ///
+    /// # Safety
+    ///
+    /// `memory` stays valid until the registration is dropped, and while peers may write, the
+    /// caller makes no reference to it.
+    unsafe fn register(
+        &self,
+        memory: ViewMut<'_>,
+        rights: Rights,
+    ) -> Result<Option<Box<dyn Registration>>> {
+        let _ = (memory, rights);
+        Ok(None)
+    }
+
+    /// Unpacks what a peer's domain of the same name [packed](Registration::pack) for a region of
+    /// `len` bytes. The bytes come from outside: check everything.
+    ///
+    /// An error of kind `Malformed` or `VersionMismatch` fails the whole key. Any other says why
+    /// this path is closed, and the core takes the next.
+    fn unpack(&self, packed: &[u8], len: usize, rights: Rights) -> Result<Reach> {
+        let _ = (packed, len, rights);
+        Err(Error::new(ErrorKind::Unsupported, format!("{} has no keys", self.name())))
+    }
+}
+
+/// What a worker gives each of its transports.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setup {
+    /// Gets the worker's attention from any thread.
+    pub alarm: Alarm,
+    /// The context's clock.
+    pub clock: Arc<dyn Clock>,
+}
+
+impl Setup {
+    /// A setup with a fresh alarm.
+    pub fn new(clock: Arc<dyn Clock>) -> Self {
+        Self { alarm: Alarm::new(), clock }
+    }
+}
+
+/// Memory that peers can reach through a domain. Dropping it revokes their access.
+pub trait Registration: Debug + Send + Sync {
+    /// What a peer needs to reach the memory, in at most 255 bytes.
+    fn pack(&self) -> Vec<u8>;
+}
+
+/// Where an allocation goes in this process's address space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement(Option<usize>);
+
+impl Placement {
+    /// Wherever there is room.
+    pub const ANYWHERE: Self = Self(None);
+
+    /// Exactly at `address`, which is page-aligned, replacing what is mapped there.
+    ///
+    /// # Safety
+    ///
+    /// Whatever is mapped in the range of each allocation made with this value is the caller's to
+    /// give up.
+    pub const unsafe fn fixed(address: usize) -> Self {
+        Self(Some(address))
+    }
+
+    /// The address that was asked for, if any.
+    pub const fn address(self) -> Option<usize> {
+        self.0
+    }
+}
+
+/// Memory that a domain allocated.
+#[derive(Debug)]
+pub struct Allocation {
+    memory: ViewMut<'static>,
+    registration: Box<dyn Registration>,
+}
+
+impl Allocation {
+    /// Pairs memory with the registration that owns it.
+    ///
+    /// # Safety
+    ///
+    /// `memory` stays valid until `registration` is dropped. That drop makes every [`Mapping`] of
+    /// it report that it is not live, and what a late peer still writes lands in memory that is
+    /// never used for anything else.
+    pub unsafe fn new(memory: ViewMut<'static>, registration: Box<dyn Registration>) -> Self {
+        Self { memory, registration }
+    }
+
+    /// The memory.
+    pub fn memory(&self) -> ViewMut<'_> {
+        self.memory
+    }
+
+    /// What a peer needs to map the memory.
+    pub fn pack(&self) -> Vec<u8> {
+        self.registration.pack()
+    }
+}
+
+/// How a peer's region can be reached from here.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Reach {
+    /// By loads and stores.
+    Mapped(Mapping),
+    /// By the RMA calls of any connection to the device that packed the key.
+    Device(DeviceKey),
+}
+
+/// A place in a peer's memory, in a device's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceKey {
+    /// The address at the device. It is aligned as the owner's address is, modulo 8.
+    pub address: u64,
+    /// What grants access, such as an `rkey`.
+    pub handle: u64,
+}
+
+impl DeviceKey {
+    /// The place `offset` bytes further on.
+    #[inline]
+    #[must_use]
+    pub const fn at(self, offset: u64) -> Self {
+        Self { address: self.address.wrapping_add(offset), handle: self.handle }
+    }
+}

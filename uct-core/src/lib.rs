@@ -1,0 +1,42 @@
+//! The transport interface of rucx, and what transports share.
+//!
+//! A transport has two levels. Its [`Domain`], shared by a context, allocates and registers memory
+//! and unpacks keys. Its [`Transport`], one per worker, moves bytes and reports what happened to
+//! [`Events`]. A transport that offers only messages gets put, get and atomics from the core.
+//!
+//! This crate is all that a transport needs: it never sees a request, an endpoint or a worker.
+
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("rucx runs on Linux, on x86-64 and aarch64");
+
+mod atomic;
+mod capabilities;
+mod clock;
+mod domain;
+mod error;
+mod events;
+mod ids;
+mod memory;
+pub mod os;
+mod pending;
+mod reader;
+mod rights;
+mod table;
+mod transport;
+
+pub use atomic::{Atomic, AtomicKind, AtomicSet, Width};
+pub use capabilities::{Capabilities, MIN_MESSAGE};
+pub use clock::{Clock, SystemClock};
+pub use domain::{Allocation, DeviceKey, Domain, Placement, Reach, Registration, Setup};
+pub use error::{Error, ErrorKind, Result};
+pub use events::{Events, Part};
+pub use ids::{ConnId, InboundId, Route, Token};
+pub use memory::{Loan, Mapping, Pages, View, ViewMut};
+pub use os::Alarm;
+pub use pending::PendingQueue;
+pub use reader::Reader;
+pub use rights::Rights;
+pub use table::Table;
+pub use transport::{
+    Arm, Connect, Disconnect, Flush, FlushScope, Header, Lend, PendingAdd, Post, Transport,
+};

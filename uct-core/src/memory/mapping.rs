@@ -1,0 +1,59 @@
+//! A peer's region, mapped into this process.
+
+use std::{
+    any::Any,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use super::ViewMut;
+
+/// A peer's region, mapped into this process, with the word that says whether it still exists.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    memory: ViewMut<'static>,
+    /// Valid only as long as `_owner`, so it is never handed out.
+    live_word: &'static AtomicU64,
+    live_value: u64,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl Mapping {
+    /// A mapping that is live while `live_word` holds `live_value`.
+    ///
+    /// # Safety
+    ///
+    /// As long as `owner` exists, `memory` can be read and written and `live_word` read with no
+    /// fault, whatever the peer does.
+    pub unsafe fn new(
+        memory: ViewMut<'static>,
+        live_word: *const AtomicU64,
+        live_value: u64,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        // SAFETY: the caller's promise, and `owner` lives as long as the reference.
+        Self { memory, live_word: unsafe { &*live_word }, live_value, _owner: owner }
+    }
+
+    /// A mapping of no bytes that is never live, to stand in where there is none.
+    pub fn dead() -> Self {
+        static NEVER: AtomicU64 = AtomicU64::new(0);
+        Self { memory: ViewMut::EMPTY, live_word: &NEVER, live_value: 1, _owner: Arc::new(()) }
+    }
+
+    /// Whether the owner still has the region registered.
+    #[inline(always)]
+    pub fn is_live(&self) -> bool {
+        // Relaxed: an access that races with unregistering lands in retired pages, and a caller who
+        // has heard of the unregistering is ordered after it by whatever told them.
+        self.live_word.load(Ordering::Relaxed) == self.live_value
+    }
+
+    /// The memory.
+    #[inline(always)]
+    pub fn memory(&self) -> ViewMut<'_> {
+        self.memory
+    }
+}

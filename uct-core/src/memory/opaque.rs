@@ -1,0 +1,187 @@
+//! Loads, stores, copies and atomics that the compiler can't see into.
+//!
+//! To the language each is a piece of foreign code that may access its bytes one at a time,
+//! atomically. So it is never merged, hoisted or dropped, and a race is not undefined behaviour.
+
+use std::{
+    arch::asm,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst},
+};
+
+use crate::{Atomic, AtomicKind, Width};
+
+/// From this size on, a copy would push out more of the cache than it gains from it.
+const STREAM_FROM: usize = 8 << 20;
+
+/// Defines a function that copies `size..=2 * size` bytes as one word or two overlapping ones.
+macro_rules! copy_words {
+    ($name:ident, $size:literal, x86: $xl:literal $xs:literal, arm: $al:literal $as:literal) => {
+        #[inline(always)]
+        unsafe fn $name(from: *const u8, to: *mut u8, len: usize) {
+            let load = |at: usize| {
+                let word: u64;
+                // SAFETY: the caller vouches for `len` bytes, and `at + size <= len`.
+                unsafe {
+                    #[cfg(target_arch = "x86_64")]
+                    asm!($xl, p = in(reg) from.add(at), w = lateout(reg) word, options(nostack, preserves_flags, readonly));
+                    #[cfg(target_arch = "aarch64")]
+                    asm!($al, p = in(reg) from.add(at), w = lateout(reg) word, options(nostack, preserves_flags, readonly));
+                }
+                word
+            };
+            // SAFETY: as for `load`.
+            let store = |at: usize, word: u64| unsafe {
+                #[cfg(target_arch = "x86_64")]
+                asm!($xs, p = in(reg) to.add(at), w = in(reg) word, options(nostack, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                asm!($as, p = in(reg) to.add(at), w = in(reg) word, options(nostack, preserves_flags));
+            };
+            let first = load(0);
+            if len != $size {
+                store(len - $size, load(len - $size));
+            }
+            store(0, first);
+        }
+    };
+}
+
+copy_words!(copy_1, 1, x86: "movzx {w:e}, byte ptr [{p}]" "mov [{p}], {w:l}", arm: "ldrb {w:w}, [{p}]" "strb {w:w}, [{p}]");
+copy_words!(copy_2, 2, x86: "movzx {w:e}, word ptr [{p}]" "mov [{p}], {w:x}", arm: "ldrh {w:w}, [{p}]" "strh {w:w}, [{p}]");
+copy_words!(copy_4, 4, x86: "mov {w:e}, [{p}]" "mov [{p}], {w:e}", arm: "ldr {w:w}, [{p}]" "str {w:w}, [{p}]");
+copy_words!(copy_8, 8, x86: "mov {w}, [{p}]" "mov [{p}], {w}", arm: "ldr {w}, [{p}]" "str {w}, [{p}]");
+
+/// Copies `len` bytes. The ranges may overlap.
+///
+/// # Safety
+///
+/// `from` is readable and `to` writable for `len` bytes.
+#[inline(always)]
+pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise; each helper gets a length in its range.
+    unsafe {
+        if len == 8 {
+            copy_8(from, to, 8);
+        } else if len > 16 {
+            if len < STREAM_FROM { memmove(from, to, len) } else { stream(from, to, len) }
+        } else if len > 8 {
+            copy_8(from, to, len);
+        } else if len >= 4 {
+            copy_4(from, to, len);
+        } else if len >= 2 {
+            copy_2(from, to, len);
+        } else if len == 1 {
+            copy_1(from, to, 1);
+        }
+    }
+}
+
+/// The C library's `memmove`, called through a pointer that the compiler can't recognise.
+#[inline(always)]
+unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
+    type Memmove =
+        unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
+    let mut function: Memmove = libc::memmove;
+    // SAFETY: the assembly is empty, and the caller vouches for both ranges.
+    unsafe {
+        asm!("/* {0} */", inout(reg) function, options(nostack, preserves_flags));
+        function(to.cast(), from.cast(), len);
+    }
+}
+
+/// As [`copy`], with non-temporal stores where the processor has them.
+#[inline(never)]
+pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= 256 && from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx") {
+        let head = to.align_offset(64);
+        let body = (len - head) & !127;
+        // SAFETY: head, body and tail tile the caller's ranges, which don't overlap. The body is a
+        // non-zero multiple of 128 bytes at an aligned destination, and the processor has AVX.
+        // `sfence` orders the non-temporal stores before later ones, as ordinary stores are.
+        unsafe {
+            memmove(from, to, head);
+            asm!(
+                "2:",
+                "vmovdqu ymm0, [rsi]",
+                "vmovdqu ymm1, [rsi + 32]",
+                "vmovdqu ymm2, [rsi + 64]",
+                "vmovdqu ymm3, [rsi + 96]",
+                "vmovntdq [rdi], ymm0",
+                "vmovntdq [rdi + 32], ymm1",
+                "vmovntdq [rdi + 64], ymm2",
+                "vmovntdq [rdi + 96], ymm3",
+                "add rsi, 128",
+                "add rdi, 128",
+                "sub rdx, 128",
+                "jnz 2b",
+                "sfence",
+                "vzeroupper",
+                in("rsi") from.add(head),
+                in("rdi") to.add(head),
+                in("rdx") body,
+                clobber_abi("C"),
+                options(nostack),
+            );
+            memmove(from.add(head + body), to.add(head + body), len - head - body);
+        }
+        return;
+    }
+    // SAFETY: the caller's promise.
+    unsafe { memmove(from, to, len) }
+}
+
+/// Runs an atomic, and returns the old value.
+///
+/// # Safety
+///
+/// `word` is writable and aligned for the atomic's width.
+#[inline(always)]
+pub(super) unsafe fn atomic(mut word: *mut u8, atomic: Atomic) -> u64 {
+    macro_rules! run {
+        ($cell:ty, $int:ty) => {{
+            // SAFETY: the caller's promise.
+            let cell = unsafe { <$cell>::from_ptr(word.cast()) };
+            let (operand, compare) = (atomic.operand as $int, atomic.compare as $int);
+            // `SeqCst`, so that atomics can publish and acquire any other memory.
+            u64::from(match atomic.kind {
+                AtomicKind::Add => cell.fetch_add(operand, SeqCst),
+                AtomicKind::And => cell.fetch_and(operand, SeqCst),
+                AtomicKind::Or => cell.fetch_or(operand, SeqCst),
+                AtomicKind::Xor => cell.fetch_xor(operand, SeqCst),
+                AtomicKind::Swap => cell.swap(operand, SeqCst),
+                AtomicKind::CompareSwap => cell
+                    .compare_exchange(compare, operand, SeqCst, SeqCst)
+                    .unwrap_or_else(|old| old),
+            })
+        }};
+    }
+    // SAFETY: the assembly is empty. It hides where the pointer came from, so nothing is assumed
+    // about accesses of other sizes to the same word.
+    unsafe { asm!("/* {0} */", inout(reg) word, options(nostack, preserves_flags)) };
+    match atomic.width {
+        Width::U32 => run!(AtomicU32, u32),
+        Width::U64 => run!(AtomicU64, u64),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_match_memmove_at_every_small_size_and_overlap() {
+        for copier in [copy, stream] {
+            for len in (0..40).chain([255, 256, 257, 383, 384, 1000]) {
+                for (from, to) in [(0, 1100), (1, 1163), (5, 8), (8, 5), (3, 3)] {
+                    let mut ours: Vec<u8> = (0..2200).map(|i| (i % 251) as u8).collect();
+                    let mut expected = ours.clone();
+                    expected.copy_within(from..from + len, to);
+                    let base = ours.as_mut_ptr();
+                    // SAFETY: both ranges are inside the vector.
+                    unsafe { copier(base.add(from), base.add(to), len) };
+                    assert_eq!(ours, expected, "{len} bytes from {from} to {to}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! The level of a transport that one worker owns: connections, operations and progress.
+#![expect(unsafe_code, reason = "states the contract that lent buffers rest on")]
+
+use std::os::fd::BorrowedFd;
+
+use crate::{
+    Atomic, Capabilities, ConnId, DeviceKey, Error, ErrorKind, Events, InboundId, Loan, Result,
+    Route, Token, View,
+};
+
+/// The fixed part of a message. Both words are the core's; a transport carries them unchanged.
+///
+/// In a stream of messages `tag` tends to repeat and `arg` to be small, which a transport may use
+/// to pack them tighter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// What the message is, and what it is about.
+    pub tag: u64,
+    /// An offset, a length or a count.
+    pub arg: u64,
+}
+
+/// The outcome of [`Transport::connect`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Connect {
+    /// Operations may be posted now.
+    Ready,
+    /// [`Events::connected`] or [`Events::failed`] will follow.
+    InProgress,
+}
+
+/// The outcome of [`Transport::disconnect`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Disconnect {
+    /// The connection is gone: no more events, and its loans are over.
+    Released,
+    /// A device may still touch lent buffers. [`Events::released`] will follow, in bounded time and
+    /// with no help from the peer.
+    Draining,
+}
+
+/// The outcome of posting a message or an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Post {
+    /// All of it was taken.
+    Accepted,
+    /// None of it was taken. [`Transport::pending_add`] says when to try again.
+    Full,
+}
+
+/// The outcome of posting a zero-copy operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Lend {
+    /// The loan has begun.
+    Accepted,
+    /// As [`Post::Full`].
+    Full,
+    /// The device can't reach this buffer, so the core should use the buffered call.
+    Declined,
+}
+
+/// How far a flush goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlushScope {
+    /// Every earlier operation that has a token has been reported.
+    Local,
+    /// Also, every earlier put and atomic is visible at the target, to any observer.
+    Remote,
+}
+
+/// The outcome of starting a flush.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Flush {
+    /// Nothing was left to wait for. The token is not reported.
+    Done,
+    /// The token is reported when the earlier operations are done, after their own tokens. Later
+    /// operations don't hold it up.
+    InFlight,
+    /// As [`Post::Full`].
+    Full,
+}
+
+/// The outcome of [`Transport::pending_add`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum PendingAdd {
+    /// [`Events::resumed`] will follow, unless the route fails or is purged.
+    Queued,
+    /// There may be room already, so nothing was queued.
+    RetryNow,
+}
+
+/// The outcome of [`Transport::arm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+#[non_exhaustive]
+pub enum Arm {
+    /// As soon as `progress` has anything to do, timers included, the descriptor becomes readable
+    /// or the alarm is raised.
+    Armed,
+    /// `progress` has something to do now.
+    Busy,
+    /// The transport can't wake a sleeper, and has to be polled.
+    Unsupported,
+}
+
+/// One worker's interface to one device.
+///
+/// Connections are one-sided: the origin connects from nothing but an address, sends messages and
+/// posts RMA; the target is told of an incoming connection, and can only reply on it. Messages are
+/// delivered reliably and in order, and so are replies. Replies have their own credits: a full
+/// queue of messages never holds one up.
+///
+/// No call blocks. An `Err` from a call that names a connection fails that connection, as
+/// [`Events::failed`] does: the core posts nothing more on it, and disconnects it. After a failure
+/// the target has run a prefix of the messages, never a later one without an earlier one.
+///
+/// Dropping a transport is an orderly shutdown: replies and acknowledgements already accepted go
+/// out if they can at once, and peers are told [`Events::closed`].
+///
+/// # Safety
+///
+/// The core frees and reuses buffers on the word of this trait. The memory of a [`Loan`] is touched
+/// only until the first of these: its token is reported, its connection is released, the transport's
+/// drop returns. A loan for a put is never written.
+pub unsafe trait Transport: Send {
+    /// What this transport can do.
+    fn capabilities(&self) -> Capabilities;
+
+    /// What a peer needs to connect here, in at most 1,024 bytes.
+    fn address(&self) -> Vec<u8>;
+
+    /// Whether `address` looks reachable, judged quickly and with no traffic. The error says why
+    /// not. The bytes come from outside: check everything.
+    fn reaches(&self, address: &[u8]) -> Result<()>;
+
+    /// Starts a connection. After an `Err` it doesn't exist, and the core tries the next transport;
+    /// so it does after a failure that is reported before [`Events::connected`].
+    ///
+    /// The core also connects just to learn of the death of a peer whose memory it has mapped, so
+    /// costly resources should wait for the first message.
+    fn connect(&mut self, conn: ConnId, address: &[u8]) -> Result<Connect>;
+
+    /// Ends a connection in any state, abandoning what is in flight: the target stops running its
+    /// messages as soon as it can, and tokens need not be reported.
+    fn disconnect(&mut self, conn: ConnId) -> Disconnect;
+
+    /// Does the work that is due, reports it, and returns zero only if there was none.
+    ///
+    /// The work of one call is bounded, and shared fairly between connections.
+    fn progress(&mut self, events: &mut dyn Events) -> usize;
+
+    /// Flushes the puts, gets and atomics posted on a connection. Messages are out of its scope:
+    /// the core has them acknowledged.
+    fn flush(&mut self, conn: ConnId, scope: FlushScope, token: Token) -> Result<Flush>;
+
+    /// Flushes every connection, and reports to [`Events::iface_flushed`]. A connection that fails
+    /// meanwhile is reported first, and no longer waited for.
+    ///
+    /// With no token this is only a check, which starts nothing. It answers [`Flush::Done`] only if
+    /// every operation posted so far on a connection not yet disconnected has succeeded in `scope`.
+    fn flush_iface(&mut self, scope: FlushScope, token: Option<Token>) -> Result<Flush>;
+
+    /// Asks for one [`Events::resumed`] when a route that answered "full" has room. Routes resume in
+    /// the order they asked; asking again while queued changes nothing.
+    ///
+    /// The default has the core retry on every `progress`, and keeps it from sleeping meanwhile.
+    fn pending_add(&mut self, route: Route) -> Result<PendingAdd> {
+        let _ = route;
+        Ok(PendingAdd::RetryNow)
+    }
+
+    /// Takes back a [`pending_add`](Self::pending_add), if there is one.
+    fn pending_purge(&mut self, route: Route) {
+        let _ = route;
+    }
+
+    /// Sends a message. The payload is free again when the call returns.
+    ///
+    /// The transport may hold a message back to share a system call with later ones, but only until
+    /// the next `push`, `progress` or `arm`, and never the first message after one of those.
+    fn send(&mut self, conn: ConnId, header: Header, payload: View<'_>) -> Result<Post> {
+        let _ = (conn, header, payload);
+        unsupported("messages")
+    }
+
+    /// Sends a reply, as [`send`](Self::send) does, except that any reply may be held back: the
+    /// core pushes after each batch. After an `Err` the core evicts the connection.
+    fn reply(&mut self, to: InboundId, header: Header, payload: View<'_>) -> Result<Post> {
+        let _ = (to, header, payload);
+        unsupported("messages")
+    }
+
+    /// Sends off whatever is being held back on a route. A failure is reported by `progress`.
+    fn push(&mut self, route: Route) {
+        let _ = route;
+    }
+
+    /// Tells the origin, through [`Events::acknowledged`], that the first `count` messages of this
+    /// connection have been applied. Only the latest count need arrive, and what this thread wrote
+    /// before is visible by then.
+    ///
+    /// Called only with [`Capabilities::carries_acknowledgements`].
+    fn acknowledge(&mut self, to: InboundId, count: u64) {
+        let _ = (to, count);
+    }
+
+    /// Drops an incoming connection whose peer misbehaved. No more events name it, and the origin's
+    /// end fails.
+    fn evict(&mut self, inbound: InboundId) {
+        let _ = inbound;
+    }
+
+    /// Writes up to [`Capabilities::max_short`] bytes that travel with the request itself.
+    ///
+    /// Puts, gets and atomics are never empty, and may be held back as messages are; a `flush` sends
+    /// them off too.
+    fn put_short(&mut self, conn: ConnId, data: View<'_>, to: DeviceKey) -> Result<Post> {
+        self.put_buffered(conn, data, to)
+    }
+
+    /// Writes a copy of `data`, which is free again when the call returns.
+    fn put_buffered(&mut self, conn: ConnId, data: View<'_>, to: DeviceKey) -> Result<Post> {
+        let _ = (conn, data, to);
+        unsupported("put")
+    }
+
+    /// Writes straight from `data`, and reports [`Events::completed`] when it is free again.
+    fn put_zero_copy(
+        &mut self,
+        conn: ConnId,
+        data: Loan,
+        to: DeviceKey,
+        token: Token,
+    ) -> Result<Lend> {
+        let _ = (conn, data, to, token);
+        Ok(Lend::Declined)
+    }
+
+    /// Reads `len` bytes into the transport's own memory, and hands them to [`Events::fetched`].
+    fn get_buffered(
+        &mut self,
+        conn: ConnId,
+        len: usize,
+        from: DeviceKey,
+        token: Token,
+    ) -> Result<Post> {
+        let _ = (conn, len, from, token);
+        unsupported("get")
+    }
+
+    /// Reads straight into `into`, and reports [`Events::completed`] when the bytes are there.
+    fn get_zero_copy(
+        &mut self,
+        conn: ConnId,
+        into: Loan,
+        from: DeviceKey,
+        token: Token,
+    ) -> Result<Lend> {
+        let _ = (conn, into, from, token);
+        Ok(Lend::Declined)
+    }
+
+    /// Runs one of [`Capabilities::atomics`] at the device. With a token, the word's old value goes
+    /// to [`Events::fetched`], as the bytes of an integer of its width in this host's byte order.
+    fn atomic(
+        &mut self,
+        conn: ConnId,
+        atomic: Atomic,
+        at: DeviceKey,
+        token: Option<Token>,
+    ) -> Result<Post> {
+        let _ = (conn, atomic, at, token);
+        unsupported("atomics")
+    }
+
+    /// Orders the puts, gets and atomics posted on a connection so far before everything posted on
+    /// it later, messages included. A get counts until its bytes are in this host's memory, and is
+    /// reported before anything later is.
+    ///
+    /// Returns whether it did. After `false`, the default, the core waits for a flush instead.
+    fn fence(&mut self, conn: ConnId) -> bool {
+        let _ = conn;
+        false
+    }
+
+    /// The descriptor to sleep on after [`arm`](Self::arm). It is the same for the transport's life.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Prepares to sleep: clears stale wake-ups, asks for one, and looks for work once more.
+    fn arm(&mut self) -> Arm {
+        Arm::Unsupported
+    }
+}
+
+fn unsupported(what: &str) -> Result<Post> {
+    Err(Error::new(ErrorKind::Unsupported, format!("this transport doesn't offer {what}")))
+}

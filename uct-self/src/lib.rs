@@ -1,0 +1,1 @@
+//! The loopback transport of rucx.

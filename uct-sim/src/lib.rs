@@ -1,0 +1,1 @@
+//! A seeded, simulated network with faults for rucx.

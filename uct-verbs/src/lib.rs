@@ -1,0 +1,1 @@
+//! The ibverbs RC transport of rucx.
