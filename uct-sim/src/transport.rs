@@ -1,0 +1,268 @@
+//! One worker's interface to a port: forwards calls to the world, and its reports to the caller.
+#![expect(unsafe_code, reason = "implements `Transport`")]
+
+use std::fmt::{Arguments, Debug};
+
+use uct_core::{
+    Atomic, Capabilities, ConnId, Connect, DeviceKey, Disconnect, Events, Flush, FlushScope,
+    Header, InboundId, Lend, Loan, Part, PendingAdd, PendingQueue, Post, Result, Route, Token,
+    Transport, View,
+};
+
+use crate::{
+    domain::pack_name,
+    world::{IfaceId, Report, Request, Shared, World},
+};
+
+pub(crate) struct SimTransport {
+    world: Shared,
+    iface: IfaceId,
+    pending: PendingQueue,
+    reports: Vec<Report>,
+}
+
+impl SimTransport {
+    pub(crate) fn new(world: Shared, iface: IfaceId) -> Self {
+        Self { world, iface, pending: PendingQueue::default(), reports: Vec::new() }
+    }
+
+    /// Makes a call on the world, and notes it with its outcome.
+    fn call<T: Debug>(
+        &self,
+        what: Arguments<'_>,
+        call: impl FnOnce(&mut World, IfaceId) -> T,
+    ) -> T {
+        let mut world = self.world.lock();
+        let outcome = call(&mut world, self.iface);
+        world.activity(self.iface, format_args!("{what} -> {outcome:?}"));
+        outcome
+    }
+
+    fn lend(
+        &self,
+        conn: ConnId,
+        request: Request<'_>,
+        key: DeviceKey,
+        token: Option<Token>,
+    ) -> Result<Lend> {
+        let (name, len) = request.describe();
+        let what = format_args!("{name} {conn:?}, {len} bytes at {:#x}, {token:?}", key.address);
+        self.call(what, |world, iface| world.post(iface, conn, request, key, token))
+    }
+
+    fn post(
+        &self,
+        conn: ConnId,
+        request: Request<'_>,
+        key: DeviceKey,
+        token: Option<Token>,
+    ) -> Result<Post> {
+        let accepted = self.lend(conn, request, key, token)? == Lend::Accepted;
+        Ok(if accepted { Post::Accepted } else { Post::Full })
+    }
+
+    fn report(&mut self, report: Report, events: &mut dyn Events) {
+        match report {
+            Report::Withdrawn(conn) | Report::Closed(conn) | Report::Failed(conn, _) => {
+                self.pending.purge(Route::Outgoing(conn));
+            }
+            Report::Lost(inbound) => self.pending.purge(Route::Incoming(inbound)),
+            _ => {}
+        }
+        match report {
+            Report::Connected(conn) => events.connected(conn),
+            Report::Withdrawn(conn) => events.withdrawn(conn),
+            Report::Closed(conn) => events.closed(conn),
+            Report::Failed(conn, error) => events.failed(conn, error),
+            Report::Released(conn) => events.released(conn),
+            Report::Completed(conn, token) => events.completed(conn, token),
+            Report::Fetched(conn, token, data) => events.fetched(conn, token, data[..].into()),
+            Report::IfaceFlushed(token) => events.iface_flushed(token),
+            Report::Acknowledged(conn, count) => events.acknowledged(conn, count),
+            Report::Accepted(inbound) => events.accepted(inbound),
+            Report::Lost(inbound) => events.lost(inbound),
+            Report::Whole(Route::Incoming(from), header, payload) => {
+                events.message(from, header, payload[..].into());
+            }
+            Report::Whole(Route::Outgoing(conn), header, payload) => {
+                events.reply(conn, header, payload[..].into());
+            }
+            Report::Part(route, header, part, bytes) => {
+                self.report_part(events, route, header, part, &bytes);
+            }
+        }
+    }
+
+    /// Hands over all of `bytes`, in as many calls as the room that the caller offers makes it.
+    fn report_part(
+        &self,
+        events: &mut dyn Events,
+        route: Route,
+        header: Header,
+        mut part: Part,
+        mut bytes: &[u8],
+    ) {
+        loop {
+            let (mut rooms, mut written) = (Vec::new(), 0);
+            events.part(route, header, part, &mut |room| {
+                rooms.push(room.len());
+                written = room.len().min(bytes.len());
+                room.chunk(0, written).copy_from(bytes[..written].into());
+                written
+            });
+            let rest = part.total - part.offset;
+            self.world.lock().require(
+                matches!(rooms[..], [room] if (1..=rest).contains(&room)),
+                format_args!("a part needs room once, for 1 to {rest} bytes, and got {rooms:?}"),
+            );
+            part.offset += written;
+            bytes = &bytes[written..];
+            if bytes.is_empty() || written == 0 {
+                return;
+            }
+        }
+    }
+}
+
+// SAFETY: a loan lives in its operation, the only way to its memory. It is taken from there before
+// its token is reported, and dropped when its connection is released, as all are by `drop`. Only
+// the loans of gets are written.
+unsafe impl Transport for SimTransport {
+    fn capabilities(&self) -> Capabilities {
+        self.world.lock().iface_model(self.iface).capabilities.clone()
+    }
+
+    fn address(&self) -> Vec<u8> {
+        pack_name(self.world.lock().id, self.iface as u64)
+    }
+
+    fn reaches(&self, address: &[u8]) -> Result<()> {
+        self.world.lock().reaches(self.iface, address).map(drop)
+    }
+
+    fn connect(&mut self, conn: ConnId, address: &[u8]) -> Result<Connect> {
+        self.call(format_args!("connect {conn:?}"), |world, me| world.connect(me, conn, address))
+    }
+
+    fn disconnect(&mut self, conn: ConnId) -> Disconnect {
+        self.pending.purge(Route::Outgoing(conn));
+        self.call(format_args!("disconnect {conn:?}"), |world, me| world.disconnect(me, conn))
+    }
+
+    fn progress(&mut self, events: &mut dyn Events) -> usize {
+        let mut reports = std::mem::take(&mut self.reports);
+        let mut work = self.world.lock().poll(self.iface, &mut reports);
+        reports.drain(..).for_each(|report| self.report(report, events));
+        self.reports = reports;
+        work += self.pending.dispatch(events, |route| self.world.lock().resumes(self.iface, route));
+        if work == 0 {
+            self.world.lock().idle(self.iface);
+        }
+        work
+    }
+
+    fn flush(&mut self, conn: ConnId, scope: FlushScope, token: Token) -> Result<Flush> {
+        let what = format_args!("flush {conn:?}, {scope:?}, {token:?}");
+        self.call(what, |world, me| world.flush(me, conn, scope, token))
+    }
+
+    fn flush_iface(&mut self, scope: FlushScope, token: Option<Token>) -> Result<Flush> {
+        let what = format_args!("flush_iface {scope:?}, {token:?}");
+        Ok(self.call(what, |world, me| world.flush_iface(me, scope, token)))
+    }
+
+    fn pending_add(&mut self, route: Route) -> Result<PendingAdd> {
+        let what = format_args!("pending_add {route:?}");
+        let outcome = self.call(what, |world, me| world.pending_add(me, route))?;
+        if outcome == PendingAdd::Queued {
+            self.pending.add(route);
+        }
+        Ok(outcome)
+    }
+
+    fn pending_purge(&mut self, route: Route) {
+        self.pending.purge(route);
+    }
+
+    fn send(&mut self, conn: ConnId, header: Header, payload: View<'_>) -> Result<Post> {
+        let what = format_args!("send {conn:?}, {header:x?}, {} bytes", payload.len());
+        self.call(what, |world, me| world.send(me, conn, header, payload))
+    }
+
+    fn reply(&mut self, to: InboundId, header: Header, payload: View<'_>) -> Result<Post> {
+        let what = format_args!("reply {to:?}, {header:x?}, {} bytes", payload.len());
+        self.call(what, |world, me| world.reply(me, to, header, payload))
+    }
+
+    fn push(&mut self, route: Route) {
+        self.world.lock().push(self.iface, route);
+    }
+
+    fn acknowledge(&mut self, to: InboundId, count: u64) {
+        let what = format_args!("acknowledge {to:?}, {count}");
+        self.call(what, |world, me| world.acknowledge(me, to, count));
+    }
+
+    fn evict(&mut self, inbound: InboundId) {
+        self.pending.purge(Route::Incoming(inbound));
+        self.call(format_args!("evict {inbound:?}"), |world, me| world.evict(me, inbound));
+    }
+
+    fn put_short(&mut self, conn: ConnId, data: View<'_>, to: DeviceKey) -> Result<Post> {
+        self.post(conn, Request::PutShort(data), to, None)
+    }
+
+    fn put_buffered(&mut self, conn: ConnId, data: View<'_>, to: DeviceKey) -> Result<Post> {
+        self.post(conn, Request::PutBuffered(data), to, None)
+    }
+
+    fn put_zero_copy(
+        &mut self,
+        conn: ConnId,
+        data: Loan,
+        to: DeviceKey,
+        token: Token,
+    ) -> Result<Lend> {
+        self.lend(conn, Request::PutZeroCopy(data), to, Some(token))
+    }
+
+    fn get_buffered(
+        &mut self,
+        conn: ConnId,
+        len: usize,
+        from: DeviceKey,
+        token: Token,
+    ) -> Result<Post> {
+        self.post(conn, Request::GetBuffered(len), from, Some(token))
+    }
+
+    fn get_zero_copy(
+        &mut self,
+        conn: ConnId,
+        into: Loan,
+        from: DeviceKey,
+        token: Token,
+    ) -> Result<Lend> {
+        self.lend(conn, Request::GetZeroCopy(into), from, Some(token))
+    }
+
+    fn atomic(
+        &mut self,
+        conn: ConnId,
+        atomic: Atomic,
+        at: DeviceKey,
+        token: Option<Token>,
+    ) -> Result<Post> {
+        self.post(conn, Request::Atomic(atomic), at, token)
+    }
+
+    fn fence(&mut self, conn: ConnId) -> bool {
+        self.call(format_args!("fence {conn:?}"), |world, me| world.fence(me, conn))
+    }
+}
+
+impl Drop for SimTransport {
+    fn drop(&mut self) {
+        self.call(format_args!("drop"), World::close);
+    }
+}

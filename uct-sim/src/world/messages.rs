@@ -1,0 +1,104 @@
+//! Messages, replies and acknowledgements.
+
+use uct_core::{ConnId, Header, InboundId, Post, Result, Route, View};
+
+use super::{
+    IfaceId, LinkId, Step, World,
+    link::{Message, Packet, Resource, Side, ToOrigin, ToTarget},
+};
+use crate::Lie;
+
+impl World {
+    pub(crate) fn send(
+        &mut self,
+        iface: IfaceId,
+        conn: ConnId,
+        header: Header,
+        payload: View<'_>,
+    ) -> Result<Post> {
+        let id = self.usable(iface, conn)?;
+        self.post_message(id, Side::Origin, header, payload)
+    }
+
+    pub(crate) fn reply(
+        &mut self,
+        iface: IfaceId,
+        to: InboundId,
+        header: Header,
+        payload: View<'_>,
+    ) -> Result<Post> {
+        let (id, side) = self.resolve(iface, Route::Incoming(to))?;
+        self.post_message(id, side, header, payload)
+    }
+
+    fn post_message(
+        &mut self,
+        id: LinkId,
+        side: Side,
+        header: Header,
+        payload: View<'_>,
+    ) -> Result<Post> {
+        let (len, max) =
+            (payload.len(), self.models[self.links.live(id).lane].capabilities.max_message);
+        self.require(max > 0 && len <= max, format_args!("a message of {len} bytes, past {max}"));
+        if self.admit(id, side, Resource::Credit)? == Post::Full {
+            return Ok(Post::Full);
+        }
+        let end = self.links.live(id).end(side);
+        end.in_flight += 1;
+        end.sent += 1;
+        let counters = &mut self.ports[end.port].counters;
+        counters.bytes += len as u64;
+        match side {
+            Side::Origin => counters.messages += 1,
+            Side::Target => counters.replies += 1,
+        }
+        if side == Side::Origin
+            && self.models[self.ports[end.port].lane].lie == Some(Lie::EarlyAcknowledgement)
+        {
+            self.agenda.after(0, id, Step::ToOrigin(ToOrigin::Acknowledged(end.sent)));
+        }
+        let message = Message { header, payload: payload.to_vec(), delivered: 0 };
+        self.submit(id, side, Packet::Message(message));
+        Ok(Post::Accepted)
+    }
+
+    pub(super) fn transmit_message(&mut self, id: LinkId, side: Side, message: Message) {
+        let port = self.links.live(id).end(side).port;
+        let departure = self.depart(port, message.payload.len());
+        let link = self.links.live(id);
+        let fence = if side == Side::Origin { link.rma.fenced_until } else { 0 };
+        let time = departure.max(fence) + self.agenda.trip(&self.models[link.lane]);
+        let end = link.end(side);
+        end.last_arrival = end.last_arrival.max(time);
+        let time = end.last_arrival;
+        match side {
+            Side::Origin => self.agenda.at(time, id, Step::ToTarget(ToTarget::Message(message))),
+            Side::Target => self.answer(id, time, ToOrigin::Reply(message)),
+        }
+    }
+
+    /// Sends something from a target back to its origin, unless the target has crashed.
+    pub(super) fn answer(&mut self, id: LinkId, time: u64, answer: ToOrigin) {
+        let link = self.links.live(id);
+        if !self.ports[link.target.port].crashed {
+            link.last_answer = link.last_answer.max(time);
+            self.agenda.at(time, id, Step::ToOrigin(answer));
+        }
+    }
+
+    pub(crate) fn acknowledge(&mut self, iface: IfaceId, to: InboundId, count: u64) {
+        let carried = self.iface_model(iface).capabilities.carries_acknowledgements;
+        self.require(carried, format_args!("this transport doesn't carry acknowledgements"));
+        let Ok((id, _)) = self.resolve(iface, Route::Incoming(to)) else { return };
+        let link = self.links.live(id);
+        let allowed = std::mem::replace(&mut link.acknowledged, count)..=link.delivered;
+        self.ports[link.target.port].counters.acknowledgements += 1;
+        let time = self.agenda.now + self.agenda.trip(&self.models[link.lane]);
+        self.require(
+            allowed.contains(&count),
+            format_args!("{count} messages are acknowledged, and only {allowed:?} can be"),
+        );
+        self.answer(id, time, ToOrigin::Acknowledged(count));
+    }
+}
