@@ -12,6 +12,8 @@ compile_error!("rucx runs on Linux, on x86-64 and aarch64");
 mod atomic;
 mod capabilities;
 mod clock;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod domain;
 mod error;
 mod events;
