@@ -1,0 +1,84 @@
+//! How messages and replies lie in the stream.
+//!
+//! A frame is a head and a payload. Every head starts with a little-endian word: 8 bits of kind, 24
+//! of payload length, and the low 32 of `arg`. That is all of a short head, which repeats the last
+//! `tag`. A long one goes on with `tag` and the whole `arg`.
+
+use uct_core::Header;
+
+/// The largest payload.
+pub(crate) const MAX_MESSAGE: usize = 512 << 10;
+
+const SHORT_HEAD: usize = 8;
+pub(crate) const LONG_HEAD: usize = 24;
+
+// No kind is zero, nor a letter, so that noise is unlikely to pass for a frame.
+const SHORT: u8 = 0xf1;
+const LONG: u8 = 0xf2;
+
+/// The last frame from a target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Parting {
+    /// Its worker shut down.
+    Goodbye = 0xf3,
+    /// It refuses to go on with this origin.
+    Evicted = 0xf4,
+}
+
+impl Parting {
+    pub(crate) fn pack(self) -> [u8; SHORT_HEAD] {
+        (self as u64).to_le_bytes()
+    }
+}
+
+/// What the bytes at the front of a stream are.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Head<'a> {
+    /// The head of a payload of `len` bytes, and what follows it.
+    Message {
+        header: Header,
+        len: usize,
+        rest: &'a [u8],
+    },
+    Parting(Parting),
+    /// Only the start of a head.
+    Incomplete,
+    Invalid,
+}
+
+/// Appends a head. `last_tag` is that of the stream's last frame, and zero at its start.
+#[inline(always)]
+pub(crate) fn pack(bytes: &mut Vec<u8>, last_tag: &mut u64, header: Header, len: usize) {
+    let word = header.arg << 32 | (len as u64) << 8;
+    if header.tag == *last_tag && header.arg >> 32 == 0 {
+        bytes.extend_from_slice(&(word | u64::from(SHORT)).to_le_bytes());
+    } else {
+        *last_tag = header.tag;
+        let words = [word | u64::from(LONG), header.tag, header.arg];
+        bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
+    }
+}
+
+#[inline(always)]
+pub(crate) fn unpack(bytes: &[u8], last_tag: u64) -> Head<'_> {
+    let Some((word, rest)) = next_word(bytes) else { return Head::Incomplete };
+    let len = (word as u32 >> 8) as usize;
+    match word as u8 {
+        _ if len > MAX_MESSAGE => Head::Invalid,
+        SHORT => Head::Message { header: Header { tag: last_tag, arg: word >> 32 }, len, rest },
+        LONG => {
+            let Some((tag, rest)) = next_word(rest) else { return Head::Incomplete };
+            let Some((arg, rest)) = next_word(rest) else { return Head::Incomplete };
+            Head::Message { header: Header { tag, arg }, len, rest }
+        }
+        _ if word == Parting::Goodbye as u64 => Head::Parting(Parting::Goodbye),
+        _ if word == Parting::Evicted as u64 => Head::Parting(Parting::Evicted),
+        _ => Head::Invalid,
+    }
+}
+
+#[inline(always)]
+fn next_word(bytes: &[u8]) -> Option<(u64, &[u8])> {
+    bytes.split_first_chunk().map(|(word, rest)| (u64::from_le_bytes(*word), rest))
+}

@@ -1,0 +1,116 @@
+//! Incoming connections of a worker that has left, until the origin has its last replies.
+//!
+//! A closed socket answers any input with a reset, and forgets what it had yet to send. So one that
+//! still has something to send is kept open, with its input thrown away, until the origin hangs up.
+
+use std::{
+    collections::BTreeMap,
+    mem,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use rustix::{event::epoll::EventFlags, io::Errno};
+use uct_core::View;
+
+use super::Topic;
+use crate::sys::{Epoll, Socket};
+
+#[derive(Debug)]
+pub(crate) struct Farewell {
+    pub(crate) socket: Socket,
+    pub(crate) peer: SocketAddr,
+    pub(crate) unwritten: Vec<u8>,
+}
+
+impl Farewell {
+    /// Writes and discards what it can, and says whether the origin is still there.
+    pub(crate) fn advance(&mut self) -> bool {
+        if !self.unwritten.is_empty() {
+            match self.socket.write(&self.unwritten, View::EMPTY) {
+                Ok(len) => drop(self.unwritten.drain(..len)),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(_) => return false,
+            }
+        }
+        self.socket.discard_input()
+    }
+
+    /// Advances, and says whether closing now would lose nothing.
+    pub(super) fn finishes_at_once(&mut self) -> bool {
+        if !self.advance() {
+            return true;
+        }
+        // What was sent on loopback has arrived, though its acknowledgement may be delayed.
+        let lossless = self.peer.ip().is_loopback();
+        self.unwritten.is_empty()
+            && self.socket.traffic().is_ok_and(|traffic| {
+                traffic.unsent_bytes == 0 && (lossless || traffic.unacknowledged_segments == 0)
+            })
+    }
+
+    fn interest(&self) -> EventFlags {
+        if self.unwritten.is_empty() { EventFlags::IN } else { EventFlags::IN | EventFlags::OUT }
+    }
+}
+
+pub(super) struct Farewells {
+    /// By order of arrival, each with its deadline.
+    waiting: BTreeMap<u64, (Farewell, Instant)>,
+    arrivals: u64,
+    finished: usize,
+    patience: Duration,
+}
+
+impl Farewells {
+    pub(super) fn new(patience: Duration) -> Self {
+        Self { waiting: BTreeMap::new(), arrivals: 0, finished: 0, patience }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// How many have ended since the last call.
+    pub(super) fn take_finished(&mut self) -> usize {
+        mem::take(&mut self.finished)
+    }
+
+    pub(super) fn start(&mut self, farewell: Farewell, epoll: &Epoll) {
+        self.arrivals += 1;
+        match epoll.add(&farewell.socket, Topic::Farewell.token(self.arrivals), farewell.interest())
+        {
+            Ok(()) => {
+                drop(self.waiting.insert(self.arrivals, (farewell, Instant::now() + self.patience)))
+            }
+            Err(_) => self.finished += 1,
+        }
+    }
+
+    pub(super) fn advance(&mut self, id: u64, epoll: &Epoll) {
+        let Some((farewell, _)) = self.waiting.get_mut(&id) else { return };
+        if farewell.advance() {
+            epoll.modify(&farewell.socket, Topic::Farewell.token(id), farewell.interest());
+        } else {
+            self.finish(id, epoll);
+        }
+    }
+
+    /// Does what is due, and says when more will be.
+    pub(super) fn keep_time(&mut self, now: Instant, epoll: &Epoll) -> Option<Instant> {
+        loop {
+            let (&id, &(_, deadline)) = self.waiting.first_key_value()?;
+            if deadline > now {
+                return Some(deadline);
+            }
+            self.finish(id, epoll);
+        }
+    }
+
+    fn finish(&mut self, id: u64, epoll: &Epoll) {
+        if let Some((farewell, _)) = self.waiting.remove(&id) {
+            epoll.remove(farewell.socket);
+            self.finished += 1;
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! Sockets and epoll, as this transport uses them. Nothing here blocks, or raises SIGPIPE.
+#![expect(unsafe_code, reason = "system calls on views, and those that rustix lacks")]
+
+use std::{
+    io,
+    mem::{self, MaybeUninit},
+    net::SocketAddr,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use rustix::{
+    event::{self, PollFd, PollFlags, Timespec, epoll},
+    io::Errno,
+    net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt},
+};
+use uct_core::{Error, Result, View, ViewMut, os::Private};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// The most that [`Socket::discard_input`] reads in one call.
+const DISCARD: usize = 1 << 20;
+
+/// Where frames come from.
+pub(crate) trait Source {
+    /// Reads into `place`, and what doesn't fit there into `spill`. Zero is the stream's end.
+    fn read(&mut self, place: ViewMut<'_>, spill: &mut [u8]) -> Result<usize, Errno>;
+}
+
+/// What the kernel knows of a connection's traffic.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Traffic {
+    /// Counts every segment from the peer, probes included.
+    pub(crate) segments_in: u32,
+    /// The time since the last data or acknowledgement.
+    pub(crate) silence: Duration,
+    pub(crate) unacknowledged_segments: u32,
+    pub(crate) unsent_bytes: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Socket(Private<OwnedFd>);
+
+impl Socket {
+    fn new(towards: SocketAddr) -> Result<Self, Errno> {
+        let family = if towards.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = Self(Private::new(net::socket_with(family, SocketType::STREAM, FLAGS, None)?));
+        // Accepted sockets inherit both options.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        if towards.ip().is_loopback() {
+            // Loopback has no congestion, and pacing only slows it. The system may forbid this.
+            let _ = sockopt::set_tcp_congestion(&socket, "reno");
+        }
+        Ok(socket)
+    }
+
+    /// Listens, and says on which port.
+    pub(crate) fn listen(on: SocketAddr) -> Result<(Self, SocketAddr), Errno> {
+        let socket = Self::new(on)?;
+        if on.port() != 0 {
+            // Connections of an earlier process may still be in TIME_WAIT.
+            sockopt::set_socket_reuseaddr(&socket, true)?;
+        }
+        if on.is_ipv6() {
+            // A fresh address is refused for the second or so that it is checked for duplicates.
+            let _ = sockopt::set_ipv6_freebind(&socket, true);
+        }
+        net::bind(&socket, &on)?;
+        net::listen(&socket, i32::MAX)?;
+        let bound = net::getsockname(&socket)?.try_into()?;
+        Ok((socket, bound))
+    }
+
+    pub(crate) fn accept(&self) -> Result<(Self, SocketAddr), Errno> {
+        let (socket, peer) = net::acceptfrom_with(self, FLAGS)?;
+        Ok((Self(Private::new(socket)), peer.ok_or(Errno::CONNABORTED)?.try_into()?))
+    }
+
+    /// Starts to connect. A write answers `AGAIN` until that has succeeded or failed.
+    pub(crate) fn connect(to: SocketAddr) -> Result<Self, Errno> {
+        let socket = Self::new(to)?;
+        match net::connect(&socket, &to) {
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn receive(&self, into: &mut [u8]) -> Result<usize, Errno> {
+        net::recv(self, into, RecvFlags::empty()).map(|(len, _)| len)
+    }
+
+    /// Writes the start of `bytes` followed by `tail`, and says how much that was.
+    #[inline]
+    pub(crate) fn write(&self, bytes: &[u8], tail: View<'_>) -> Result<usize, Errno> {
+        if tail.is_empty() {
+            return net::send(self, bytes, SendFlags::NOSIGNAL);
+        }
+        let mut pieces = [piece(bytes.into()), piece(tail)];
+        // SAFETY: both pieces are readable during the call, and the kernel only reads them.
+        outcome(unsafe {
+            libc::sendmsg(self.0.as_raw_fd(), &message(&mut pieces), libc::MSG_NOSIGNAL)
+        })
+    }
+
+    /// Writes a few bytes to a socket that has carried none, so that they fit.
+    pub(crate) fn write_all(&self, bytes: &[u8]) -> Result<(), Errno> {
+        if self.write(bytes, View::EMPTY)? == bytes.len() { Ok(()) } else { Err(Errno::NOBUFS) }
+    }
+
+    /// Whether a good share of the send buffer is free, or a write would fail.
+    pub(crate) fn is_writable(&self) -> bool {
+        self.is_ready(PollFlags::OUT)
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.is_ready(PollFlags::IN)
+    }
+
+    fn is_ready(&self, to: PollFlags) -> bool {
+        event::poll(&mut [PollFd::new(self, to)], Some(&Timespec::default())) != Ok(0)
+    }
+
+    /// Whether the peer reset the connection without ending its stream first. It says so once.
+    pub(crate) fn was_reset(&self) -> bool {
+        sockopt::socket_error(self) == Ok(Err(Errno::CONNRESET))
+    }
+
+    /// Makes the socket readable, and its stream end after what has arrived.
+    pub(crate) fn shut_down(&self) {
+        // It fails only if the connection is over, which has the same effect.
+        let _ = net::shutdown(self, net::Shutdown::Both);
+    }
+
+    /// Has the kernel fail the connection if anything stays unacknowledged, or unsent, for `limit`.
+    pub(crate) fn limit_unacknowledged(&self, limit: Option<Duration>) -> Result<(), Errno> {
+        sockopt::set_tcp_user_timeout(self, limit.unwrap_or_default().as_millis() as u32)
+    }
+
+    /// Throws away what has arrived, and says whether more may come.
+    ///
+    /// Closing a socket with unread input resets it, which loses what it has yet to send.
+    pub(crate) fn discard_input(&self) -> bool {
+        let (fd, nowhere) = (self.0.as_raw_fd(), std::ptr::null_mut());
+        // SAFETY: with `MSG_TRUNC`, TCP writes nothing.
+        let discarded = outcome(unsafe { libc::recv(fd, nowhere, DISCARD, libc::MSG_TRUNC) });
+        matches!(discarded, Ok(1..) | Err(Errno::AGAIN))
+    }
+
+    /// Makes closing drop what is unsent, and reset the connection.
+    pub(crate) fn reset_on_close(&self) {
+        // Failing that, the peer sees an orderly end a little later.
+        let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
+    }
+
+    pub(crate) fn traffic(&self) -> Result<Traffic, Errno> {
+        let mut info = MaybeUninit::<libc::tcp_info>::zeroed();
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        let (fd, at) = (self.0.as_raw_fd(), info.as_mut_ptr().cast());
+        // SAFETY: the kernel writes at most `len` bytes of a structure of integers, which is zeroed.
+        let info = unsafe {
+            outcome(libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, at, &mut len) as isize)?;
+            info.assume_init()
+        };
+        let silence = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+        Ok(Traffic {
+            segments_in: info.tcpi_segs_in,
+            silence: Duration::from_millis(silence.into()),
+            unacknowledged_segments: info.tcpi_unacked,
+            unsent_bytes: info.tcpi_notsent_bytes,
+        })
+    }
+}
+
+impl Source for &Socket {
+    #[inline]
+    fn read(&mut self, place: ViewMut<'_>, spill: &mut [u8]) -> Result<usize, Errno> {
+        if place.is_empty() {
+            return self.receive(spill);
+        }
+        let mut pieces = [piece(place.view()), piece(ViewMut::from(spill).view())];
+        // SAFETY: both pieces are writable during the call, and no reference to `place` is made.
+        outcome(unsafe { libc::recvmsg(self.0.as_raw_fd(), &mut message(&mut pieces), 0) })
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn piece(view: View<'_>) -> libc::iovec {
+    libc::iovec { iov_base: view.as_ptr().cast_mut().cast(), iov_len: view.len() }
+}
+
+fn message(pieces: &mut [libc::iovec; 2]) -> libc::msghdr {
+    // SAFETY: all zeroes are a message with no name, pieces or control data.
+    let mut message: libc::msghdr = unsafe { mem::zeroed() };
+    message.msg_iov = pieces.as_mut_ptr();
+    message.msg_iovlen = 2;
+    message
+}
+
+fn outcome(returned: isize) -> Result<usize, Errno> {
+    usize::try_from(returned)
+        .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+/// A set of descriptors, each known by a token.
+#[derive(Debug)]
+pub(crate) struct Epoll(Private<OwnedFd>);
+
+impl Epoll {
+    pub(crate) fn new() -> Result<Self> {
+        let made = epoll::create(epoll::CreateFlags::CLOEXEC);
+        made.map(|fd| Self(Private::new(fd)))
+            .map_err(|cause| Error::os("create an epoll set", cause))
+    }
+
+    pub(crate) fn add(
+        &self,
+        fd: impl AsFd,
+        token: u64,
+        on: epoll::EventFlags,
+    ) -> Result<(), Errno> {
+        epoll::add(self, fd, epoll::EventData::new_u64(token), on)
+    }
+
+    pub(crate) fn modify(&self, fd: impl AsFd, token: u64, on: epoll::EventFlags) {
+        // This needs no memory, so it can't fail for a member.
+        let _ = epoll::modify(self, fd, epoll::EventData::new_u64(token), on);
+    }
+
+    /// Closing isn't enough: a child that is about to `exec` may hold the same socket.
+    pub(crate) fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(self, fd);
+    }
+
+    /// As many events as there is room for, which are none after a signal.
+    #[inline]
+    pub(crate) fn wait<'a>(
+        &self,
+        room: &'a mut [MaybeUninit<epoll::Event>],
+        timeout: Option<Duration>,
+    ) -> &'a [epoll::Event] {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        epoll::wait(self, room, timeout.as_ref()).map_or(&[], |(ready, _)| ready)
+    }
+}
+
+impl AsFd for Epoll {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Starts a thread that takes none of the application's signals.
+pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is written before it is read, and the calls can't fail with these arguments.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let spawned = thread::Builder::new().name(name.into()).spawn(run);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        spawned
+    }
+}

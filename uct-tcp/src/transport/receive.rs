@@ -1,0 +1,272 @@
+//! The work of `progress`: new connections, input, room to write, and audits.
+
+use std::{
+    mem::{self, MaybeUninit},
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use rustix::{event::epoll::EventFlags, io::Errno};
+use uct_core::{ConnId, Error, Events, InboundId, Result, Route};
+
+use super::Tcp;
+use crate::{
+    frame::Parting,
+    inbox::{End, SCRATCH},
+    link::{Flow, Link},
+    liveness::{Finding, Timer, Vigil},
+    outbox::LARGE,
+    porter::Letter,
+    sys::Socket,
+};
+
+/// How many links one `progress` serves. Epoll gives the rest their turn next.
+const EVENTS: usize = 64;
+
+/// The timer's token in the epoll set.
+const TIMER: u64 = u64::MAX;
+
+/// How many small reads in a row, with no sleep between them, make a link hot.
+const STREAK: u32 = 16;
+
+pub(super) fn token(route: Route) -> u64 {
+    match route {
+        Route::Outgoing(ConnId(id)) => u64::from(id) << 1,
+        Route::Incoming(InboundId(id)) => u64::from(id) << 1 | 1,
+    }
+}
+
+fn route(token: u64) -> Route {
+    let id = (token >> 1) as u32;
+    if token & 1 == 0 { Route::Outgoing(ConnId(id)) } else { Route::Incoming(InboundId(id)) }
+}
+
+/// Finds the link that most input comes from.
+///
+/// That link leaves the epoll set and is read by every `progress`, which saves a system call here
+/// and a wake-up where the segment arrives.
+#[derive(Debug, Default)]
+pub(super) struct Heat {
+    hot: Option<Route>,
+    /// The link that was read last, and how many times in a row.
+    streak: Option<(Route, u32)>,
+    /// Whether the last `progress` read the hot link and looked at no other.
+    skipped_poll: bool,
+}
+
+impl Heat {
+    #[inline]
+    pub(super) fn hot(&self) -> Option<Route> {
+        self.hot
+    }
+
+    /// Counts a read, and says whether its link has become the one to be hot.
+    #[inline]
+    fn count(&mut self, route: Route) -> bool {
+        let reads = match self.streak {
+            Some((last, reads)) if last == route => reads.saturating_add(1),
+            _ => 1,
+        };
+        self.streak = Some((route, reads));
+        reads >= STREAK && self.hot != Some(route)
+    }
+
+    pub(super) fn forget(&mut self, route: Route) {
+        self.hot.take_if(|hot| *hot == route);
+    }
+}
+
+impl Tcp {
+    #[inline(never)]
+    pub(super) fn serve(&mut self, events: &mut dyn Events) -> usize {
+        let mut work = self.begin_round();
+        if self.mailbox.has_mail() {
+            work += self.open_mail(events);
+        }
+        if let Some(hot) = self.heat.hot {
+            let had_input = self.read(hot, events);
+            work += usize::from(had_input);
+            // What it brought shouldn't wait for a poll, but other links get every second call.
+            self.heat.skipped_poll = had_input && !self.heat.skipped_poll;
+            if self.heat.skipped_poll || (self.links.len() == 1 && self.to_audit.is_empty()) {
+                return work;
+            }
+        }
+
+        let mut room = [MaybeUninit::uninit(); EVENTS];
+        let ready = self.epoll.wait(&mut room, Some(Duration::ZERO));
+        let mut unblocked = false;
+        for event in ready {
+            let (token, flags) = (event.data.u64(), event.flags);
+            if token == TIMER {
+                self.audit();
+                continue;
+            }
+            let route = route(token);
+            if flags.contains(EventFlags::OUT) {
+                unblocked |= self.unblock(route);
+            }
+            if flags.contains(EventFlags::HUP) && self.is_abandoned(route) {
+                self.end(route, End::Broken(Errno::CONNRESET), events);
+            } else if flags != EventFlags::OUT {
+                self.read(route, events);
+            }
+        }
+        if unblocked {
+            let links = &mut self.links;
+            self.pending.dispatch(events, |route| links.get(route).is_some_and(|it| it.has_room()));
+        }
+        work + ready.len()
+    }
+
+    /// Whether anything in the epoll set is ready.
+    pub(super) fn is_ready(&self) -> bool {
+        !self.epoll.wait(&mut [MaybeUninit::uninit()], Some(Duration::ZERO)).is_empty()
+    }
+
+    /// Whether the origin has given up the messages that are still to be read.
+    fn is_abandoned(&mut self, route: Route) -> bool {
+        matches!(route, Route::Incoming(_))
+            && self.links.get(route).is_some_and(|link| {
+                link.flow == Flow::Broken(Errno::CONNRESET) || link.socket.was_reset()
+            })
+    }
+
+    /// Gives a link its turn, and says whether anything came.
+    #[inline]
+    fn read(&mut self, route: Route, events: &mut dyn Events) -> bool {
+        let Some(link) = self.links.get(route) else { return false };
+        match link.inbox.receive(&link.socket, &mut self.scratch, route, events) {
+            Ok(0) => return false,
+            Ok(..LARGE) => {
+                if link.has_room() && self.heat.count(route) {
+                    self.warm(route);
+                }
+            }
+            // Only epoll would show a reset that lies behind a backlog.
+            Ok(_) if self.heat.hot == Some(route) => self.cool(),
+            Ok(_) => self.heat.streak = None,
+            Err(end) => self.end(route, end, events),
+        }
+        true
+    }
+
+    fn warm(&mut self, route: Route) {
+        self.cool();
+        if let (None, Some(link)) = (self.heat.hot, self.links.get(route)) {
+            self.epoll.remove(&link.socket);
+            self.heat.hot = Some(route);
+        }
+    }
+
+    /// Puts the hot link back in the epoll set. If that fails it stays hot, to be read to its end.
+    pub(super) fn cool(&mut self) {
+        self.heat.streak = None;
+        if let Some(route) = self.heat.hot
+            && let Some(link) = self.links.get(route)
+        {
+            match self.epoll.add(&link.socket, token(route), EventFlags::IN) {
+                Ok(()) => self.heat.hot = None,
+                Err(cause) => link.give_up(cause),
+            }
+        }
+    }
+
+    #[cold]
+    fn end(&mut self, route: Route, end: End, events: &mut dyn Events) {
+        let Some(link) = self.forget(route) else { return };
+        link.socket.reset_on_close();
+        match (route, end) {
+            (Route::Outgoing(conn), End::Parting(Parting::Goodbye)) => events.closed(conn),
+            (Route::Outgoing(conn), _) => events.failed(conn, link.failure(end)),
+            (Route::Incoming(inbound), _) => {
+                tracing::debug!(peer = %link.peer, ?end, "an incoming TCP connection ended");
+                events.lost(inbound);
+            }
+        }
+    }
+
+    #[cold]
+    fn open_mail(&mut self, events: &mut dyn Events) -> usize {
+        let letters = self.mailbox.collect();
+        let count = letters.len();
+        for letter in letters {
+            match letter {
+                Letter::Admitted(socket, peer) => {
+                    let inbound = self.links.vacant_inbound();
+                    match self.adopt(Route::Incoming(inbound), socket, peer) {
+                        Ok(()) => events.accepted(inbound),
+                        Err(error) => tracing::warn!(%peer, %error, "dropped a TCP connection"),
+                    }
+                }
+                Letter::Dialled(conn, ticket, _) if self.dialling.get(conn) != Some(&ticket) => {}
+                Letter::Dialled(conn, _, outcome) => {
+                    self.dialling.remove(conn);
+                    let route = Route::Outgoing(conn);
+                    match outcome.and_then(|(socket, peer)| self.adopt(route, socket, peer)) {
+                        Ok(()) => events.connected(conn),
+                        Err(error) => events.failed(conn, error),
+                    }
+                }
+            }
+        }
+        count
+    }
+
+    fn adopt(&mut self, route: Route, socket: Socket, peer: SocketAddr) -> Result<()> {
+        let refused = |cause| Error::os(format_args!("watch the TCP connection to {peer}"), cause);
+        if self.timer.is_none() && !peer.ip().is_loopback() {
+            let timer = Timer::new()?;
+            self.epoll.add(&timer, TIMER, EventFlags::IN).map_err(refused)?;
+            self.timer = Some(timer);
+        }
+        self.epoll.add(&socket, token(route), EventFlags::IN).map_err(refused)?;
+        if self.scratch.is_empty() {
+            self.scratch = vec![0; SCRATCH].into();
+        }
+        self.links.insert(route, Link::new(socket, peer));
+        Ok(())
+    }
+
+    /// Starts to audit a link that has just been written to.
+    #[cold]
+    pub(super) fn begin_vigil(&mut self, route: Route) {
+        let (Some(link), Some(timer)) = (self.links.get(route), &self.timer) else { return };
+        let Ok(traffic) = link.socket.traffic() else { return };
+        link.vigil = Some(Vigil::new(traffic, Instant::now()));
+        self.to_audit.push(route);
+        if self.to_audit.len() == 1 {
+            timer.set(Some(self.timeout));
+        }
+    }
+
+    #[cold]
+    fn audit(&mut self) {
+        let now = Instant::now();
+        for route in mem::take(&mut self.to_audit) {
+            let Some(link) = self.links.get(route) else { continue };
+            let (Some(mut vigil), Ok(traffic)) = (link.vigil.take(), link.socket.traffic()) else {
+                continue;
+            };
+            match vigil.audit(traffic, now, self.timeout) {
+                Finding::Idle => {}
+                Finding::Waiting => {
+                    link.vigil = Some(vigil);
+                    self.to_audit.push(route);
+                }
+                // What has arrived is read first.
+                Finding::Cut => link.give_up(Errno::TIMEDOUT),
+            }
+        }
+        if let Some(timer) = &self.timer {
+            timer.set((!self.to_audit.is_empty()).then_some(self.timeout));
+        }
+    }
+
+    /// Stops the timer if no link is left to audit.
+    pub(super) fn wind_timer_down(&self) {
+        if let Some(timer) = self.timer.as_ref().filter(|_| self.to_audit.is_empty()) {
+            timer.set(None);
+        }
+    }
+}
