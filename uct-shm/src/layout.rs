@@ -1,0 +1,179 @@
+//! What lies where in the two kinds of shared file. Any change here needs a new `VERSION`.
+//!
+//! A worker's file is an [`Inbox`], then a [`Slot`] for each connection that comes in. An arena's
+//! file is a [`Ledger`], then the regions.
+#![expect(unsafe_code, reason = "declares which types can live in shared memory")]
+
+use std::sync::atomic::{
+    AtomicU64,
+    Ordering::{Acquire, Relaxed, Release},
+};
+
+use uct_core::{ConnId, InboundId};
+
+use crate::{
+    attention::Attention,
+    doorbell::{self, Doorbell},
+    ring::Ring,
+    shared::Shareable,
+};
+
+/// The version of addresses, keys and shared files.
+pub(crate) const VERSION: u8 = 1;
+
+/// The most connections with rings that can come in to one worker.
+pub(crate) const MAX_SLOTS: u32 = 1 << 16;
+/// The most regions that one domain can have allocated at a time.
+pub(crate) const MAX_REGIONS: usize = 500_000;
+
+/// A multiple of every page size.
+const LARGEST_PAGE: usize = 64 << 10;
+
+/// The start of every file.
+#[repr(C, align(128))]
+pub(crate) struct Head {
+    /// A `file::Card`, which is read with a system call before the file is mapped.
+    _card: [AtomicU64; CARD_BYTES / 8],
+    /// Zero, [`EXITING`] or [`LEFT`].
+    pub(crate) departure: AtomicU64,
+}
+
+pub(crate) const CARD_BYTES: usize = 120;
+/// The owner has called `exit`, and may use the file until the process ends.
+pub(crate) const EXITING: u64 = 1;
+/// The owner is done with the file.
+pub(crate) const LEFT: u64 = 2;
+
+/// What a worker shares with all its peers.
+#[repr(C)]
+pub(crate) struct Inbox {
+    pub(crate) head: Head,
+    pub(crate) doorbell: Doorbell,
+    /// A bit for each slot, which an origin sets and the owner clears.
+    claims: [AtomicU64; MAX_SLOTS as usize / 64],
+}
+
+impl Inbox {
+    /// Claims the lowest free one of the first `slots` slots. It is all zeros.
+    pub(crate) fn claim(&self, slots: u32) -> Option<InboundId> {
+        self.claims.iter().zip((0..slots).step_by(64)).find_map(|(word, base)| {
+            let mut taken = word.load(Relaxed);
+            // Each try finds one more bit taken, so a peer can't keep this going.
+            while taken != u64::MAX && base + taken.trailing_ones() < slots {
+                let bit = taken.trailing_ones();
+                // Pairs with `release`.
+                let before = word.fetch_or(1 << bit, Acquire);
+                if before & 1 << bit == 0 {
+                    return Some(InboundId(base + bit));
+                }
+                taken |= before;
+            }
+            None
+        })
+    }
+
+    pub(crate) fn is_claimed(&self, slot: InboundId) -> bool {
+        // Relaxed: the slot's own `stage` orders its contents.
+        self.claims[slot.0 as usize / 64].load(Relaxed) & 1 << (slot.0 % 64) != 0
+    }
+
+    pub(crate) fn release(&self, slot: InboundId) {
+        // Pairs with `claim`.
+        self.claims[slot.0 as usize / 64].fetch_and(!(1 << (slot.0 % 64)), Release);
+    }
+}
+
+/// What a number on a worker's doorbell asks it to look at.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Call {
+    Incoming(InboundId),
+    /// Every connection whose id is this, modulo [`OUTGOING_CALLS`].
+    Outgoing(ConnId),
+    /// Every peer: one of them has gone, or has turned a connection away.
+    Review,
+}
+
+const REVIEW: u32 = doorbell::NUMBERS - 1;
+pub(crate) const OUTGOING_CALLS: u32 = REVIEW - MAX_SLOTS;
+
+impl Call {
+    pub(crate) fn number(self) -> u32 {
+        match self {
+            Self::Incoming(slot) => slot.0,
+            Self::Outgoing(conn) => MAX_SLOTS + conn.0 % OUTGOING_CALLS,
+            Self::Review => REVIEW,
+        }
+    }
+
+    pub(crate) fn from_number(number: u32) -> Self {
+        match number {
+            ..MAX_SLOTS => Self::Incoming(InboundId(number)),
+            MAX_SLOTS..REVIEW => Self::Outgoing(ConnId(number - MAX_SLOTS)),
+            REVIEW.. => Self::Review,
+        }
+    }
+}
+
+/// One connection.
+#[repr(C)]
+pub(crate) struct Slot {
+    pub(crate) messages: Channel,
+    pub(crate) replies: Channel,
+}
+
+impl Slot {
+    const FIRST: u64 = size_of::<Inbox>().next_multiple_of(LARGEST_PAGE) as u64;
+    pub(crate) const STRIDE: u64 = size_of::<Self>().next_multiple_of(LARGEST_PAGE) as u64;
+
+    /// Where a slot starts in its file.
+    pub(crate) fn offset(slot: InboundId) -> u64 {
+        Self::FIRST + u64::from(slot.0) * Self::STRIDE
+    }
+
+    /// How many slots a file of `len` bytes has.
+    pub(crate) fn count(len: u64) -> u32 {
+        (len.saturating_sub(Self::FIRST) / Self::STRIDE).min(MAX_SLOTS.into()) as u32
+    }
+}
+
+/// One direction of a connection. What a quiet connection touches is all in its first page.
+#[repr(C, align(4096))]
+pub(crate) struct Channel {
+    /// The receiver's attention to everything that the sender publishes, in either channel.
+    pub(crate) attention: Attention,
+    /// The sender's `link::Stage`.
+    pub(crate) stage: AtomicU64,
+    /// Who sends the messages: a `file::Locator` and a `ConnId`.
+    pub(crate) origin: [AtomicU64; 3],
+    /// How many messages the sender of the replies has applied.
+    pub(crate) applied: OwnLine,
+    pub(crate) ring: Ring,
+}
+
+/// A word that changes often, away from those that don't.
+#[repr(C, align(128))]
+pub(crate) struct OwnLine(pub(crate) AtomicU64);
+
+/// An arena's record of its regions.
+#[repr(C)]
+pub(crate) struct Ledger {
+    pub(crate) head: Head,
+    pub(crate) entries: [Entry; MAX_REGIONS],
+}
+
+/// One region. Entries are reused, but serial numbers and offsets never are.
+#[repr(C)]
+pub(crate) struct Entry {
+    /// The live word: the region's serial number, or zero.
+    pub(crate) serial: AtomicU64,
+    pub(crate) offset: AtomicU64,
+    pub(crate) len: AtomicU64,
+    pub(crate) rights: AtomicU64,
+}
+
+// SAFETY: all the way down, its fields are atomic words.
+unsafe impl Shareable for Inbox {}
+// SAFETY: as for `Inbox`.
+unsafe impl Shareable for Slot {}
+// SAFETY: as for `Inbox`.
+unsafe impl Shareable for Ledger {}

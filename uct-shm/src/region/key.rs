@@ -1,0 +1,151 @@
+//! A peer's side of regions: checking a key against its owner's ledger, and mapping the memory.
+
+use std::sync::{
+    Arc,
+    atomic::{
+        Ordering::{Acquire, Relaxed},
+        fence,
+    },
+};
+
+use parking_lot::Mutex;
+use uct_core::{Error, ErrorKind, Mapping, Reader, Result, Rights};
+
+use super::windows::{Span, Windows};
+use crate::{
+    domain::Home,
+    file::{Card, Locator, Purpose, Sealed},
+    host::Host,
+    layout::{Head, Ledger, MAX_REGIONS},
+    shared::Mapped,
+    watcher::{Fate, Watched},
+};
+
+/// Names a region. Where it lies is in the owner's ledger, so a key can't lie about it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Key {
+    pub(super) arena: Locator,
+    /// Below [`MAX_REGIONS`].
+    pub(super) entry: u32,
+    /// Not zero.
+    pub(super) serial: u64,
+}
+
+impl Key {
+    pub(super) fn pack(self, host: &Host) -> Vec<u8> {
+        let mut bytes = self.arena.pack(host);
+        bytes.extend(self.entry.to_le_bytes());
+        bytes.extend(self.serial.to_le_bytes());
+        bytes
+    }
+
+    fn parse(packed: &[u8], here: &Host) -> Result<Self> {
+        let mut reader = Reader::new(packed, "shm key");
+        let (host, arena) = Locator::unpack(&mut reader)?;
+        let key = Self { arena, entry: reader.u32()?, serial: reader.u64()? };
+        if key.entry as usize >= MAX_REGIONS || key.serial == 0 {
+            return Err(reader.malformed("names no region"));
+        }
+        reader.finish()?;
+        here.admit(&host).map(|()| key)
+    }
+}
+
+/// Maps the region of a packed key.
+pub(crate) fn unpack(
+    home: &Arc<Home>,
+    packed: &[u8],
+    len: usize,
+    rights: Rights,
+) -> Result<Mapping> {
+    let key = Key::parse(packed, &home.host)?;
+    let arena = Foreign::open(home, key.arena)?;
+    let span = arena.map(arena.look_up(key, len, rights)?, len)?;
+    let live_word = &raw const arena.ledger.entries[key.entry as usize].serial;
+    // SAFETY: the mapping's owner keeps the span and the ledger mapped, from a file that covers them
+    // and can't shrink. It keeps the watcher too, to see the region's owner go.
+    Ok(unsafe {
+        Mapping::new(span.memory(), live_word, key.serial, Arc::new((span, arena, home.clone())))
+    })
+}
+
+/// An arena that keys have led to.
+struct Foreign {
+    card: Card,
+    ledger: Mapped<Ledger>,
+    windows: Mutex<Windows>,
+}
+
+impl Foreign {
+    fn open(home: &Home, locator: Locator) -> Result<Arc<Self>> {
+        if let Some(known) = home.watcher.find(locator) {
+            return Ok(known);
+        }
+        let (file, card) = Sealed::open(locator, Purpose::Arena)?;
+        let arena = Self { card, ledger: Mapped::new(&file, 0)?, windows: Mutex::default() };
+        if card.owner.domain != home.owner.domain {
+            return home.watcher.watch(arena);
+        }
+        let arena = Arc::new(arena);
+        home.watcher.add_own(arena.clone());
+        Ok(arena)
+    }
+
+    /// The offset of a live region that is as its key describes it.
+    fn look_up(&self, key: Key, len: usize, rights: Rights) -> Result<u64> {
+        let entry = &self.ledger.entries[key.entry as usize];
+        // Pairs with the store in `Arena::allocate`.
+        let serial = entry.serial.load(Acquire);
+        let [offset, real_len, real_rights] =
+            [&entry.offset, &entry.len, &entry.rights].map(|word| word.load(Relaxed));
+        // Pairs with the fence in `Arena::allocate`, in case the entry is being reused.
+        fence(Acquire);
+        if serial != key.serial || entry.serial.load(Relaxed) != serial {
+            let message = format!("process {} has unregistered the region", key.arena.pid);
+            return Err(Error::new(ErrorKind::Revoked, message));
+        }
+        let problem = if real_len != len as u64 {
+            format!("claims {len} bytes, and its region has {real_len}")
+        } else if real_rights != u64::from(rights.bits()) {
+            format!("claims the rights {rights:?}, which are not its region's")
+        } else if len == 0 || !offset.is_multiple_of(rustix::param::page_size() as u64) {
+            "leads to a damaged record".into()
+        } else {
+            return Ok(offset);
+        };
+        Err(Error::new(ErrorKind::Malformed, format!("the shm key {problem}")))
+    }
+
+    fn map(&self, offset: u64, len: usize) -> Result<Span> {
+        let mut windows = self.windows.lock();
+        match windows.find(offset, len) {
+            Some(span) => Ok(span),
+            // The file isn't kept open, to spare a descriptor for each peer.
+            None => windows.map(&Sealed::open(self.card.locator, Purpose::Arena)?.0, offset, len),
+        }
+    }
+}
+
+impl Watched for Foreign {
+    fn card(&self) -> &Card {
+        &self.card
+    }
+
+    fn head(&self) -> &Head {
+        &self.ledger.head
+    }
+
+    fn ended(&self, _: Fate) {
+        // Clears every live word at once.
+        if let Err(error) = self.ledger.detach() {
+            tracing::warn!(%error, "the keys of a peer that has gone stay live");
+        }
+        *self.windows.lock() = Windows::default();
+    }
+}
+
+impl std::fmt::Debug for Foreign {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Foreign").field("card", &self.card).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,148 @@
+//! Memory shared with other processes, and the barriers that order accesses to it.
+//!
+//! The model checker replaces this module, so `ring`, `attention` and `doorbell` take their atomics
+//! and their sizes from here.
+#![expect(unsafe_code, reason = "gives types to shared mappings")]
+
+pub(crate) use std::sync::atomic::{AtomicU64, fence};
+use std::{
+    marker::PhantomData,
+    ops::{Deref, Range},
+    sync::atomic::{Ordering, compiler_fence},
+    time::Duration,
+};
+
+use rustix::{
+    io::Errno,
+    mm::{self, Advice},
+    thread::{MembarrierCommand, membarrier},
+};
+use uct_core::{Error, Pages, Placement, Result, View, ViewMut};
+
+use crate::file::Sealed;
+
+/// The bytes of records that a ring holds.
+pub(crate) const RECORD_SPACE: usize = 32 << 10;
+/// The largest payload that travels inside its record.
+pub(crate) const MAX_INLINE: usize = 256;
+/// The bytes of larger payloads that a ring holds.
+pub(crate) const BULK_SPACE: usize = 256 << 10;
+/// The largest payload.
+pub(crate) const MAX_PAYLOAD: usize = 64 << 10;
+/// What a larger payload is aligned to.
+pub(crate) const BULK_ALIGN: usize = 64;
+/// The bytes of records that are backed from the start: what fits in a ring's first page.
+pub(crate) const BACKED_RECORDS: usize = 3 << 10;
+/// How many fenced notifications in a row make a sender drop the fence.
+pub(crate) const FENCED_STREAK: u32 = 64;
+/// The words of a doorbell behind each bit of its summary.
+pub(crate) const GROUP_WORDS: usize = 32;
+
+/// A type that can live in memory which other processes write.
+///
+/// # Safety
+///
+/// It is made of nothing but atomic integers and padding, and aligned to at most 4,096 bytes.
+pub(crate) unsafe trait Shareable: Sync {}
+
+/// A `T` in a shared file.
+#[derive(Debug)]
+pub(crate) struct Mapped<T>(Pages, PhantomData<T>);
+
+impl<T: Shareable> Mapped<T> {
+    /// Maps the `T` at `offset`, which is page-aligned.
+    pub(crate) fn new(file: &Sealed, offset: u64) -> Result<Self> {
+        file.check_covers(offset, size_of::<T>())?;
+        // SAFETY: the file covers the range, and is sealed against shrinking.
+        let pages =
+            unsafe { Pages::shared(file.fd(), offset, size_of::<T>(), Placement::ANYWHERE) }?;
+        Ok(Self(pages, PhantomData))
+    }
+
+    /// Makes the value read as zeros from now on, in this process only.
+    pub(crate) fn detach(&self) -> Result<()> {
+        // SAFETY: the range is this value's, and the kernel swaps its pages in one step. To a reader
+        // that looks like a peer's stores.
+        let here = unsafe { Placement::fixed(self.0.memory().as_ptr().expose_provenance()) };
+        // The range stays this value's to unmap.
+        Pages::anonymous(size_of::<T>(), here).map(std::mem::forget)
+    }
+}
+
+impl<T: Shareable> Deref for Mapped<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the pages hold a `T`, are aligned for it, and any bytes are a valid one.
+        unsafe { &*self.0.memory().as_ptr().cast() }
+    }
+}
+
+/// Shared bytes, of which any aligned eight can be used as an atomic word.
+#[repr(transparent)]
+pub(crate) struct Bytes<const WORDS: usize>([AtomicU64; WORDS]);
+
+impl<const WORDS: usize> Bytes<WORDS> {
+    /// The word that holds byte `offset`.
+    #[inline(always)]
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        &self.0[offset / 8]
+    }
+
+    /// Copies `data` in.
+    #[inline(always)]
+    pub(crate) fn write(&self, offset: usize, data: View<'_>) {
+        self.range(offset, data.len()).copy_from(data);
+    }
+
+    /// Lends `len` bytes to `reader`.
+    #[inline(always)]
+    pub(crate) fn read(&self, offset: usize, len: usize, reader: impl FnOnce(View<'_>)) {
+        reader(self.range(offset, len).view());
+    }
+
+    /// Backs a range with memory, so that running out is an error here and not a signal later.
+    pub(crate) fn back(&self, bytes: Range<usize>) -> Result<()> {
+        let range = self.range(bytes.start, bytes.len());
+        let lead = range.as_ptr().addr() % rustix::param::page_size();
+        let start = range.as_ptr().wrapping_sub(lead).cast();
+        // SAFETY: the pages are mapped, and populating them changes no contents.
+        match unsafe { mm::madvise(start, lead + range.len(), Advice::LinuxPopulateWrite) } {
+            // Before Linux 5.14 the first store backs each page.
+            Ok(()) | Err(Errno::INVAL) => Ok(()),
+            Err(Errno::FAULT) => Err(Error::os("grow a shared-memory ring", Errno::NOMEM)),
+            Err(cause) => Err(Error::os("grow a shared-memory ring", cause)),
+        }
+    }
+
+    #[inline(always)]
+    fn range(&self, offset: usize, len: usize) -> ViewMut<'_> {
+        assert!(offset <= WORDS * 8 && len <= WORDS * 8 - offset);
+        let start = self.0.as_ptr().cast::<u8>().cast_mut().wrapping_add(offset);
+        // SAFETY: the range is inside `self`, whose only references are to atomics.
+        unsafe { ViewMut::from_raw(start, len) }
+    }
+}
+
+/// Signs this process up for other processes' heavy barriers, and says whether it can both take and
+/// run them.
+pub(crate) fn enable_barriers() -> bool {
+    membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
+}
+
+/// Costs nothing, and acts as a full fence toward a thread that runs [`heavy_barrier`].
+#[inline(always)]
+pub(crate) fn light_barrier() {
+    compiler_fence(Ordering::SeqCst);
+}
+
+/// Makes every running thread of every process that signed up pass a full fence.
+pub(crate) fn heavy_barrier() {
+    if let Err(cause) = membarrier(MembarrierCommand::GlobalExpedited) {
+        // Only a sandbox that closed after we signed up gets here. Stores leave a core's buffer
+        // within microseconds, and at the latest with the next timer interrupt.
+        tracing::warn!(%cause, "membarrier failed; set `always_fence` for shared memory");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
