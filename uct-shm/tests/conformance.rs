@@ -1,0 +1,18 @@
+//! The conformance kit, between two domains and within one.
+
+use std::sync::Arc;
+
+use uct_core::{Domain, conformance::Fixture};
+use uct_shm::Config;
+
+fn domain() -> Arc<dyn Domain> {
+    uct_shm::domains(&Config::default()).expect("shared memory is available").remove(0)
+}
+
+fn one_domain() -> Fixture {
+    let domain = domain();
+    Fixture::new(domain.clone(), domain)
+}
+
+uct_core::conformance_tests!(mod between_domains = Fixture::new(domain(), domain()));
+uct_core::conformance_tests!(mod within_a_domain = one_domain());
