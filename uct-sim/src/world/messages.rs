@@ -5,6 +5,7 @@ use uct_core::{ConnId, Header, InboundId, Post, Result, Route, View};
 use super::{
     IfaceId, LinkId, Step, World,
     link::{Message, Packet, Resource, Side, ToOrigin, ToTarget},
+    unsupported,
 };
 use crate::Lie;
 
@@ -40,7 +41,10 @@ impl World {
     ) -> Result<Post> {
         let (len, max) =
             (payload.len(), self.models[self.links.live(id).lane].capabilities.max_message);
-        self.require(max > 0 && len <= max, format_args!("a message of {len} bytes, past {max}"));
+        if max == 0 {
+            return Err(unsupported("messages"));
+        }
+        self.require(len <= max, format_args!("a message of {len} bytes, past {max}"));
         if self.admit(id, side, Resource::Credit)? == Post::Full {
             return Ok(Post::Full);
         }

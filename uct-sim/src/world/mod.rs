@@ -21,7 +21,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use uct_core::{Alarm, ConnId, Token};
+use uct_core::{Alarm, ConnId, Error, ErrorKind, Token};
 
 use self::{
     agenda::{Agenda, Awake, Step},
@@ -279,6 +279,11 @@ impl World {
         let links: Vec<_> = ifaces.flat_map(|&i| self.ifaces[i].conns.values().copied()).collect();
         links.into_iter().for_each(|id| action(self, id));
     }
+}
+
+/// The answer to a call that the model doesn't offer at all.
+fn unsupported(what: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("this simulated lane doesn't offer {what}"))
 }
 
 impl Step {

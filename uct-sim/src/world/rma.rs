@@ -7,13 +7,14 @@ use std::{
 };
 
 use uct_core::{
-    Atomic, AtomicKind, ConnId, DeviceKey, Error, ErrorKind, Flush, FlushGroups, FlushScope, Lend,
-    Loan, Membership, Post, Result, Rights, Token, View,
+    Atomic, AtomicKind, AtomicSet, ConnId, DeviceKey, Error, ErrorKind, Flush, FlushGroups,
+    FlushScope, Lend, Loan, Membership, Post, Result, Rights, Token, View,
 };
 
 use super::{
     IfaceId, LinkId, Report, Step, World,
     link::{Packet, Resource, Side, State, ToOrigin},
+    unsupported,
 };
 use crate::{Fault, Lie, Order, domain::Region};
 
@@ -168,6 +169,13 @@ impl World {
         let id = self.usable(iface, conn)?;
         let limits = &self.iface_model(iface).capabilities;
         let (kind, max) = match &request {
+            Request::PutZeroCopy(_) | Request::GetZeroCopy(_) if limits.max_zero_copy == 0 => {
+                return Ok(Lend::Declined);
+            }
+            Request::Atomic(_) if limits.atomics == AtomicSet::NONE => {
+                return Err(unsupported("atomics"));
+            }
+            _ if limits.max_buffered == 0 => return Err(unsupported("RMA")),
             Request::PutShort(_) => (Kind::Put, limits.max_short),
             Request::PutBuffered(_) => (Kind::Put, limits.max_buffered),
             Request::PutZeroCopy(_) => (Kind::Put, limits.max_zero_copy),

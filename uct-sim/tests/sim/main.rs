@@ -1,0 +1,3 @@
+//! The core's tests on the simulator, and the simulator's own.
+
+mod network;
