@@ -26,7 +26,7 @@ use crate::{Clock, Domain};
 /// The two domains that a test runs between, and how long it waits for them.
 ///
 /// The origin connects, sends and posts operations; the target accepts, replies and owns the memory.
-/// Both are driven from the test's thread. A transport with
+/// On a virtual clock both stay on the test's thread. A transport with
 /// [`loopback`](crate::Capabilities::loopback) is its own peer, and only the origin's domain is used.
 #[derive(Clone, Debug)]
 pub struct Fixture {
@@ -171,6 +171,7 @@ macro_rules! conformance_tests {
                 connecting_wakes_both_sides
                 messages_and_replies_wake_a_sleeper
                 arm_notices_what_came_before_it
+                a_long_rally_between_threads_loses_no_wake_up
                 an_acknowledgement_wakes_a_sleeper
                 room_for_a_queued_route_wakes_a_sleeper
                 a_completion_wakes_a_sleeper

@@ -101,6 +101,12 @@ impl Pair {
         if Who::at(route) == Who::Origin { &mut self.origin } else { self.target() }
     }
 
+    /// The origin and the target, if they are two and in real time, so that each can have a thread.
+    pub(super) fn split(&mut self) -> Option<(&mut Side, &mut Side)> {
+        let target = self.target.as_mut().filter(|_| self.fixture.clock.is_none())?;
+        Some((&mut self.origin, target))
+    }
+
     /// Makes the origin the target, and the target the origin.
     pub(super) fn swap(&mut self) {
         if let Some(target) = &mut self.target {

@@ -1,6 +1,11 @@
 //! One transport, driven as a worker would drive it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    os::fd::AsFd,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::{
     Recorder,
@@ -86,6 +91,33 @@ impl Side {
     pub(super) fn is_woken(&self) -> bool {
         let readable = |descriptor| os::sleep([descriptor], Some(Duration::ZERO));
         self.alarm.is_raised() || self.transport().descriptor().is_some_and(readable)
+    }
+
+    /// Gives turns until `poll` yields something, and really sleeps whenever the transport has armed.
+    pub(super) fn block_on<R>(
+        &mut self,
+        patience: Duration,
+        mut poll: impl FnMut(&mut Self) -> Option<R>,
+    ) -> R {
+        let deadline = Instant::now() + patience;
+        loop {
+            if let Some(found) = poll(self) {
+                return found;
+            }
+            let left = deadline.saturating_duration_since(Instant::now());
+            if self.rest == Rest::Asleep {
+                let bell = self.alarm.bell().expect("there is a descriptor to spare");
+                bell.silence();
+                if !self.alarm.is_raised() {
+                    let descriptor = self.transport().descriptor().unwrap_or(bell.as_fd());
+                    os::sleep([bell.as_fd(), descriptor], Some(left));
+                }
+            }
+            assert!(Instant::now() < deadline, "gave up waiting in a thread: {}", self.summary());
+            if !self.step() && self.rest != Rest::Asleep {
+                thread::yield_now();
+            }
+        }
     }
 
     /// Tries once to send a message or a reply, whichever goes out on `route`.

@@ -3,7 +3,7 @@
 use crate::{
     ConnId, DeviceKey, Flush, FlushScope, Rights, Route,
     conformance::{
-        Event, Fixture,
+        Fixture,
         pair::{Pair, Who},
         region::{Direction, Region},
         traffic::{accepted, assert_same_bytes, letter, noise},
@@ -181,19 +181,29 @@ pub fn a_fence_orders_a_get_before_everything_later(fixture: &Fixture) {
     let Some((mut region, key)) = pair.remote(WORK_AREA, Rights::ALL) else { return };
     let conn = pair.connect();
     let len = pair.offers.max_buffered.min(WORK_AREA);
-    for round in 0..16 {
-        let earlier = pair.get(conn, len, key).expect("the get is posted");
+    let mut local = pair.local(pair.offers.max_zero_copy.clamp(1, WORK_AREA));
+    // A backlog of gets gives the put time to overtake the last of them.
+    for backlog in [1, 2, 8, 32] {
+        let earlier: Vec<_> =
+            (0..backlog).map(|_| pair.get(conn, len, key).expect("the get is posted")).collect();
+        if backlog > 1 && pair.zero_copy(conn, Direction::Get, &local, key).is_some() {
+            local.will_hold(0, region.expected(0, local.len()));
+        }
         fence(&mut pair, conn).expect("the fence succeeds");
-        pair.put(conn, &[round; 8], key.at(len as u64 - 8)).expect("the put is posted");
+        pair.put(conn, &[backlog; 8], key.at(len as u64 - 8)).expect("the put is posted");
         let later = pair.get(conn, 1, key).expect("the get is posted");
+        pair.wait_until_reported(later);
+        assert_eq!(pair.origin.audit.tokens.len(), 0, "a get behind a fence was reported early");
         pair.flush(conn, FlushScope::Remote).expect("the flush succeeds");
-        assert_same_bytes(&pair.fetched(earlier), region.expected(0, len), "a get before a fence");
-        region.will_hold(len - 8, &[round; 8]);
-        let last = pair.origin.log.events().iter().rev().find_map(|event| match event {
-            Event::Fetched(_, token, _) => Some(*token),
-            _ => None,
-        });
-        assert_eq!(last, Some(later), "a get was reported before one that is ahead of a fence");
+        for token in earlier {
+            assert_same_bytes(
+                &pair.fetched(token),
+                region.expected(0, len),
+                "a get before a fence",
+            );
+        }
+        local.verify("a get before a fence");
+        region.will_hold(len - 8, &[backlog; 8]);
     }
 }
 

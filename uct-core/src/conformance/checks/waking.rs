@@ -1,7 +1,7 @@
 //! Sleeping. Here a side that has armed gets no `progress` until its descriptor is readable or its
 //! alarm is raised, so a lost wake-up stalls the test. A transport that can't arm is polled.
 
-use std::os::fd::AsRawFd;
+use std::{os::fd::AsRawFd, thread};
 
 use super::{back_pressure::resumes_once_drained, connections::with_separate_target};
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
         Event, Fixture,
         pair::{Pair, Who},
         side::{Rest, Side},
-        traffic::{letter, noise},
+        traffic::{Letter, accepted, letter, noise},
     },
 };
 
@@ -74,6 +74,44 @@ pub fn arm_notices_what_came_before_it(fixture: &Fixture) {
             pair.expect(Who::Both, way, &[letter(number, 8)]);
         }
     }
+}
+
+pub fn a_long_rally_between_threads_loses_no_wake_up(fixture: &Fixture) {
+    let mut pair = Pair::sleepy(fixture);
+    let Some(link) = pair.link() else { return };
+    let letters: Vec<_> = (0..1000).map(|number| letter(number, 8)).collect();
+    let (messages, replies) = (link.messages(), link.replies());
+    let send = |side: &mut Side, route, &(header, payload): &Letter| {
+        let offer = |side: &mut Side| accepted(side.offer(route, header, payload));
+        side.block_on(fixture.patience, |side| side.attempt(route, offer)).expect("it is accepted");
+        side.call().push(route);
+    };
+    let receive = |side: &mut Side, route, number| {
+        side.block_on(fixture.patience, |side| {
+            (side.log.received(route).len() > number).then_some(())
+        });
+    };
+    let Some((origin, target)) = pair.split() else {
+        for letter in letters {
+            pair.carry(messages, &[letter]);
+            pair.carry(replies, &[letter]);
+        }
+        return;
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for (number, letter) in letters.iter().enumerate() {
+                receive(target, messages.to, number);
+                send(target, replies.from, letter);
+            }
+        });
+        for (number, letter) in letters.iter().enumerate() {
+            send(origin, messages.from, letter);
+            receive(origin, replies.to, number);
+        }
+    });
+    pair.expect(Who::Both, messages, &letters);
+    pair.expect(Who::Both, replies, &letters);
 }
 
 pub fn an_acknowledgement_wakes_a_sleeper(fixture: &Fixture) {
