@@ -2,12 +2,12 @@
 //!
 //! A frame is a head and a payload. Every head starts with a little-endian word: 8 bits of kind, 24
 //! of payload length, and the low 32 of `arg`. That is all of a short head, which repeats the last
-//! `tag`. A long one goes on with `tag` and the whole `arg`.
+//! `tag`. A long one goes on with `tag` and the whole `arg`. Padding may come before a head.
 
-use uct_core::Header;
+use uct_core::{Header, View};
 
 /// The largest payload.
-pub(crate) const MAX_MESSAGE: usize = 512 << 10;
+pub(crate) const MAX_MESSAGE: usize = 1 << 20;
 
 const SHORT_HEAD: usize = 8;
 pub(crate) const LONG_HEAD: usize = 24;
@@ -15,6 +15,10 @@ pub(crate) const LONG_HEAD: usize = 24;
 // No kind is zero, nor a letter, so that noise is unlikely to pass for a frame.
 const SHORT: u8 = 0xf1;
 const LONG: u8 = 0xf2;
+const PADDING: u8 = 0xf5;
+
+/// What padding aligns a payload to: a cache line.
+const LINE: usize = 64;
 
 /// The last frame from a target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +45,8 @@ pub(crate) enum Head<'a> {
         len: usize,
         rest: &'a [u8],
     },
+    /// Padding, and what follows it.
+    Padding(&'a [u8]),
     Parting(Parting),
     /// Only the start of a head.
     Incomplete,
@@ -60,6 +66,26 @@ pub(crate) fn pack(bytes: &mut Vec<u8>, last_tag: &mut u64, header: Header, len:
     }
 }
 
+/// Appends a head, after so much padding that `payload` would be aligned behind it as it is in memory.
+///
+/// The kernel tends to copy a write to the start of a page. Some processors copy at less than half
+/// speed when the destination lies a few bytes further into its page than the source, as it would
+/// for a page-aligned payload behind a bare head.
+pub(crate) fn pack_aligned(
+    bytes: &mut Vec<u8>,
+    last_tag: &mut u64,
+    header: Header,
+    payload: View<'_>,
+) {
+    let start = bytes.len();
+    pack(bytes, last_tag, header, payload.len());
+    let len = payload.as_ptr().addr().wrapping_sub(bytes.len() + SHORT_HEAD) % LINE;
+    let word = (len as u64) << 8 | u64::from(PADDING);
+    bytes.extend_from_slice(&word.to_le_bytes());
+    bytes.resize(bytes.len() + len, 0);
+    bytes[start..].rotate_right(SHORT_HEAD + len);
+}
+
 #[inline(always)]
 pub(crate) fn unpack(bytes: &[u8], last_tag: u64) -> Head<'_> {
     let Some((word, rest)) = next_word(bytes) else { return Head::Incomplete };
@@ -72,6 +98,7 @@ pub(crate) fn unpack(bytes: &[u8], last_tag: u64) -> Head<'_> {
             let Some((arg, rest)) = next_word(rest) else { return Head::Incomplete };
             Head::Message { header: Header { tag, arg }, len, rest }
         }
+        PADDING if len < LINE => rest.get(len..).map_or(Head::Incomplete, Head::Padding),
         _ if word == Parting::Goodbye as u64 => Head::Parting(Parting::Goodbye),
         _ if word == Parting::Evicted as u64 => Head::Parting(Parting::Evicted),
         _ => Head::Invalid,

@@ -125,6 +125,10 @@ impl Inbox {
         while !bytes.is_empty() {
             let (header, len, rest) = match frame::unpack(bytes, self.last_tag) {
                 Head::Message { header, len, rest } => (header, len, rest),
+                Head::Padding(rest) => {
+                    bytes = rest;
+                    continue;
+                }
                 Head::Incomplete => break,
                 Head::Parting(parting) => return Err(End::Parting(parting)),
                 Head::Invalid => return Err(End::Garbled),

@@ -65,7 +65,7 @@ impl Outbox {
             self.hold(header, payload);
             return View::EMPTY;
         }
-        frame::pack(&mut self.bytes, &mut self.last_tag, header, payload.len());
+        frame::pack_aligned(&mut self.bytes, &mut self.last_tag, header, payload);
         payload
     }
 

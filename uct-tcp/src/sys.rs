@@ -142,10 +142,27 @@ impl Socket {
     ///
     /// Closing a socket with unread input resets it, which loses what it has yet to send.
     pub(crate) fn discard_input(&self) -> bool {
-        let (fd, nowhere) = (self.0.as_raw_fd(), std::ptr::null_mut());
+        matches!(self.discard(DISCARD), Ok(1..) | Err(Errno::AGAIN))
+    }
+
+    /// Throws away up to `len` bytes of input.
+    fn discard(&self, len: usize) -> Result<usize, Errno> {
         // SAFETY: with `MSG_TRUNC`, TCP writes nothing.
-        let discarded = outcome(unsafe { libc::recv(fd, nowhere, DISCARD, libc::MSG_TRUNC) });
-        matches!(discarded, Ok(1..) | Err(Errno::AGAIN))
+        outcome(unsafe {
+            libc::recv(self.0.as_raw_fd(), std::ptr::null_mut(), len, libc::MSG_TRUNC)
+        })
+    }
+
+    /// Takes the bytes that [`Peeking`] has read out of the socket.
+    #[inline]
+    pub(crate) fn consume(&self, peeked: &mut usize) -> Result<(), Errno> {
+        while *peeked > 0 {
+            match self.discard(*peeked)? {
+                0 => return Err(Errno::IO),
+                len => *peeked -= len,
+            }
+        }
+        Ok(())
     }
 
     /// Makes closing drop what is unsent, and reset the connection.
@@ -182,6 +199,27 @@ impl Source for &Socket {
         let mut pieces = [piece(place.view()), piece(ViewMut::from(spill).view())];
         // SAFETY: both pieces are writable during the call, and no reference to `place` is made.
         outcome(unsafe { libc::recvmsg(self.0.as_raw_fd(), &mut message(&mut pieces), 0) })
+    }
+}
+
+/// Reads frames but leaves them in the socket until the next read.
+///
+/// Taking the last bytes out is when the kernel frees them, and may send an acknowledgement. This
+/// way the worker's answer leaves before that, not after it.
+pub(crate) struct Peeking<'a> {
+    pub(crate) socket: &'a Socket,
+    pub(crate) peeked: &'a mut usize,
+}
+
+impl Source for Peeking<'_> {
+    #[inline]
+    fn read(&mut self, place: ViewMut<'_>, spill: &mut [u8]) -> Result<usize, Errno> {
+        self.socket.consume(self.peeked)?;
+        if !place.is_empty() {
+            return self.socket.read(place, spill);
+        }
+        (*self.peeked, _) = net::recv(self.socket, spill, RecvFlags::PEEK)?;
+        Ok(*self.peeked)
     }
 }
 

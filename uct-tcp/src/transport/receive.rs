@@ -17,7 +17,7 @@ use crate::{
     liveness::{Finding, Timer, Vigil},
     outbox::LARGE,
     porter::Letter,
-    sys::Socket,
+    sys::{Peeking, Socket},
 };
 
 /// How many links one `progress` serves. Epoll gives the rest their turn next.
@@ -48,6 +48,8 @@ fn route(token: u64) -> Route {
 #[derive(Debug, Default)]
 pub(super) struct Heat {
     hot: Option<Route>,
+    /// How many bytes in its socket have been delivered already.
+    peeked: usize,
     /// The link that was read last, and how many times in a row.
     streak: Option<(Route, u32)>,
     /// Whether the last `progress` read the hot link and looked at no other.
@@ -72,7 +74,9 @@ impl Heat {
     }
 
     pub(super) fn forget(&mut self, route: Route) {
-        self.hot.take_if(|hot| *hot == route);
+        if self.hot == Some(route) {
+            *self = Self::default();
+        }
     }
 }
 
@@ -136,7 +140,13 @@ impl Tcp {
     #[inline]
     fn read(&mut self, route: Route, events: &mut dyn Events) -> bool {
         let Some(link) = self.links.get(route) else { return false };
-        match link.inbox.receive(&link.socket, &mut self.scratch, route, events) {
+        let received = if self.heat.hot == Some(route) {
+            let source = Peeking { socket: &link.socket, peeked: &mut self.heat.peeked };
+            link.inbox.receive(source, &mut self.scratch, route, events)
+        } else {
+            link.inbox.receive(&link.socket, &mut self.scratch, route, events)
+        };
+        match received {
             Ok(0) => return false,
             Ok(..LARGE) => {
                 if link.has_room() && self.heat.count(route) {
@@ -165,7 +175,9 @@ impl Tcp {
         if let Some(route) = self.heat.hot
             && let Some(link) = self.links.get(route)
         {
-            match self.epoll.add(&link.socket, token(route), EventFlags::IN) {
+            let consumed = link.socket.consume(&mut self.heat.peeked);
+            match consumed.and_then(|()| self.epoll.add(&link.socket, token(route), EventFlags::IN))
+            {
                 Ok(()) => self.heat.hot = None,
                 Err(cause) => link.give_up(cause),
             }
