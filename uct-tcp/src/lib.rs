@@ -21,6 +21,10 @@ mod address;
 mod config;
 mod domain;
 mod frame;
+#[cfg(fuzzing)]
+pub mod fuzz;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzz;
 mod handshake;
 mod host;
 mod inbox;
