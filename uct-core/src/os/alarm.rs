@@ -14,11 +14,14 @@ use crate::Result;
 /// A transport that learns of a peer's death on another thread raises it, and then reports the
 /// death from the very next `progress`. In a forked child every alarm is raised for good.
 #[derive(Clone, Debug)]
-pub struct Alarm(Arc<State>);
+pub struct Alarm {
+    /// Apart from the rest, so that checking it is two loads.
+    flag: Arc<AtomicBool>,
+    state: Arc<State>,
+}
 
 #[derive(Debug)]
 struct State {
-    flag: Arc<AtomicBool>,
     bell: OnceLock<Bell>,
     lineage: Lineage,
     _raised_in_child: fork::Watch,
@@ -29,21 +32,17 @@ impl Alarm {
     pub fn new() -> Self {
         let flag = Arc::new(AtomicBool::new(false));
         let _raised_in_child = fork::Watch::flag(flag.clone());
-        Self(Arc::new(State {
-            flag,
-            bell: OnceLock::new(),
-            lineage: Lineage::current(),
-            _raised_in_child,
-        }))
+        let state = State { bell: OnceLock::new(), lineage: Lineage::current(), _raised_in_child };
+        Self { flag, state: Arc::new(state) }
     }
 
     /// Raises the alarm. What this thread wrote before is visible to the `progress` that follows.
     pub fn raise(&self) {
         // Pairs with the swap in `take`.
-        self.0.flag.store(true, Ordering::Release);
+        self.flag.store(true, Ordering::Release);
         // Pairs with the fence in `bell`: either the bell is seen here, or the flag there.
         fence(Ordering::SeqCst);
-        if let Some(bell) = self.0.bell.get() {
+        if let Some(bell) = self.state.bell.get() {
             bell.ring();
         }
     }
@@ -52,23 +51,23 @@ impl Alarm {
     #[inline(always)]
     pub fn is_raised(&self) -> bool {
         // Relaxed: only a hint to call `take`.
-        self.0.flag.load(Ordering::Relaxed)
+        self.flag.load(Ordering::Relaxed)
     }
 
     /// Lowers the alarm, unless this is a forked child, and says whether it was raised.
     pub fn take(&self) -> bool {
         // Pairs with the store in `raise`.
-        self.0.lineage.is_forked() || self.0.flag.swap(false, Ordering::AcqRel)
+        self.state.lineage.is_forked() || self.flag.swap(false, Ordering::AcqRel)
     }
 
     /// The bell that [`raise`](Self::raise) rings, made on first use. A sleeper silences it, checks
     /// [`is_raised`](Self::is_raised), and only then sleeps.
     pub fn bell(&self) -> Result<&Bell> {
-        if let Some(bell) = self.0.bell.get() {
+        if let Some(bell) = self.state.bell.get() {
             return Ok(bell);
         }
         let fresh = Bell::new()?;
-        let bell = self.0.bell.get_or_init(|| fresh);
+        let bell = self.state.bell.get_or_init(|| fresh);
         // Pairs with the fence in `raise`.
         fence(Ordering::SeqCst);
         Ok(bell)

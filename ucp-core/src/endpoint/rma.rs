@@ -1,0 +1,284 @@
+//! An endpoint's operations that hold none of the caller's memory past their call, and what all
+//! operations share. `lending` has the rest.
+
+use uct_core::{Atomic, ErrorKind, View, ViewMut};
+
+use super::Endpoint;
+use crate::{
+    AtomicOp, Deadline, Error, RemoteKey, Request, Result, Signal, TryError, Value, Word,
+    atomic::Update,
+    engine::{self, Action, Admission, Data, Op, Started},
+    wire::{self, Label},
+};
+
+/// One or two operations that make one request.
+pub(super) type Ops<'a> = (Op<'a>, Option<Op<'a>>);
+
+#[inline]
+pub(super) fn put<'a>(data: Data<'a>, key: &'a RemoteKey, offset: usize) -> Ops<'a> {
+    (Op::on_region(Action::Put, data, key, offset), None)
+}
+
+#[inline]
+pub(super) fn get<'a>(into: Data<'a>, key: &'a RemoteKey, offset: usize) -> Ops<'a> {
+    (Op::on_region(Action::Get, into, key, offset), None)
+}
+
+#[inline]
+pub(super) fn fetch<'a>(
+    atomic: Atomic,
+    into: Data<'a>,
+    key: &'a RemoteKey,
+    offset: usize,
+) -> Ops<'a> {
+    (Op::on_region(Action::Atomic { atomic, fetch: true }, into, key, offset), None)
+}
+
+#[inline]
+fn atomic(atomic: Atomic, key: &RemoteKey, offset: usize) -> Ops<'_> {
+    (Op::on_region(Action::Atomic { atomic, fetch: false }, Data::None, key, offset), None)
+}
+
+pub(super) fn put_signal<'a>(
+    data: Data<'a>,
+    key: &'a RemoteKey,
+    offset: usize,
+    signal: &'a Signal<'a>,
+) -> Ops<'a> {
+    let (flag, _) = match &signal.update {
+        Update::Set(word) => put(Data::Transient(word[..].into()), signal.key, signal.offset),
+        Update::Add(value) => atomic(AtomicOp::Add(*value).untyped(), signal.key, signal.offset),
+    };
+    (put(data, key, offset).0, Some(flag.into_signal()))
+}
+
+/// `data` has `len` bytes, and `header` has been checked.
+pub(super) fn message<'a>(id: u16, header: &'a [u8], data: Data<'a>, len: usize) -> Ops<'a> {
+    let label = Label {
+        handler: Some(id),
+        header_len: header.len() as u16,
+        len: len.saturating_add(header.len()),
+    };
+    if header.is_empty() {
+        return (Op::message(label, true, data), None);
+    }
+    (
+        Op::message(label, true, Data::Transient(header.into())),
+        (len > 0).then(|| Op::message(label, false, data)),
+    )
+}
+
+#[inline]
+pub(super) fn check_header(header: &[u8]) -> Result<()> {
+    check_len(header.len(), Endpoint::MAX_HEADER_LEN, "a message's header")
+}
+
+#[inline(always)]
+fn check_try_len(data: &[u8]) -> Result<()> {
+    check_len(data.len(), Endpoint::MAX_TRY_LEN, "a `try_` call")
+}
+
+#[inline(always)]
+fn check_len(len: usize, limit: usize, what: &str) -> Result<()> {
+    #[cold]
+    fn too_long(len: usize, limit: usize, what: &str) -> Error {
+        Error::new(
+            ErrorKind::LimitExceeded,
+            format!("{what} takes at most {limit} bytes, and got {len}"),
+        )
+    }
+    if len <= limit { Ok(()) } else { Err(too_long(len, limit, what)) }
+}
+
+impl Endpoint {
+    /// The most bytes that a `try_` call takes.
+    pub const MAX_TRY_LEN: usize = 8 << 10;
+    /// A `try_` call answers [`TryError::Full`] while this many operations and flushes wait to go out.
+    pub const MAX_QUEUED: usize = engine::MAX_QUEUED;
+    /// The most bytes in a message's header.
+    pub const MAX_HEADER_LEN: usize = wire::MAX_HEADER;
+
+    /// Puts all of `data` at `offset` in the key's region, or nothing. It never waits: what can't go
+    /// out now is copied, and goes with a later [`progress`](crate::Worker::progress).
+    #[inline(always)]
+    pub fn try_put(&self, data: &[u8], key: &RemoteKey, offset: usize) -> Result<(), TryError> {
+        check_try_len(data)?;
+        if self.put_at_once(data.into(), key, offset) {
+            Ok(())
+        } else {
+            self.try_put_by_queue(data, key, offset)
+        }
+    }
+
+    #[inline(never)]
+    fn try_put_by_queue(
+        &self,
+        data: &[u8],
+        key: &RemoteKey,
+        offset: usize,
+    ) -> Result<(), TryError> {
+        self.try_post(put(Data::Transient(data.into()), key, offset))
+    }
+
+    /// As [`put_signal`](Self::put_signal), in the manner of [`try_put`](Self::try_put).
+    pub fn try_put_signal(
+        &self,
+        data: &[u8],
+        key: &RemoteKey,
+        offset: usize,
+        signal: Signal<'_>,
+    ) -> Result<(), TryError> {
+        check_try_len(data)?;
+        self.try_post(put_signal(Data::Transient(data.into()), key, offset, &signal))
+    }
+
+    /// As [`send`](Self::send), in the manner of [`try_put`](Self::try_put).
+    pub fn try_send(&self, id: u16, header: &[u8], data: &[u8]) -> Result<(), TryError> {
+        check_header(header)?;
+        check_try_len(data)?;
+        self.try_post(message(id, header, Data::Transient(data.into()), data.len()))
+    }
+
+    /// Runs an atomic on the word at `offset`, with no result. It returns once the operation is on
+    /// its way; a flush waits for its effect.
+    #[inline(always)]
+    pub fn atomic<T: Word>(
+        &self,
+        op: AtomicOp<T>,
+        key: &RemoteKey,
+        offset: usize,
+        deadline: impl Into<Deadline>,
+    ) -> Result<()> {
+        if self.atomic_directly(op.untyped(), key, offset) {
+            return Ok(());
+        }
+        self.run(atomic(op.untyped(), key, offset), deadline.into()).map(drop)
+    }
+
+    /// As [`atomic`](Self::atomic), in the manner of [`try_put`](Self::try_put).
+    #[inline(always)]
+    pub fn try_atomic<T: Word>(
+        &self,
+        op: AtomicOp<T>,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> Result<(), TryError> {
+        if self.atomic_directly(op.untyped(), key, offset) {
+            Ok(())
+        } else {
+            self.try_post(atomic(op.untyped(), key, offset))
+        }
+    }
+
+    /// Starts an [`atomic`](Self::atomic). It is never refused for lack of room.
+    #[inline(always)]
+    pub fn start_atomic<T: Word>(
+        &self,
+        op: AtomicOp<T>,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> Result<Request> {
+        if self.atomic_directly(op.untyped(), key, offset) {
+            return Ok(Request::done(0));
+        }
+        self.start(atomic(op.untyped(), key, offset))
+    }
+
+    /// Runs an atomic on the word at `offset`, and waits for the word's old value.
+    ///
+    /// If the deadline passes after the operation went out, it still takes effect; the error says
+    /// which it was. [`start_fetch`](Self::start_fetch) never loses the value.
+    #[inline(always)]
+    pub fn fetch<T: Word>(
+        &self,
+        op: AtomicOp<T>,
+        key: &RemoteKey,
+        offset: usize,
+        deadline: impl Into<Deadline>,
+    ) -> Result<T> {
+        match self.fetch_directly(op.untyped(), key, offset) {
+            Some(old) => Ok(T::from_bits(old)),
+            None => self
+                .run(fetch(op.untyped(), Data::None, key, offset), deadline.into())
+                .map(T::from_bits),
+        }
+    }
+
+    /// Starts a [`fetch`](Self::fetch). It is never refused for lack of room.
+    #[inline(always)]
+    pub fn start_fetch<T: Word>(
+        &self,
+        op: AtomicOp<T>,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> Result<Request<T>> {
+        match self.fetch_directly(op.untyped(), key, offset) {
+            Some(old) => Ok(Request::done(old)),
+            None => self.start(fetch(op.untyped(), Data::None, key, offset)),
+        }
+    }
+
+    // The fast paths. Each does nothing unless it can do everything, and leaves errors to the engine.
+
+    #[inline(always)]
+    pub(super) fn put_at_once(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
+        match self.gate.admits(key.0.direct_put) {
+            true => self.gate.put(data, &key.0, offset).is_some(),
+            false => self.put_express(data, key, offset),
+        }
+    }
+
+    #[inline(never)]
+    fn put_express(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
+        self.worker
+            .enter_if_free()
+            .is_some_and(|mut engine| engine.put_express(self.conn, data, &key.0, offset))
+    }
+
+    #[inline(always)]
+    pub(super) fn get_directly(&self, into: ViewMut<'_>, key: &RemoteKey, offset: usize) -> bool {
+        self.gate.admits(key.0.direct_get) && self.gate.get(into, &key.0, offset).is_some()
+    }
+
+    #[inline(always)]
+    fn atomic_directly(&self, atomic: Atomic, key: &RemoteKey, offset: usize) -> bool {
+        self.gate.admits(key.0.direct_atomic) && self.gate.atomic(atomic, &key.0, offset).is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn fetch_directly(
+        &self,
+        atomic: Atomic,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> Option<u64> {
+        if self.gate.admits(key.0.direct_atomic) {
+            self.gate.fetch(atomic, &key.0, offset)
+        } else {
+            None
+        }
+    }
+
+    // The ways into the engine.
+
+    #[inline(never)]
+    pub(super) fn post(&self, (first, second): Ops<'_>) -> Result<Started> {
+        Ok(self.worker.enter()?.post(self.conn, first, second, Admission::Always)?)
+    }
+
+    #[inline]
+    pub(super) fn start<T: Value>(&self, ops: Ops<'_>) -> Result<Request<T>> {
+        self.post(ops).map(|started| Request::new(&self.worker, started))
+    }
+
+    #[inline(never)]
+    fn try_post(&self, (first, second): Ops<'_>) -> Result<(), TryError> {
+        let mut engine = self.worker.enter()?;
+        if let Started::Pending(request) =
+            engine.post(self.conn, first, second, Admission::IfRoom)?
+        {
+            drop(engine.requests().detach(request, None));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,287 @@
+//! The state machine of one worker. It has no `unsafe`, takes no lock and runs no user code.
+//!
+//! An operation is admitted and queued (`pending`), waits for its fence (`fence`), and goes out on
+//! mapped memory (`gate`), a device (`device_rma`) or messages (`software_rma`). Transports report
+//! to `events`, which only records; then each endpoint that heard something is advanced. `target`
+//! and `inbox` serve what peers send. Callbacks are queued here and run by the worker.
+
+mod device_rma;
+mod endpoint;
+mod events;
+mod fence;
+mod flush;
+mod iface;
+mod inbox;
+mod lane;
+mod op;
+mod pending;
+mod requests;
+mod software_rma;
+mod target;
+mod wireup;
+mod worker_flush;
+
+use std::{mem, sync::Arc};
+
+use slab::Slab;
+use uct_core::{Alarm, Arm, ConnId, Setup};
+
+use self::{
+    endpoint::Ep, events::Sink, iface::Iface, inbox::Inbox, op::SpareVecs, target::Target,
+    worker_flush::WorkerFlushes,
+};
+pub(crate) use self::{
+    inbox::{Arrival, Handler},
+    op::{Action, Data, Op},
+    pending::{Admission, MAX_QUEUED},
+    requests::{Callback, RequestId, Requests, Started},
+};
+use crate::{
+    Armed, Context, EndpointId, Error, Order, Result,
+    address::Address,
+    context::label,
+    envelope::Entry,
+    gate::{Beacon, Gate},
+};
+
+pub(crate) struct Engine {
+    endpoints: Slab<Box<Ep>>,
+    /// Endpoints that have heard something since they were last advanced.
+    runnable: Vec<ConnId>,
+    res: Resources,
+    target: Target,
+    inbox: Inbox,
+    /// Counts worker fences. An endpoint that finds it changed has been fenced.
+    fence_epoch: u64,
+    endpoints_made: u64,
+    /// Domains whose interface didn't open, and why.
+    unopened: Vec<(u8, Error)>,
+    address: Arc<[u8]>,
+    alarm: Alarm,
+    beacon: Arc<Beacon>,
+    context: Context,
+}
+
+/// What the endpoints of a worker share.
+struct Resources {
+    /// Empty once the worker has shut down.
+    ifaces: Vec<Iface>,
+    requests: Requests,
+    worker_flushes: WorkerFlushes,
+    /// Endpoints to advance on the next poll, because a transport kept answering "retry now".
+    retries: Vec<ConnId>,
+    /// Counts what transports have accepted, so that a poll can tell whether a retry got anywhere.
+    posts: usize,
+    spare: SpareVecs,
+}
+
+impl Engine {
+    /// Opens an interface on every domain that lets it, and fails if none does.
+    pub(crate) fn new(context: Context, setup: &Setup, max_message: usize) -> Result<Self> {
+        let (mut ifaces, mut unopened) = (Vec::new(), Vec::new());
+        for (index, domain) in (0..).zip(context.domains()) {
+            match domain.open(setup) {
+                Ok(transport) => ifaces.push(Iface::new(index, domain.clone(), transport)?),
+                Err(error) => {
+                    tracing::warn!(device = label(&**domain), %error, "a worker goes without a device");
+                    unopened.push((index, Error::from(error)));
+                }
+            }
+        }
+        if let (true, Some((index, error))) = (ifaces.is_empty(), unopened.first()) {
+            return Err(error.clone().about(label(&*context.domains()[usize::from(*index)])));
+        }
+        let addresses: Vec<_> = ifaces.iter().map(|iface| iface.transport.address()).collect();
+        let entries = ifaces.iter().zip(&addresses).map(|(iface, bytes)| Entry {
+            domain: iface.domain_index,
+            transport: iface.domain.name(),
+            bytes,
+        });
+        let address =
+            Address { context: context.0.id, max_message, entries: entries.collect() }.pack()?;
+        let beacon = Arc::new(Beacon::new());
+        Ok(Self {
+            endpoints: Slab::new(),
+            runnable: Vec::new(),
+            target: Target::new(ifaces.len()),
+            res: Resources {
+                ifaces,
+                requests: Requests::default(),
+                worker_flushes: WorkerFlushes::new(beacon.clone()),
+                retries: Vec::new(),
+                posts: 0,
+                spare: SpareVecs::default(),
+            },
+            inbox: Inbox::new(max_message),
+            fence_epoch: 0,
+            endpoints_made: 0,
+            unopened,
+            address: address.into(),
+            alarm: setup.alarm.clone(),
+            beacon,
+            context,
+        })
+    }
+
+    pub(crate) fn address(&self) -> &Arc<[u8]> {
+        &self.address
+    }
+
+    pub(crate) fn beacon(&self) -> &Arc<Beacon> {
+        &self.beacon
+    }
+
+    #[inline]
+    pub(crate) fn requests(&mut self) -> &mut Requests {
+        &mut self.res.requests
+    }
+
+    /// Makes an endpoint, if the peer looks reachable. Nothing is connected until it is used.
+    pub(crate) fn connect(
+        &mut self,
+        packed: &[u8],
+        order: Order,
+    ) -> Result<(ConnId, EndpointId, Arc<Gate>)> {
+        let address = Address::unpack(packed)?;
+        self.check_reachable(&address)?;
+        let conn = ConnId(self.endpoints.vacant_key() as u32);
+        self.endpoints_made += 1;
+        let id = EndpointId(self.endpoints_made);
+        let gate =
+            Arc::new(Gate::new(order == Order::Program, self.alarm.clone(), self.beacon.clone()));
+        self.endpoints.insert(Box::new(Ep::new(id, conn, packed, &address, order, gate.clone())));
+        Ok((conn, id, gate))
+    }
+
+    /// Polls every transport once, does what follows from that, and says how much there was.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> usize {
+        let alarmed = self.alarm.is_raised() && self.alarm.take();
+        usize::from(alarmed) + self.poll_ifaces(0..self.res.ifaces.len())
+    }
+
+    #[inline]
+    fn poll_ifaces(&mut self, which: std::ops::Range<usize>) -> usize {
+        let mut sink = Sink {
+            iface: which.start,
+            endpoints: &mut self.endpoints,
+            runnable: &mut self.runnable,
+            requests: &mut self.res.requests,
+            target: &mut self.target,
+            inbox: &mut self.inbox,
+            regions: self.context.0.regions.hold(),
+        };
+        let mut work = 0;
+        for iface in &mut self.res.ifaces[which] {
+            work += iface.transport.progress(&mut sink);
+            sink.iface += 1;
+        }
+        drop(sink);
+        if self.target.has_due() || !self.runnable.is_empty() || !self.res.retries.is_empty() {
+            work += self.follow_up();
+        }
+        work
+    }
+
+    fn follow_up(&mut self) -> usize {
+        let posts = self.res.posts;
+        self.target.serve(&mut self.res, &self.context.0.regions);
+        for conn in self.res.retries.drain(..) {
+            if let Some(ep) = self.endpoints.get_mut(conn.into()) {
+                ep.allow_retry();
+                ep.schedule(&mut self.runnable);
+            }
+        }
+        let mut runnable = mem::take(&mut self.runnable);
+        runnable.drain(..).for_each(|conn| self.advance(conn));
+        self.runnable = runnable;
+        self.res.posts - posts
+    }
+
+    /// Takes an endpoint as far as it can go, and forgets it once nothing needs it.
+    fn advance(&mut self, conn: ConnId) {
+        let Some(ep) = self.endpoints.get_mut(conn.into()) else { return };
+        ep.advance(&mut self.res);
+        if ep.is_forgettable() {
+            self.res.worker_flushes.forget(conn);
+            self.endpoints.remove(conn.into());
+        }
+    }
+
+    /// Advances an endpoint after a call on it. On loopback that also delivers what the call sent.
+    fn advance_after_call(&mut self, conn: ConnId) {
+        self.advance(conn);
+        while let Some(iface) =
+            self.endpoints.get(conn.into()).and_then(|ep| ep.busy_loopback(&self.res))
+        {
+            if self.poll_ifaces(iface..iface + 1) == 0 {
+                break;
+            }
+        }
+    }
+
+    pub(crate) fn has_shut_down(&self) -> bool {
+        self.res.ifaces.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn has_callbacks(&self) -> bool {
+        self.callbacks_due() > 0
+    }
+
+    #[inline]
+    pub(crate) fn callbacks_due(&self) -> usize {
+        self.res.requests.callbacks_due() + self.inbox.arrivals()
+    }
+
+    /// Whether something waits for a transport that can't say when it has room.
+    #[inline]
+    pub(crate) fn is_retrying(&self) -> bool {
+        !self.res.retries.is_empty() || self.target.has_due()
+    }
+
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = std::os::fd::BorrowedFd<'_>> {
+        self.res.ifaces.iter().filter_map(|iface| iface.transport.descriptor())
+    }
+
+    pub(crate) fn arm(&mut self) -> Armed {
+        let mut armed = if self.res.retries.is_empty() { Armed::Ready } else { Armed::Briefly };
+        if self.target.has_due() {
+            return Armed::Busy;
+        }
+        for iface in &mut self.res.ifaces {
+            match iface.transport.arm() {
+                Arm::Armed => {}
+                Arm::Busy => return Armed::Busy,
+                _ => armed = Armed::Briefly,
+            }
+        }
+        if self.alarm.is_raised() { Armed::Busy } else { armed }
+    }
+
+    /// Says goodbye to peers, drops the transports, and ends every request.
+    pub(crate) fn shut_down(&mut self) {
+        self.target.acknowledge_all();
+        self.target.serve(&mut self.res, &self.context.0.regions);
+        let all: Vec<_> = self.endpoints.iter().map(|(index, _)| ConnId(index as u32)).collect();
+        for &conn in &all {
+            self.endpoints[conn.into()].fail(Error::worker_dropped());
+            self.advance(conn);
+        }
+        // From here on no device touches a lent buffer, so lanes that were draining are released.
+        self.res.ifaces.clear();
+        for conn in all {
+            if let Some(ep) = self.endpoints.get_mut(conn.into()) {
+                ep.release_lanes(&mut self.res.requests);
+                self.advance(conn);
+            }
+        }
+        let target = mem::replace(&mut self.target, Target::new(0));
+        self.res.requests.discard(target);
+    }
+
+    /// Drops the handlers, and with them the handles that they hold. For after the last callbacks.
+    pub(crate) fn take_inbox(&mut self) -> impl Sized + use<> {
+        mem::replace(&mut self.inbox, Inbox::new(0))
+    }
+}

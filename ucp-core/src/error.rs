@@ -1,0 +1,168 @@
+//! The errors of the core.
+
+use std::{fmt, io, sync::Arc};
+
+use uct_core::ErrorKind;
+
+use crate::EndpointId;
+
+/// The result of a call into the core.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, with a message that says what failed and where.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    endpoint: Option<EndpointId>,
+    losses: Vec<Error>,
+    /// For a worker flush: how many losses its worker had recorded in all.
+    losses_recorded: usize,
+}
+
+impl Error {
+    /// An error of this kind, for layers built on the core.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Arc::new(Details {
+            kind,
+            message,
+            endpoint: None,
+            losses: vec![],
+            losses_recorded: 0,
+        }))
+    }
+
+    /// The kind of failure. For a worker flush, that of the first loss.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The endpoint that this error ended, if it ended one.
+    pub fn endpoint(&self) -> Option<EndpointId> {
+        self.0.endpoint
+    }
+
+    /// For a worker flush, the error of each endpoint that lost an operation; otherwise empty.
+    pub fn losses(&self) -> &[Error] {
+        &self.0.losses
+    }
+
+    #[cold]
+    pub(crate) fn forked() -> Self {
+        let message = "this handle belongs to the parent process; open a new context after `fork`";
+        Self::new(ErrorKind::Forked, message)
+    }
+
+    #[cold]
+    pub(crate) fn worker_dropped() -> Self {
+        Self::new(ErrorKind::Closed, "the worker has been dropped")
+    }
+
+    /// This error, with what it happened to in front.
+    #[cold]
+    pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.message = format!("{subject}: {}", details.message);
+        self
+    }
+
+    /// This error, as the end of an endpoint.
+    #[cold]
+    pub(crate) fn ending(self, endpoint: EndpointId) -> Self {
+        let mut error = self.about(endpoint);
+        Arc::make_mut(&mut error.0).endpoint = Some(endpoint);
+        error
+    }
+
+    /// The result of a worker flush that found losses; `None` if there are none.
+    #[cold]
+    pub(crate) fn from_losses(losses: &[Error], losses_recorded: usize) -> Option<Self> {
+        const SPELLED_OUT: usize = 8;
+        let kind = losses.first()?.kind();
+        let mut named: Vec<_> = losses.iter().take(SPELLED_OUT).map(Error::to_string).collect();
+        if losses.len() > SPELLED_OUT {
+            named.push(format!("and {} more", losses.len() - SPELLED_OUT));
+        }
+        let message = format!("operations were lost on {}", named.join("; "));
+        let losses = losses.to_vec();
+        Some(Self(Arc::new(Details { kind, message, endpoint: None, losses, losses_recorded })))
+    }
+
+    pub(crate) fn losses_recorded(&self) -> usize {
+        self.0.losses_recorded
+    }
+}
+
+impl From<uct_core::Error> for Error {
+    #[cold]
+    fn from(error: uct_core::Error) -> Self {
+        Self::new(error.kind(), error.to_string())
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::WouldBlock => io::ErrorKind::WouldBlock,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Why a `try_` call took nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TryError {
+    /// The endpoint's queue is full. Retry after [`Worker::progress`](crate::Worker::progress).
+    Full,
+    /// The call is wrong, or the endpoint has failed.
+    Failed(Error),
+}
+
+impl From<Error> for TryError {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<TryError> for Error {
+    fn from(error: TryError) -> Self {
+        match error {
+            TryError::Full => Self::new(ErrorKind::WouldBlock, error.to_string()),
+            TryError::Failed(error) => error,
+        }
+    }
+}
+
+impl fmt::Display for TryError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Full => {
+                f.write_str("the endpoint's queue is full; progress the worker and retry")
+            }
+            Self::Failed(error) => error.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for TryError {}

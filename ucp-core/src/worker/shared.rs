@@ -1,0 +1,195 @@
+//! What all handles of a worker share: the engine, its lock, and the ways in.
+
+use std::{
+    ops::{Deref, DerefMut},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use uct_core::{Alarm, Setup};
+
+use super::{
+    progress_thread::ProgressThread,
+    sleep::{Sleeper, Sleepers},
+};
+use crate::{
+    Context, Error, Result,
+    biased::{Biased, Guard},
+    engine::Engine,
+    gate::Beacon,
+};
+
+pub(crate) struct Shared {
+    state: Biased<State>,
+    pub(super) alarm: Alarm,
+    pub(super) beacon: Arc<Beacon>,
+    pub(super) context: Context,
+    pub(super) address: Arc<[u8]>,
+    pub(super) spin: Duration,
+    /// Counts the application's polls, roughly, for the progress thread to see whether it is needed.
+    pub(super) polls: AtomicUsize,
+    /// How many have promised to make progress.
+    pub(super) drivers: AtomicUsize,
+    pub(super) signalled: AtomicBool,
+    pub(super) handles: AtomicUsize,
+    /// The sleeper behind `Worker::descriptor`.
+    pub(super) external: OnceLock<Arc<Sleeper>>,
+    pub(super) thread: Mutex<Option<ProgressThread>>,
+}
+
+/// The engine, and what else its lock guards.
+pub(crate) struct State {
+    engine: Engine,
+    pub(super) sleepers: Sleepers,
+    /// Some thread is running callbacks.
+    pub(super) dispatching: bool,
+    /// Everything that polls have done so far.
+    pub(super) work_done: usize,
+}
+
+impl Deref for State {
+    type Target = Engine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl DerefMut for State {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+}
+
+/// What one poll found.
+pub(super) struct Polled {
+    pub(super) work: usize,
+    /// Other threads are asleep, and the poll may have taken a wake-up of theirs.
+    pub(super) left_sleepers: bool,
+    /// Something waits for a transport that can't say when it has room.
+    pub(super) retrying: bool,
+}
+
+impl Shared {
+    pub(super) fn new(context: Context, spin: Duration, max_message: usize) -> Result<Self> {
+        let setup = Setup::new(context.0.clock.clone());
+        let engine = Engine::new(context.clone(), &setup, max_message)?;
+        Ok(Self {
+            alarm: setup.alarm,
+            beacon: engine.beacon().clone(),
+            address: engine.address().clone(),
+            state: Biased::new(State {
+                engine,
+                sleepers: Sleepers::default(),
+                dispatching: false,
+                work_done: 0,
+            }),
+            context,
+            spin,
+            polls: AtomicUsize::new(0),
+            drivers: AtomicUsize::new(0),
+            signalled: AtomicBool::new(false),
+            handles: AtomicUsize::new(0),
+            external: OnceLock::new(),
+            thread: Mutex::new(None),
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_forked(&self) -> bool {
+        self.context.0.lineage.is_forked()
+    }
+
+    /// The engine, for a call that gives it no new work.
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Result<Guard<'_, State>> {
+        if self.alarm.is_raised() && self.is_forked() {
+            return Err(Error::forked());
+        }
+        Ok(self.state.enter())
+    }
+
+    /// The engine, for any other call: it has heard of dead peers, and whoever sleeps will look again.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<Guard<'_, State>> {
+        let mut state = self.lock()?;
+        if self.alarm.is_raised() {
+            state.work_done += state.poll();
+        }
+        state.sleepers.wake_all();
+        Ok(state)
+    }
+
+    /// As `enter`, if that would have nothing to do and nobody to wait for.
+    #[inline(always)]
+    pub(crate) fn enter_if_free(&self) -> Option<Guard<'_, State>> {
+        self.state
+            .enter_if_favoured()
+            .filter(|state| state.sleepers.is_empty() && !self.alarm.is_raised())
+    }
+
+    #[inline]
+    pub(crate) fn progress(self: &Arc<Self>) -> usize {
+        self.note_poll();
+        let Ok(polled) = self.poll() else { return 0 };
+        if polled.left_sleepers {
+            self.wake_sleepers();
+        }
+        polled.work
+    }
+
+    #[inline(always)]
+    pub(super) fn note_poll(&self) {
+        // Relaxed: only a hint, and a lost count still looks like a change.
+        self.polls.store(self.polls.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
+    }
+
+    /// Polls the engine and runs the callbacks. If it leaves sleepers, the caller arms the transports
+    /// again or wakes them.
+    #[inline(always)]
+    pub(super) fn poll(self: &Arc<Self>) -> Result<Polled> {
+        let mut state = self.lock()?;
+        let mut work = state.poll();
+        if work > 0 {
+            state.work_done += work;
+            state.sleepers.wake_all();
+        }
+        let (left_sleepers, retrying) = (!state.sleepers.is_empty(), state.is_retrying());
+        if state.has_callbacks() && !state.dispatching {
+            work += self.run_callbacks(state);
+        }
+        Ok(Polled { work, left_sleepers, retrying })
+    }
+
+    #[cold]
+    pub(super) fn wake_sleepers(&self) {
+        if let Ok(mut state) = self.lock() {
+            state.sleepers.wake_all();
+        }
+    }
+
+    pub(crate) fn is_driven(&self) -> bool {
+        // Relaxed: see `ProgressPromise`.
+        self.drivers.load(Ordering::Relaxed) > 0
+    }
+
+    pub(super) fn shut_down(self: &Arc<Self>) {
+        let thread = self.thread.lock().take();
+        if let Some(thread) = thread {
+            thread.stop(self);
+        }
+        let Ok(mut state) = self.enter() else { return };
+        state.shut_down();
+        state.sleepers.wake_all();
+        drop(state);
+        // From inside a callback this runs none, and the loop that called it runs the rest.
+        while self.poll().is_ok_and(|polled| polled.work > 0) {}
+        drop(self.lock().map(|mut state| state.take_inbox()));
+    }
+}

@@ -1,0 +1,163 @@
+//! The loop behind every blocking call: poll, spin, yield, sleep.
+
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Shared, shared::Polled};
+use crate::{
+    Deadline, Request, Result,
+    engine::{RequestId, Started},
+};
+
+/// Polls between looks at the clock, which costs more than a poll.
+const POLLS_PER_LOOK: u32 = 16;
+/// After this long with nothing to do, the peer may be waiting for this very processor.
+const YIELD_AFTER: Duration = Duration::from_micros(5);
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+const LONGEST_NAP: Duration = Duration::from_millis(5);
+/// How far a virtual clock may move while a transport is being retried.
+const RETRY_STEP: Duration = Duration::from_micros(1);
+
+/// Whether what is waited for can come about with no event that wakes a sleeper.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wakeup {
+    Announced,
+    Unannounced,
+}
+
+impl Shared {
+    /// Waits for a request that borrows nothing, and lets it run on if the deadline passes.
+    #[inline]
+    pub(crate) fn finish(self: &Arc<Self>, started: Started, deadline: Deadline) -> Result<()> {
+        /// Lets go of the request, also when a callback panics.
+        struct Detach<'a>(&'a Arc<Shared>, RequestId);
+
+        impl Drop for Detach<'_> {
+            fn drop(&mut self) {
+                drop(Request::<()>::new(self.0, Started::Pending(self.1)));
+            }
+        }
+
+        let Started::Pending(request) = started else { return Ok(()) };
+        let detach = Detach(self, request);
+        self.wait_for_request(request, deadline)?;
+        let result = self.lock()?.take_result(request).ok_or_else(crate::request::still_running)?;
+        mem::forget(detach);
+        result.map(drop)
+    }
+
+    /// Returns when the request has ended or the deadline has passed.
+    pub(crate) fn wait_for_request(
+        self: &Arc<Self>,
+        request: RequestId,
+        deadline: Deadline,
+    ) -> Result<()> {
+        let mut has_ended =
+            || self.lock().map_or(true, |mut state| state.requests().has_ended(request));
+        self.wait(deadline, Wakeup::Announced, &mut has_ended).map(drop)
+    }
+
+    /// Makes progress until `is_over`, and says whether that came before the deadline.
+    #[inline]
+    pub(super) fn wait(
+        self: &Arc<Self>,
+        deadline: Deadline,
+        wakeup: Wakeup,
+        is_over: &mut impl FnMut() -> bool,
+    ) -> Result<bool> {
+        let mut pace = Pace {
+            worker: self,
+            wakeup,
+            deadline,
+            until: None,
+            overdue: false,
+            idle_since: None,
+            polls_left: POLLS_PER_LOOK,
+        };
+        loop {
+            self.note_poll();
+            let polled = self.poll()?;
+            let over = is_over();
+            if over || !pace.go_on(&polled, is_over)? {
+                if polled.left_sleepers {
+                    self.wake_sleepers();
+                }
+                return Ok(over);
+            }
+        }
+    }
+}
+
+/// Decides what comes between two polls.
+struct Pace<'a> {
+    worker: &'a Shared,
+    wakeup: Wakeup,
+    deadline: Deadline,
+    /// The deadline as an instant, once the wait has had to look.
+    until: Option<Option<Instant>>,
+    /// A virtual clock has reached it.
+    overdue: bool,
+    idle_since: Option<Instant>,
+    polls_left: u32,
+}
+
+impl Pace<'_> {
+    /// Returns `false` once the deadline has passed.
+    #[inline]
+    fn go_on(&mut self, polled: &Polled, is_over: &mut dyn FnMut() -> bool) -> Result<bool> {
+        let clock = &*self.worker.context.0.clock;
+        let until = *self.until.get_or_insert_with(|| self.deadline.instant(|| clock.now()));
+        if polled.work > 0 {
+            self.idle_since = None;
+        } else if self.skip_idle_time(polled, until) {
+            // One more poll follows the skip that reaches the deadline.
+            return Ok(!mem::replace(
+                &mut self.overdue,
+                until.is_some_and(|until| clock.now() >= until),
+            ));
+        }
+        if self.polls_left > 0 {
+            self.polls_left -= 1;
+            return Ok(true);
+        }
+        self.look_at_the_clock(clock.now(), until, is_over)
+    }
+
+    #[inline(never)]
+    fn look_at_the_clock(
+        &mut self,
+        now: Instant,
+        until: Option<Instant>,
+        is_over: &mut dyn FnMut() -> bool,
+    ) -> Result<bool> {
+        if until.is_some_and(|until| now >= until) {
+            return Ok(false);
+        }
+        let idle = now - *self.idle_since.get_or_insert(now);
+        if idle > self.worker.spin {
+            let nap = (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP);
+            let left = until.map(|until| until - now);
+            let limit = match self.wakeup {
+                Wakeup::Announced => left,
+                Wakeup::Unannounced => Some(left.map_or(nap, |left| left.min(nap))),
+            };
+            self.worker.sleep(limit, nap, is_over)?;
+        } else if idle > YIELD_AFTER {
+            std::thread::yield_now();
+        } else {
+            self.polls_left = POLLS_PER_LOOK;
+        }
+        Ok(true)
+    }
+
+    /// Whether the clock is a virtual one, which has now moved on.
+    #[inline]
+    fn skip_idle_time(&self, polled: &Polled, until: Option<Instant>) -> bool {
+        let clock = &*self.worker.context.0.clock;
+        let retry = polled.retrying.then(|| clock.now() + RETRY_STEP);
+        clock.skip_idle_time(retry.into_iter().chain(until).min())
+    }
+}
