@@ -179,11 +179,8 @@ impl Losses {
 
     fn since(&mut self, first: usize) -> Result<()> {
         let recorded = self.recorded();
-        if !self
-            .latest
-            .as_ref()
-            .is_some_and(|(from, error)| (*from, error.losses_recorded()) == (first, recorded))
-        {
+        let span = |(from, error): &(usize, Error)| (*from, error.losses_recorded());
+        if self.latest.as_ref().map(span) != Some((first, recorded)) {
             self.latest = Error::from_losses(&self.list[first - self.forgotten..], recorded)
                 .map(|error| (first, error));
         }
