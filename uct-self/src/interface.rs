@@ -85,7 +85,7 @@ impl Interface {
         // comes before its first message.
         let mut work = self.replies.drain(|conn, header, data| events.reply(conn, header, data));
         work += self.acknowledgements.len();
-        for conn in self.acknowledgements.drain(..) {
+        while let Some(conn) = self.acknowledgements.pop() {
             if let Some(count) = self.outgoing.get_mut(conn).and_then(|o| o.acknowledged.take()) {
                 events.acknowledged(conn, count);
             }

@@ -55,9 +55,10 @@ impl<Id: Copy + PartialEq> Queue<Id> {
     pub(crate) fn drain(&mut self, mut deliver: impl FnMut(Id, Header, View<'_>)) -> usize {
         let count = self.entries.len();
         let payloads = View::from(&self.payloads[..]);
-        for entry in self.entries.drain(..) {
+        for entry in &self.entries {
             deliver(entry.receiver, entry.header, payloads.chunk(entry.start, entry.len));
         }
+        self.entries.clear();
         self.payloads.clear();
         count
     }
