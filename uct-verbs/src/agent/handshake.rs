@@ -1,0 +1,234 @@
+//! Both sides of making a connection, and hanging up.
+//!
+//! The origin repeats its request until it is accepted or refused. The target answers a repeat with
+//! the same acceptance. A hangup is sent once: if it is lost, a probe finds the other end gone.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use uct_core::{Error, ErrorKind, Result};
+
+use super::{Thread, socket::Destination};
+use crate::{
+    ibv::QueuePair,
+    station::Mail,
+    wire::{Address, Contact, Datagram, Parting, Role, Terms},
+};
+
+/// The pause before a request is first repeated. It doubles, up to a tick.
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+/// How many requests go out before the thread looks for answers.
+const REQUESTS_PER_TURN: usize = 32;
+/// How often the kernel may fail to find a host, each time holding the thread up for a second.
+const LOOKUPS: u8 = 3;
+
+/// The connections that the thread knows of, by session.
+#[derive(Default)]
+pub(super) struct Sessions {
+    dials: HashMap<u64, Dial>,
+    /// A worker can connect to one of its own domain, so a session can be here in both roles.
+    open: HashMap<(u64, Role), Session>,
+}
+
+/// A request that has had no answer yet.
+struct Dial {
+    station: u64,
+    pair: Arc<QueuePair>,
+    terms: Terms,
+    to: Address,
+    destination: Option<Destination>,
+    failed_lookups: u8,
+    pause: Duration,
+    due: Instant,
+    deadline: Instant,
+}
+
+struct Session {
+    station: u64,
+    /// Our end.
+    terms: Terms,
+    peer: Destination,
+}
+
+impl Thread {
+    pub(super) fn dial(
+        &mut self,
+        station: u64,
+        session: u64,
+        pair: Arc<QueuePair>,
+        terms: Terms,
+        to: Address,
+    ) {
+        let due = Instant::now();
+        let deadline = due + self.adapter.port.config.timeout;
+        let (destination, failed_lookups, pause) = (None, 0, FIRST_PAUSE);
+        let dial =
+            Dial { station, pair, terms, to, destination, failed_lookups, pause, due, deadline };
+        self.sessions.dials.insert(session, dial);
+    }
+
+    /// Sends and repeats requests, and returns when to call again.
+    pub(super) fn send_due_requests(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        let mut due: Vec<_> = (self.sessions.dials.iter())
+            .filter_map(|(&session, dial)| (dial.due <= now).then_some((dial.due, session)))
+            .collect();
+        due.sort_unstable();
+        for (_, session) in due.into_iter().take(REQUESTS_PER_TURN) {
+            if let Err(error) = self.request(session, now) {
+                self.give_up(session, error);
+            }
+        }
+        self.sessions.dials.values().map(|dial| dial.due).min()
+    }
+
+    fn request(&mut self, session: u64, now: Instant) -> Result<()> {
+        self.check_health()?;
+        let port = &self.adapter.port;
+        let dial = self.sessions.dials.get_mut(&session).filter(|dial| dial.due <= now);
+        let Some(dial) = dial else { return Ok(()) };
+        let Address { contact, station } = dial.to;
+        let problem = if dial.failed_lookups >= LOOKUPS {
+            Some("that address isn't on the network".to_owned())
+        } else if now >= dial.deadline {
+            let timeout = port.config.timeout;
+            Some(format!(
+                "no answer in {timeout:?}; its process is gone, or the fabric drops packets"
+            ))
+        } else {
+            None
+        };
+        if let Some(problem) = problem {
+            let message = format!("can't connect from {port} to {}: {problem}", contact.place);
+            return Err(Error::new(ErrorKind::Unreachable, message));
+        }
+
+        let destination =
+            match dial.destination.take().map_or_else(|| self.socket.resolve(&contact), Ok) {
+                Ok(destination) => dial.destination.insert(destination),
+                Err(error) if error.kind() == ErrorKind::TimedOut => {
+                    // One lookup answers for every request to that port.
+                    let dials = self.sessions.dials.values_mut();
+                    for dial in dials.filter(|dial| dial.to.contact.place == contact.place) {
+                        dial.failed_lookups += 1;
+                        dial.due = Instant::now() + FIRST_PAUSE;
+                    }
+                    return Ok(());
+                }
+                Err(error) => return Err(error),
+            };
+        let (from, terms) = (self.socket.contact(), dial.terms);
+        self.socket.send(destination, &Datagram::Request { session, from, station, terms });
+        dial.due = (Instant::now() + dial.pause).min(dial.deadline);
+        dial.pause = (2 * dial.pause).min(port.config.tick());
+        Ok(())
+    }
+
+    fn give_up(&mut self, session: u64, error: Error) {
+        if let Some(Dial { station, terms, .. }) = self.sessions.dials.remove(&session) {
+            self.tell(station, Mail::Unconnected { number: terms.number, session, error });
+        }
+    }
+
+    pub(super) fn handle(&mut self, datagram: Datagram) {
+        match datagram {
+            Datagram::Request { session, from, station, terms } => {
+                self.answer(session, &from, station, terms);
+            }
+            Datagram::Accept { session, terms } => self.accepted(session, terms),
+            Datagram::Refuse { session, excuse } => self.refused(session, &excuse),
+            Datagram::Hangup { session, to, why } => self.hung_up(session, to, why),
+        }
+    }
+
+    fn answer(&mut self, session: u64, from: &Contact, station: u64, theirs: Terms) {
+        if let Some(known) = self.sessions.open.get(&(session, Role::Target)) {
+            return self
+                .socket
+                .send(&known.peer, &Datagram::Accept { session, terms: known.terms });
+        }
+        let way = self.adapter.port.reaches(&from.place).and_then(|()| self.socket.resolve(from));
+        let peer = match way {
+            Ok(peer) => peer,
+            Err(error) => return tracing::debug!("can't answer {}: {error}", from.place),
+        };
+        match self.admit(session, from, station, theirs) {
+            Ok(terms) => {
+                self.socket.send(&peer, &Datagram::Accept { session, terms });
+                self.sessions
+                    .open
+                    .insert((session, Role::Target), Session { station, terms, peer });
+            }
+            Err(error) => {
+                self.socket.send(&peer, &Datagram::Refuse { session, excuse: error.to_string() });
+            }
+        }
+    }
+
+    /// Makes the target's end of a connection, and leaves it for the worker. That comes before the
+    /// acceptance, so the worker can find the queue pair of any message it receives.
+    fn admit(&self, session: u64, from: &Contact, station: u64, theirs: Terms) -> Result<Terms> {
+        let gone = || Error::new(ErrorKind::PeerClosed, "that worker has shut down");
+        let station = self.stations.get(&station).ok_or_else(gone)?;
+        let wire = Box::new(station.new_wire(Role::Target)?);
+        let ours = self.adapter.terms(&wire.pair, station.window)?;
+        self.adapter.connect(&wire.pair, &from.place, &ours, &theirs)?;
+        let arrival = Mail::Arrived { wire, session, peer: from.place, terms: theirs };
+        if station.post(arrival) { Ok(ours) } else { Err(gone()) }
+    }
+
+    fn accepted(&mut self, session: u64, theirs: Terms) {
+        let Some(dial) = self.sessions.dials.remove(&session) else { return };
+        let Dial { station, pair, terms, to, destination, .. } = dial;
+        let connected = self.adapter.connect(&pair, &to.contact.place, &terms, &theirs);
+        // From here on the worker alone decides when the queue pair is destroyed.
+        drop(pair);
+        if let Some(peer) = destination {
+            self.sessions.open.insert((session, Role::Origin), Session { station, terms, peer });
+        }
+        let number = terms.number;
+        let mail = match connected {
+            Ok(()) => Mail::Connected { number, session, terms: theirs },
+            Err(error) => Mail::Unconnected { number, session, error },
+        };
+        self.tell(station, mail);
+    }
+
+    fn refused(&mut self, session: u64, excuse: &str) {
+        if let Some(dial) = self.sessions.dials.get(&session) {
+            let (port, peer) = (&self.adapter.port, dial.to.contact.place);
+            let message = format!("{peer} refused a connection from {port}: {excuse}");
+            self.give_up(session, Error::new(ErrorKind::Unreachable, message));
+        }
+    }
+
+    fn hung_up(&mut self, session: u64, role: Role, why: Parting) {
+        let Some(Session { station, terms, .. }) = self.sessions.open.remove(&(session, role))
+        else {
+            if role == Role::Origin {
+                self.refused(session, "it hung up");
+            }
+            return;
+        };
+        let Some(station) = self.stations.get(&station) else { return };
+        // A target that never progresses mustn't collect queue pairs. One that had messages stays
+        // for the worker: destroying it would lose their buffers with their completions.
+        if (role, why) != (Role::Target, Parting::Unused) || station.recall(session).is_none() {
+            station.post(Mail::Hangup { number: terms.number, session, why });
+        }
+    }
+
+    pub(super) fn end(&mut self, session: u64, role: Role, why: Option<Parting>) {
+        let peer = match self.sessions.open.remove(&(session, role)) {
+            Some(open) => Some(open.peer),
+            None if role == Role::Target => None,
+            None => self.sessions.dials.remove(&session).and_then(|dial| dial.destination),
+        };
+        if let (Some(peer), Some(why)) = (peer, why) {
+            self.socket.send(&peer, &Datagram::Hangup { session, to: role.other(), why });
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! A domain's sleeping thread. It makes connections at both ends, so that neither worker has to
+//! progress or block for one, and passes on the device's events and the time.
+
+mod handshake;
+mod socket;
+
+use std::{
+    collections::HashMap,
+    mem,
+    os::fd::AsFd,
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, Sender},
+    },
+    thread::JoinHandle,
+    time::Instant,
+};
+
+use uct_core::{
+    Error, ErrorKind, Result,
+    os::{self, Bell, Lineage},
+};
+
+use self::{handshake::Sessions, socket::Socket};
+use crate::{
+    adapter::Adapter,
+    ibv::{self, DeviceEvent, QueuePair},
+    station::{Mail, Station},
+    wire::{Address, Contact, Parting, Role, Terms},
+};
+
+/// How many datagrams are handled before the thread looks at its other work.
+const DATAGRAMS_PER_TURN: usize = 64;
+
+/// What a worker asks of the thread.
+pub(crate) enum Command {
+    /// Take connections for this worker.
+    Serve(Arc<Station>),
+    /// The worker with this id is gone.
+    Retire(u64),
+    /// Connect this queue pair.
+    Dial {
+        station: u64,
+        session: u64,
+        pair: Arc<QueuePair>,
+        terms: Terms,
+        to: Address,
+    },
+    /// Forget a connection, and tell the peer if there is a reason to give.
+    End {
+        session: u64,
+        role: Role,
+        why: Option<Parting>,
+    },
+    Stop,
+}
+
+/// The handle of the thread, which stops when this is dropped.
+pub(crate) struct Agent {
+    pub(crate) contact: Contact,
+    /// With the thread; `None` only while dropping.
+    running: Option<(Sender<Command>, JoinHandle<()>)>,
+    bell: Arc<Bell>,
+    lineage: Lineage,
+}
+
+impl Agent {
+    pub(crate) fn start(adapter: &Arc<Adapter>) -> Result<Self> {
+        let socket = Socket::new(adapter)?;
+        let (contact, bell) = (socket.contact(), Arc::new(Bell::new()?));
+        let (commands, inbox) = mpsc::channel();
+        let thread = Thread {
+            adapter: adapter.clone(),
+            commands: inbox,
+            bell: bell.clone(),
+            socket,
+            stations: HashMap::new(),
+            sessions: Sessions::default(),
+            health: Health::Up,
+            stopping: false,
+        };
+        let thread = ibv::spawn_without_signals("rucx-rc", || thread.run())
+            .map_err(|cause| Error::os("start the thread for rc connections", cause))?;
+        Ok(Self { contact, running: Some((commands, thread)), bell, lineage: Lineage::current() })
+    }
+
+    pub(crate) fn send(&self, command: Command) {
+        if self.running.as_ref().is_some_and(|(commands, _)| commands.send(command).is_ok()) {
+            self.bell.ring();
+        }
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        if self.lineage.is_forked() {
+            // The thread doesn't exist here, and may have held the channel's lock.
+            return mem::forget(self.running.take());
+        }
+        self.send(Command::Stop);
+        if self.running.take().is_some_and(|(_, thread)| thread.join().is_err()) {
+            tracing::error!("the thread for rc connections panicked");
+        }
+    }
+}
+
+enum Health {
+    Up,
+    /// The port was down, or elsewhere, when it was last looked at.
+    Down,
+    /// The device is gone, and its descriptors are readable for ever.
+    Dead(Error),
+}
+
+struct Thread {
+    adapter: Arc<Adapter>,
+    commands: Receiver<Command>,
+    bell: Arc<Bell>,
+    socket: Socket,
+    stations: HashMap<u64, Arc<Station>>,
+    sessions: Sessions,
+    health: Health,
+    stopping: bool,
+}
+
+impl Thread {
+    fn run(mut self) {
+        let period = self.adapter.port.config.tick();
+        let mut next_tick = Instant::now() + period;
+        loop {
+            self.bell.silence();
+            self.obey();
+            if self.stopping {
+                return;
+            }
+            let mut idle = true;
+            if !matches!(self.health, Health::Dead(_)) {
+                while let Some(event) = self.adapter.port.device.next_event() {
+                    self.pass_on(event);
+                }
+                self.socket.arm();
+                idle = self.receive();
+            }
+            let next_request = self.send_due_requests();
+
+            let now = Instant::now();
+            if now >= next_tick {
+                next_tick = now + period;
+                self.tick();
+            }
+            let ticks = !self.socket.is_working() || self.stations.values().any(|s| s.has_wires());
+            let wake = next_request.into_iter().chain(ticks.then_some(next_tick)).min();
+            let timeout = wake.map(|wake| wake.saturating_duration_since(now));
+            let (bell, device) = (self.bell.as_fd(), self.adapter.port.device.as_fd());
+            if matches!(self.health, Health::Dead(_)) {
+                os::sleep([bell], timeout);
+            } else if idle && !self.stopping {
+                os::sleep([bell, device, self.socket.as_fd()], timeout);
+            }
+        }
+    }
+
+    fn obey(&mut self) {
+        while let Ok(command) = self.commands.try_recv() {
+            match command {
+                Command::Serve(station) => drop(self.stations.insert(station.id, station)),
+                Command::Retire(id) => drop(self.stations.remove(&id)),
+                Command::Dial { station, session, pair, terms, to } => {
+                    self.dial(station, session, pair, terms, to);
+                }
+                Command::End { session, role, why } => self.end(session, role, why),
+                Command::Stop => self.stopping = true,
+            }
+        }
+    }
+
+    /// Handles the datagrams that have arrived, and returns whether that was all of them.
+    fn receive(&mut self) -> bool {
+        for _ in 0..DATAGRAMS_PER_TURN {
+            let Some(datagram) = self.socket.receive() else { return true };
+            // The datagram may be for a worker that opened a moment ago.
+            self.obey();
+            match datagram {
+                Ok(datagram) => self.handle(datagram),
+                Err(error) => tracing::debug!("ignoring a datagram: {error}"),
+            }
+        }
+        false
+    }
+
+    fn tick(&mut self) {
+        if !self.socket.is_working() && !matches!(self.health, Health::Dead(_)) {
+            self.socket.restart();
+        }
+        for station in self.stations.values().filter(|station| station.has_wires()) {
+            station.post(Mail::Tick);
+        }
+    }
+
+    fn pass_on(&mut self, event: DeviceEvent) {
+        let port = &self.adapter.port;
+        tracing::debug!("{port}: {event:?}");
+        match event {
+            DeviceEvent::PortChanged { port: number } if number == port.attachment.port => {
+                self.health = Health::Down;
+                if let Err(error) = self.check_health() {
+                    self.tell_all(|| Mail::Outage(error.clone()));
+                }
+            }
+            DeviceEvent::DeviceFailed => {
+                let error = Error::new(ErrorKind::Io, format!("the adapter of {port} failed"));
+                self.tell_all(|| Mail::Broken(error.clone()));
+                self.health = Health::Dead(error);
+            }
+            DeviceEvent::QueueFailed { owner, what } => {
+                let error = Error::new(ErrorKind::Io, format!("{port} reported: {what}"));
+                self.tell(owner, Mail::Broken(error));
+            }
+            DeviceEvent::PairFailed { number, .. } if number == self.socket.contact().number => {
+                self.socket.restart();
+            }
+            DeviceEvent::PairFailed { owner, number, what } => {
+                self.tell(owner, Mail::PairFailed { number, what });
+            }
+            DeviceEvent::PairDrained { owner, number } => {
+                self.tell(owner, Mail::PairDrained { number });
+            }
+            DeviceEvent::PortChanged { .. } | DeviceEvent::Other => {}
+        }
+    }
+
+    /// Whether the port works. One that was down is asked again.
+    fn check_health(&mut self) -> Result<()> {
+        match &self.health {
+            Health::Up => Ok(()),
+            Health::Down => self.adapter.port.check().map(|()| self.health = Health::Up),
+            Health::Dead(error) => Err(error.clone()),
+        }
+    }
+
+    fn tell(&self, station: u64, mail: Mail) {
+        if let Some(station) = self.stations.get(&station) {
+            station.post(mail);
+        }
+    }
+
+    fn tell_all(&self, mail: impl Fn() -> Mail) {
+        for station in self.stations.values() {
+            station.post(mail());
+        }
+    }
+}

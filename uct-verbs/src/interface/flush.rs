@@ -1,0 +1,104 @@
+//! Flushing one connection, and all of them.
+//!
+//! A write's completion says only that the peer's adapter has it. A remote flush therefore waits for
+//! a read behind the writes, and posts one unless a get or a probe is there already.
+
+use uct_core::{ConnId, Events, Flush, FlushScope, Result, Token};
+
+use super::{
+    Interface,
+    ledger::Waiter,
+    link::{LinkId, Owner},
+};
+
+/// A flush of the interface.
+pub(super) struct Sweep {
+    token: Token,
+    /// The links that it still waits for.
+    remaining: u32,
+}
+
+impl Interface {
+    pub(super) fn flush_connection(
+        &mut self,
+        conn: ConnId,
+        scope: FlushScope,
+        token: Token,
+    ) -> Result<Flush> {
+        let id = self.outgoing(conn)?;
+        let waits = self.flush_link(id, scope, Waiter::Connection(token));
+        self.end_chain();
+        Ok(if waits { Flush::InFlight } else { Flush::Done })
+    }
+
+    /// Starts a flush, and returns whether it has to wait. On a link that is ending, it waits for
+    /// that to be reported.
+    fn flush_link(&mut self, id: LinkId, scope: FlushScope, waiter: Waiter) -> bool {
+        let link = &self.links[id];
+        if link.ledger.is_flushed(scope) {
+            return false;
+        }
+        if link.ledger.needs_seal(scope) {
+            self.seal(id);
+        }
+        self.links[id].ledger.wait(scope, waiter);
+        true
+    }
+
+    pub(super) fn flush_interface(&mut self, scope: FlushScope, token: Option<Token>) -> Flush {
+        self.dirty.retain(|&id| {
+            let link = &mut self.links[id];
+            link.in_dirty = matches!(link.owner, Owner::Outgoing(_))
+                && !link.ledger.is_flushed(FlushScope::Remote);
+            link.in_dirty
+        });
+        let Some(token) = token else {
+            let waits = |&id: &LinkId| !self.links[id].ledger.is_flushed(scope);
+            let done = self.lossy == 0 && !self.dirty.iter().any(waits);
+            return if done { Flush::Done } else { Flush::InFlight };
+        };
+
+        let (key, mut remaining) = (self.sweeps.vacant_key(), 0);
+        for index in 0..self.dirty.len() {
+            let id = self.dirty[index];
+            remaining += u32::from(self.flush_link(id, scope, Waiter::Interface(key)));
+        }
+        self.end_chain();
+        if remaining > 0 {
+            self.sweeps.insert(Sweep { token, remaining });
+        } else if self.lossy > 0 {
+            self.swept.push(token);
+        } else {
+            return Flush::Done;
+        }
+        Flush::InFlight
+    }
+
+    /// Reports the flushes of a link that have succeeded.
+    #[inline]
+    pub(super) fn report_flushes(&mut self, id: LinkId, events: &mut dyn Events) {
+        while let Some(waiter) = self.links[id].ledger.finished_flush() {
+            match (waiter, self.links[id].owner) {
+                (Waiter::Connection(token), Owner::Outgoing(conn)) => events.completed(conn, token),
+                (Waiter::Connection(_), _) => {}
+                (Waiter::Interface(key), _) => self.leave_sweep(key),
+            }
+        }
+    }
+
+    /// Stops waiting for a link that failed or was disconnected.
+    pub(super) fn abandon_flushes(&mut self, id: LinkId) {
+        while let Some(waiter) = self.links[id].ledger.unfinished_flush() {
+            if let Waiter::Interface(key) = waiter {
+                self.leave_sweep(key);
+            }
+        }
+    }
+
+    pub(super) fn leave_sweep(&mut self, key: usize) {
+        self.sweeps[key].remaining -= 1;
+        if self.sweeps[key].remaining == 0 {
+            self.swept.push(self.sweeps.remove(key).token);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! An orderly shutdown, which peers can tell from a crash.
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use uct_core::{View, os};
+
+use super::{
+    Interface,
+    link::{LinkId, State},
+};
+use crate::{
+    agent::Command,
+    pool::Inbox,
+    wire::{Frame, Parting, Role},
+};
+
+/// The longest wait for peers' adapters to take the last frames.
+const LINGER: Duration = Duration::from_secs(1);
+
+impl Drop for Interface {
+    /// Sends a close behind whatever was sent on each link, and waits until that has arrived. Where
+    /// it doesn't in time, a datagram stands in. The queue pairs are destroyed with the links.
+    fn drop(&mut self) {
+        if self.station.adapter.port.device.is_forked() {
+            return;
+        }
+        self.end_chain();
+        for mail in self.station.close() {
+            self.open_mail(mail);
+        }
+
+        // By link: the number of its close, once that is posted.
+        let mut closing = BTreeMap::new();
+        for (id, link) in &self.links {
+            match (&link.state, link.role, link.has_sent) {
+                (State::Ending(_), ..) => {}
+                // Nothing has to come first, and this lets the peer's thread clean up by itself.
+                (_, Role::Origin, false) => self.part(id, Some(Parting::Unused)),
+                _ => _ = closing.insert(id, None),
+            }
+        }
+        let deadline = Instant::now() + LINGER.min(self.station.adapter.port.config.timeout / 4);
+        while !closing.is_empty()
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+        {
+            self.post_closes(&mut closing);
+            if self.fetch() || self.station.completions.arm().is_err() || self.fetch() {
+                self.take_last_completions(&mut closing);
+            } else {
+                os::sleep([self.station.completions.as_fd()], Some(left));
+            }
+        }
+        for id in closing.into_keys() {
+            self.part(id, Some(Parting::Closed));
+        }
+        self.agent.send(Command::Retire(self.station.id));
+    }
+}
+
+impl Interface {
+    fn part(&self, id: LinkId, why: Option<Parting>) {
+        let link = &self.links[id];
+        self.agent.send(Command::End { session: link.session, role: link.role, why });
+    }
+
+    fn post_closes(&mut self, closing: &mut BTreeMap<LinkId, Option<u64>>) {
+        for (&id, close) in closing.iter_mut().filter(|(_, close)| close.is_none()) {
+            if self.supplies.have_slot_for(&self.links[id]) {
+                self.signal(id, Frame::Close);
+                *close = Some(self.links[id].ledger.last_posted());
+            }
+        }
+        self.end_chain();
+    }
+
+    /// Lets go of the links whose close has arrived, or never will, or whose peer has closed too.
+    fn take_last_completions(&mut self, closing: &mut BTreeMap<LinkId, Option<u64>>) {
+        for index in 0..std::mem::take(&mut self.fetched) {
+            let completion = self.batch[index];
+            let Some(&id) = self.numbers.get(&completion.queue_pair()) else { continue };
+            let (is_receive, ledger) = (Inbox::is_receive(&completion), &mut self.links[id].ledger);
+            if !is_receive && ledger.expects(completion.id()) {
+                self.supplies.entries +=
+                    ledger.settle(completion.id(), completion.result().is_ok());
+            }
+            let Entry::Occupied(close) = closing.entry(id) else { continue };
+            let peer_closed = || {
+                matches!(Frame::parse(completion.immediate(), View::EMPTY), Ok((Frame::Close, _)))
+            };
+            let why = match completion.result() {
+                Err(_) => Some(Parting::Closed),
+                Ok(()) if *close.get() == Some(completion.id()) => None,
+                Ok(()) if is_receive && peer_closed() => None,
+                Ok(()) => continue,
+            };
+            close.remove();
+            self.part(id, why);
+        }
+    }
+}

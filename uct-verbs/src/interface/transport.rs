@@ -1,0 +1,174 @@
+//! The interface as the core sees it.
+#![expect(unsafe_code, reason = "implements the transport's contract")]
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use uct_core::{
+    Arm, Atomic, AtomicKind, AtomicSet, Capabilities, ConnId, Connect, DeviceKey, Disconnect,
+    Events, Flush, FlushScope, Header, InboundId, Lend, Loan, PendingAdd, Post, Result, Route,
+    Token, Transport, View, Width,
+};
+
+use super::{
+    Interface,
+    post::{BOUNCE_SIZE, MAX_MESSAGE},
+};
+use crate::{regions::Usage, wire::Address};
+
+/// From here on a copy costs more than the completion that a zero-copy operation needs.
+const MIN_ZERO_COPY: usize = 2048;
+
+// SAFETY: a loan is touched only by its request. Its token is reported after that request's
+// completion; a connection is released only when its loans' requests have completed, or its queue
+// pair has been reset; dropping destroys every queue pair that carried a request. Puts only read.
+unsafe impl Transport for Interface {
+    fn capabilities(&self) -> Capabilities {
+        let adapter = &self.station.adapter;
+        let mut capabilities = Capabilities::default();
+        capabilities.latency = adapter.port.latency();
+        capabilities.bandwidth = adapter.port.bandwidth();
+        capabilities.max_message = MAX_MESSAGE;
+        capabilities.max_short = adapter.inline;
+        capabilities.max_buffered = BOUNCE_SIZE;
+        capabilities.min_zero_copy = MIN_ZERO_COPY;
+        capabilities.max_zero_copy = self.max_zero_copy();
+        if adapter.atomics.is_some() {
+            capabilities.atomics = AtomicSet::NONE
+                .with(AtomicKind::Add, Width::U64)
+                .with(AtomicKind::CompareSwap, Width::U64);
+        }
+        capabilities
+    }
+
+    fn address(&self) -> Vec<u8> {
+        Address { contact: self.agent.contact, station: self.station.id }.pack()
+    }
+
+    fn reaches(&self, address: &[u8]) -> Result<()> {
+        self.reachable(address).map(drop)
+    }
+
+    fn connect(&mut self, conn: ConnId, address: &[u8]) -> Result<Connect> {
+        self.dial(conn, address).map(|()| Connect::InProgress)
+    }
+
+    fn disconnect(&mut self, conn: ConnId) -> Disconnect {
+        self.drop_connection(conn)
+    }
+
+    fn progress(&mut self, events: &mut dyn Events) -> usize {
+        self.run(events)
+    }
+
+    fn flush(&mut self, conn: ConnId, scope: FlushScope, token: Token) -> Result<Flush> {
+        self.flush_connection(conn, scope, token)
+    }
+
+    fn flush_iface(&mut self, scope: FlushScope, token: Option<Token>) -> Result<Flush> {
+        Ok(self.flush_interface(scope, token))
+    }
+
+    fn pending_add(&mut self, route: Route) -> Result<PendingAdd> {
+        let id = self.find(route).ok_or_else(|| self.gone(route))?;
+        let link = &mut self.links[id];
+        if link.awaited.is_none() {
+            if self.supplies.suffice_for(link, link.refused) {
+                return Ok(PendingAdd::RetryNow);
+            }
+            link.awaited = Some(link.refused);
+            self.pending.add(route);
+        }
+        Ok(PendingAdd::Queued)
+    }
+
+    fn pending_purge(&mut self, route: Route) {
+        self.pending.purge(route);
+        if let Some(id) = self.find(route) {
+            self.links[id].awaited = None;
+        }
+    }
+
+    fn send(&mut self, conn: ConnId, header: Header, payload: View<'_>) -> Result<Post> {
+        self.post_message(self.outgoing(conn)?, header, payload)
+    }
+
+    fn reply(&mut self, to: InboundId, header: Header, payload: View<'_>) -> Result<Post> {
+        let route = Route::Incoming(to);
+        self.post_message(self.find(route).ok_or_else(|| self.gone(route))?, header, payload)
+    }
+
+    fn push(&mut self, route: Route) {
+        if self.chained == self.find(route) {
+            self.end_chain();
+        }
+    }
+
+    fn evict(&mut self, inbound: InboundId) {
+        if let Some(id) = self.find(Route::Incoming(inbound)) {
+            self.abandon(id);
+        }
+    }
+
+    fn put_short(&mut self, conn: ConnId, data: View<'_>, to: DeviceKey) -> Result<Post> {
+        self.post_put(conn, data, to)
+    }
+
+    fn put_buffered(&mut self, conn: ConnId, data: View<'_>, to: DeviceKey) -> Result<Post> {
+        self.post_put(conn, data, to)
+    }
+
+    fn put_zero_copy(
+        &mut self,
+        conn: ConnId,
+        data: Loan,
+        to: DeviceKey,
+        token: Token,
+    ) -> Result<Lend> {
+        self.post_loan(conn, &data, Usage::Source, to, token)
+    }
+
+    fn get_buffered(
+        &mut self,
+        conn: ConnId,
+        len: usize,
+        from: DeviceKey,
+        token: Token,
+    ) -> Result<Post> {
+        self.post_get(conn, len, from, token)
+    }
+
+    fn get_zero_copy(
+        &mut self,
+        conn: ConnId,
+        into: Loan,
+        from: DeviceKey,
+        token: Token,
+    ) -> Result<Lend> {
+        self.post_loan(conn, &into, Usage::Destination, from, token)
+    }
+
+    fn atomic(
+        &mut self,
+        conn: ConnId,
+        atomic: Atomic,
+        at: DeviceKey,
+        token: Option<Token>,
+    ) -> Result<Post> {
+        self.post_atomic(conn, atomic, at, token)
+    }
+
+    fn fence(&mut self, conn: ConnId) -> bool {
+        if let Some(id) = self.find(Route::Outgoing(conn)) {
+            self.links[id].ledger.fence();
+        }
+        true
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.station.completions.as_fd())
+    }
+
+    fn arm(&mut self) -> Arm {
+        self.prepare_to_sleep()
+    }
+}

@@ -1,0 +1,238 @@
+//! What a worker shares with its domain's thread: the queues that new connections join, and mail.
+
+use std::{
+    mem::discriminant,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+use uct_core::{Alarm, Error, ErrorKind, Result, os};
+
+use crate::{
+    adapter::Adapter,
+    ibv::{CompletionQueue, QueuePair, ReceiveQueue, Receives, Shape, SharedReceiveQueue},
+    pool::{Inbox, Pool},
+    sys,
+    wire::{Parting, Place, Role, Terms},
+};
+
+/// The depth of the send queue at a connection's origin, and at its target, which only replies.
+pub(crate) const ORIGIN_DEPTH: u32 = 128;
+const TARGET_DEPTH: u32 = 64;
+
+/// The size of a receive buffer: one packet at the usual MTU.
+pub(crate) const RECEIVE_SIZE: usize = 4096;
+/// The most buffers in a shared receive queue, how many it starts with, and its step of growth.
+pub(crate) const SHARED_BUFFERS: u32 = 512;
+const FIRST_BUFFERS: u32 = 128;
+const BUFFER_CHUNK: u32 = 32;
+/// The messages that a peer may have in flight, with a shared receive queue and without.
+const SHARED_WINDOW: u16 = 32;
+const OWN_WINDOW: u16 = 8;
+/// The frames that take no credit: two grants, each of half a window or more, and a close.
+const UNCOUNTED_FRAMES: u32 = 3;
+
+/// The completion entries for sends. With the shared buffers they come to one short of a power of
+/// two, since providers add one and round up.
+pub(crate) const SEND_ENTRIES: u32 = 4095 - SHARED_BUFFERS;
+/// The size of the completion queue when each connection brings its own receive buffers.
+const OWN_ENTRIES: u32 = 32_767;
+/// The most connections of one worker, both directions together.
+const MAX_WIRES: u32 = 65_536;
+
+/// One worker's queues and mailbox.
+pub(crate) struct Station {
+    pub(crate) id: u64,
+    pub(crate) adapter: Arc<Adapter>,
+    pub(crate) completions: Arc<CompletionQueue>,
+    /// The size of the completion queue.
+    pub(crate) entries: u32,
+    /// The messages that each peer may have in flight.
+    pub(crate) window: u16,
+    receives: Receives,
+    wires: Arc<AtomicU32>,
+    max_wires: u32,
+    /// `None` once the worker has gone.
+    mail: Mutex<Option<Vec<Mail>>>,
+    has_mail: AtomicBool,
+    alarm: Alarm,
+}
+
+/// What the domain's thread tells a worker. `number` is that of a queue pair.
+pub(crate) enum Mail {
+    /// A peer connected. Its puts and gets are being served already.
+    Arrived {
+        wire: Box<Wire>,
+        session: u64,
+        peer: Place,
+        terms: Terms,
+    },
+    /// Our request was accepted, and the queue pair is connected.
+    Connected {
+        number: u32,
+        session: u64,
+        terms: Terms,
+    },
+    /// Our request came to nothing.
+    Unconnected {
+        number: u32,
+        session: u64,
+        error: Error,
+    },
+    Hangup {
+        number: u32,
+        session: u64,
+        why: Parting,
+    },
+    PairFailed {
+        number: u32,
+        what: String,
+    },
+    PairDrained {
+        number: u32,
+    },
+    /// Every connection is lost, but later ones may work.
+    Outage(Error),
+    /// Every connection is lost, and none will work again.
+    Broken(Error),
+    /// Time has passed. It comes regularly while the worker has connections.
+    Tick,
+}
+
+/// A reliable queue pair that counts against its station's limit.
+pub(crate) struct Wire {
+    /// Its own receive buffers, on a device that can't share them.
+    pub(crate) inbox: Option<Inbox>,
+    pub(crate) pair: Arc<QueuePair>,
+    pub(crate) depth: u32,
+    _seat: Seat,
+}
+
+struct Seat(Arc<AtomicU32>);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        // Relaxed, here and below: the count guards no other memory.
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Station {
+    /// A station, and the buffers of its shared receive queue if it has one.
+    pub(crate) fn new(adapter: &Arc<Adapter>, alarm: Alarm) -> Result<(Arc<Self>, Option<Inbox>)> {
+        let (device, id) = (&adapter.port.device, u64::from_ne_bytes(os::random()?));
+        let (receives, window, entries, max_wires, inbox);
+        if adapter.shares_receives {
+            let queue = SharedReceiveQueue::new(device, SHARED_BUFFERS, id)?;
+            let pool = Pool::new(device, RECEIVE_SIZE, BUFFER_CHUNK, SHARED_BUFFERS)?;
+            inbox = Some(Inbox::new(ReceiveQueue::Shared(queue.clone()), pool, FIRST_BUFFERS)?);
+            (receives, window) = (Receives::Shared(queue), SHARED_WINDOW);
+            (entries, max_wires) = (SEND_ENTRIES + SHARED_BUFFERS, MAX_WIRES);
+        } else {
+            let each = u32::from(OWN_WINDOW) + UNCOUNTED_FRAMES;
+            (receives, window, inbox) = (Receives::Own(each), OWN_WINDOW, None);
+            entries = (adapter.limits.max_cqe as u32).clamp(SEND_ENTRIES + each, OWN_ENTRIES);
+            max_wires = (entries - SEND_ENTRIES) / each;
+        }
+        let station = Self {
+            id,
+            adapter: adapter.clone(),
+            completions: CompletionQueue::new(device, entries, id)?,
+            entries,
+            window,
+            receives,
+            wires: Arc::default(),
+            max_wires,
+            mail: Mutex::new(Some(Vec::new())),
+            has_mail: AtomicBool::new(false),
+            alarm,
+        };
+        Ok((Arc::new(station), inbox))
+    }
+
+    /// The receive buffers that one peer can fill.
+    pub(crate) fn buffers_per_peer(&self) -> u32 {
+        u32::from(self.window) + UNCOUNTED_FRAMES
+    }
+
+    pub(crate) fn has_wires(&self) -> bool {
+        self.wires.load(Ordering::Relaxed) > 0
+    }
+
+    /// A queue pair for one end of a connection, ready to be connected.
+    pub(crate) fn new_wire(&self, role: Role) -> Result<Wire> {
+        let (adapter, port) = (&self.adapter, &self.adapter.port);
+        let taken = self.wires.fetch_add(1, Ordering::Relaxed);
+        let _seat = Seat(self.wires.clone());
+        if taken >= self.max_wires {
+            let message = format!("a worker can have {} connections on {port}", self.max_wires);
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        // The target only probes the origin, so that is all it may do.
+        let (depth, access) = match role {
+            Role::Origin => (ORIGIN_DEPTH, 0),
+            Role::Target => (TARGET_DEPTH, sys::IBV_ACCESS_REMOTE_WRITE | adapter.atomic_access()),
+        };
+        let pair = QueuePair::new(Shape {
+            service: sys::IBV_QPT_RC,
+            depth,
+            inline: adapter.inline_asked,
+            sent: self.completions.clone(),
+            received: self.completions.clone(),
+            receives: self.receives.clone(),
+            owner: self.id,
+        })?;
+        pair.attach_reliable(port.attachment, access | sys::IBV_ACCESS_REMOTE_READ)?;
+        let inbox = match self.receives {
+            Receives::Shared(_) => None,
+            Receives::Own(count) => {
+                let pool = Pool::new(&port.device, RECEIVE_SIZE, count, count)?;
+                Some(Inbox::new(ReceiveQueue::Own(pair.clone()), pool, count)?)
+            }
+        };
+        Ok(Wire { inbox, pair, depth, _seat })
+    }
+
+    /// Leaves mail and wakes the worker. Returns whether the worker is still there.
+    pub(crate) fn post(&self, new: Mail) -> bool {
+        let mut mailbox = self.mail.lock();
+        let Some(mail) = mailbox.as_mut() else { return false };
+        // What repeats doesn't pile up for a worker that never looks: the latest stands for all.
+        if matches!(new, Mail::Tick | Mail::Outage(_) | Mail::Broken(_)) {
+            mail.retain(|old| discriminant(old) != discriminant(&new));
+        }
+        mail.push(new);
+        // Relaxed, here and below: it only says to take the lock, and `raise` publishes it.
+        self.has_mail.store(true, Ordering::Relaxed);
+        drop(mailbox);
+        self.alarm.raise();
+        true
+    }
+
+    /// Takes back a connection that the worker hasn't seen yet.
+    pub(crate) fn recall(&self, wanted: u64) -> Option<Mail> {
+        let mut mailbox = self.mail.lock();
+        let mail = mailbox.as_mut()?;
+        let is_it = |old: &Mail| matches!(old, Mail::Arrived { session, .. } if *session == wanted);
+        Some(mail.remove(mail.iter().rposition(is_it)?))
+    }
+
+    #[inline]
+    pub(crate) fn has_mail(&self) -> bool {
+        self.has_mail.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn collect(&self) -> Vec<Mail> {
+        let mut mailbox = self.mail.lock();
+        self.has_mail.store(false, Ordering::Relaxed);
+        mailbox.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// Collects the mail for the last time.
+    pub(crate) fn close(&self) -> Vec<Mail> {
+        self.mail.lock().take().unwrap_or_default()
+    }
+}

@@ -1,0 +1,344 @@
+//! Everything that crosses between processes: addresses, keys, handshakes and message frames.
+//!
+//! Numbers are little-endian, and each format starts with [`VERSION`].
+
+use std::{fmt, net::Ipv6Addr};
+
+use uct_core::{Error, ErrorKind, Header, Reader, Result, Rights, View};
+
+use crate::{ibv::Remote, sys};
+
+const VERSION: u8 = 1;
+
+/// The longest datagram: the smallest MTU there is.
+pub(crate) const MAX_DATAGRAM: usize = 256;
+/// The longest text in a refusal.
+const MAX_EXCUSE: usize = 200;
+/// Queue pair and packet numbers have 24 bits.
+pub(crate) const NUMBER_MASK: u32 = 0xff_ffff;
+/// The bytes in front of a message's payload.
+pub(crate) const HEADER: usize = 16;
+
+/// Appends numbers to a vector.
+macro_rules! put {
+    ($out:expr, $($number:expr),+) => {{ $($out.extend_from_slice(&$number.to_le_bytes());)+ }};
+}
+
+/// Reads a byte that indexes `all`, the variants of an enum in the order of their discriminants.
+fn choice<T: Copy>(reader: &mut Reader<'_>, all: &[T], problem: &str) -> Result<T> {
+    let index = usize::from(reader.u8()?);
+    all.get(index).copied().ok_or_else(|| reader.malformed(problem))
+}
+
+fn number(reader: &mut Reader<'_>) -> Result<u32> {
+    let number = reader.u32()?;
+    if number <= NUMBER_MASK {
+        Ok(number)
+    } else {
+        Err(reader.malformed("has a number over 24 bits"))
+    }
+}
+
+/// What a port's packets look like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fabric {
+    InfiniBand,
+    /// InfiniBand on a port, usually a virtual one, that needs global routing headers.
+    InfiniBandGlobal,
+    RoceV1,
+    RoceV2,
+}
+
+/// Where a port is on its fabric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) fabric: Fabric,
+    pub(crate) gid: Ipv6Addr,
+    pub(crate) lid: u16,
+    pub(crate) partition: u16,
+}
+
+impl Place {
+    /// The kind of network. Only ports of the same kind can talk.
+    pub(crate) fn network(&self) -> &'static str {
+        match self.fabric {
+            Fabric::InfiniBand | Fabric::InfiniBandGlobal => "InfiniBand",
+            Fabric::RoceV1 => "RoCE v1",
+            Fabric::RoceV2 if self.gid.to_ipv4_mapped().is_some() => "RoCE v2 over IPv4",
+            Fabric::RoceV2 if self.gid.is_unicast_link_local() => "RoCE v2 over link-local IPv6",
+            Fabric::RoceV2 => "RoCE v2 over IPv6",
+        }
+    }
+
+    pub(crate) fn is_infiniband(&self) -> bool {
+        matches!(self.fabric, Fabric::InfiniBand | Fabric::InfiniBandGlobal)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_infiniband() {
+            write!(f, "LID {}", self.lid)
+        } else {
+            self.gid.to_canonical().fmt(f)
+        }
+    }
+}
+
+/// A domain's datagram queue pair, where it takes handshakes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Contact {
+    pub(crate) place: Place,
+    pub(crate) number: u32,
+}
+
+impl Contact {
+    fn write(&self, out: &mut Vec<u8>) {
+        let place = &self.place;
+        put!(out, place.fabric as u8, place.gid.to_bits(), place.lid, place.partition, self.number);
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        use Fabric::*;
+        let all = [InfiniBand, InfiniBandGlobal, RoceV1, RoceV2];
+        let place = Place {
+            fabric: choice(reader, &all, "names an unknown fabric")?,
+            gid: Ipv6Addr::from_bits(u128::from_le_bytes(reader.array()?)),
+            lid: reader.u16()?,
+            partition: reader.u16()?,
+        };
+        Ok(Self { place, number: number(reader)? })
+    }
+}
+
+/// A worker's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub(crate) contact: Contact,
+    /// Random, so that a later process that gets the same queue pair number isn't mistaken for it.
+    pub(crate) station: u64,
+}
+
+impl Address {
+    pub(crate) fn pack(&self) -> Vec<u8> {
+        let mut out = vec![VERSION];
+        self.contact.write(&mut out);
+        put!(out, self.station);
+        out
+    }
+
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
+        let mut reader = Reader::new(bytes, "rc address");
+        reader.version(VERSION)?;
+        let address = Self { contact: Contact::read(&mut reader)?, station: reader.u64()? };
+        reader.finish().map(|()| address)
+    }
+}
+
+/// The key of a registered region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Key {
+    pub(crate) start: Remote,
+    pub(crate) len: u64,
+    pub(crate) rights: Rights,
+}
+
+impl Key {
+    pub(crate) fn pack(&self) -> Vec<u8> {
+        let mut out = vec![VERSION];
+        put!(out, self.start.address, self.start.key, self.len, self.rights.bits());
+        out
+    }
+
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
+        let mut reader = Reader::new(bytes, "rc key");
+        reader.version(VERSION)?;
+        let start = Remote { address: reader.u64()?, key: reader.u32()? };
+        let (len, rights) = (reader.u64()?, Rights::from_bits(reader.u8()?));
+        let rights = rights.ok_or_else(|| reader.malformed("has unknown rights"))?;
+        if start.address.checked_add(len).is_none() {
+            return Err(reader.malformed("names memory past the end of the address space"));
+        }
+        reader.finish().map(|()| Self { start, len, rights })
+    }
+}
+
+/// What one end of a connection tells the other about itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Terms {
+    /// Its queue pair.
+    pub(crate) number: u32,
+    pub(crate) first_packet: u32,
+    /// One of the `IBV_MTU_` codes.
+    pub(crate) mtu: u8,
+    /// How many reads and atomics it serves at once.
+    pub(crate) reads: u8,
+    /// How many messages it takes before it must grant more.
+    pub(crate) window: u16,
+    /// Bytes that can always be read, for flushes and probes.
+    pub(crate) beacon: Remote,
+}
+
+impl Terms {
+    fn write(&self, out: &mut Vec<u8>) {
+        put!(out, self.number, self.first_packet, self.mtu, self.reads, self.window);
+        put!(out, self.beacon.address, self.beacon.key);
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let terms = Self {
+            number: number(reader)?,
+            first_packet: number(reader)?,
+            mtu: reader.u8()?,
+            reads: reader.u8()?,
+            window: reader.u16()?,
+            beacon: Remote { address: reader.u64()?, key: reader.u32()? },
+        };
+        let known_mtu = (sys::IBV_MTU_256..=sys::IBV_MTU_4096).contains(&terms.mtu.into());
+        if known_mtu && terms.reads > 0 && terms.window > 0 {
+            Ok(terms)
+        } else {
+            Err(reader.malformed("has impossible terms"))
+        }
+    }
+}
+
+/// The end of a connection that one plays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    Origin,
+    Target,
+}
+
+impl Role {
+    pub(crate) fn other(self) -> Self {
+        if self == Self::Origin { Self::Target } else { Self::Origin }
+    }
+}
+
+/// Why a peer hung up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Parting {
+    /// It let go of a connection on which it never sent a message, so none waits at the other end.
+    Unused,
+    /// It let go of the connection, and wants no more of its messages run.
+    Abandoned,
+    /// Its queue pair failed.
+    Failed,
+    /// Its worker shut down.
+    Closed,
+}
+
+/// A step of the handshake. `session` is a random number that names the connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Datagram {
+    Request { session: u64, from: Contact, station: u64, terms: Terms },
+    Accept { session: u64, terms: Terms },
+    Refuse { session: u64, excuse: String },
+    Hangup { session: u64, to: Role, why: Parting },
+}
+
+impl Datagram {
+    pub(crate) fn pack(&self) -> Vec<u8> {
+        let mut out = vec![VERSION];
+        match self {
+            Self::Request { session, from, station, terms } => {
+                put!(out, 0u8, session, station);
+                from.write(&mut out);
+                terms.write(&mut out);
+            }
+            Self::Accept { session, terms } => {
+                put!(out, 1u8, session);
+                terms.write(&mut out);
+            }
+            Self::Refuse { session, excuse } => {
+                let excuse = &excuse[..excuse.floor_char_boundary(MAX_EXCUSE)];
+                put!(out, 2u8, session, excuse.len() as u8);
+                out.extend_from_slice(excuse.as_bytes());
+            }
+            Self::Hangup { session, to, why } => put!(out, 3u8, session, *to as u8, *why as u8),
+        }
+        out
+    }
+
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
+        let mut outer = Reader::new(bytes, "rc handshake");
+        let reader = &mut outer;
+        reader.version(VERSION)?;
+        let (kind, session) = (reader.u8()?, reader.u64()?);
+        let datagram = match kind {
+            0 => {
+                let (station, from) = (reader.u64()?, Contact::read(reader)?);
+                Self::Request { session, from, station, terms: Terms::read(reader)? }
+            }
+            1 => Self::Accept { session, terms: Terms::read(reader)? },
+            2 => {
+                let len = usize::from(reader.u8()?);
+                let text = str::from_utf8(reader.bytes(len)?).ok().filter(|_| len <= MAX_EXCUSE);
+                let text = text.ok_or_else(|| reader.malformed("has a damaged text"))?;
+                Self::Refuse { session, excuse: text.replace(char::is_control, " ") }
+            }
+            3 => {
+                use Parting::*;
+                let to = choice(reader, &[Role::Origin, Role::Target], "names an unknown role")?;
+                let why = choice(reader, &[Unused, Abandoned, Failed, Closed], "has no reason")?;
+                Self::Hangup { session, to, why }
+            }
+            _ => return Err(reader.malformed("is of an unknown kind")),
+        };
+        outer.finish().map(|()| datagram)
+    }
+}
+
+/// What a send on a connection carries. Its kind and a grant of credits are its immediate word.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Frame<'a> {
+    /// A message, or a reply when it comes from the target. Only this kind takes a credit.
+    Message(Header, View<'a>),
+    /// Nothing but the credits.
+    Grant,
+    /// The worker is shutting down, and this is its last frame.
+    Close,
+}
+
+impl<'a> Frame<'a> {
+    #[inline]
+    pub(crate) fn immediate(&self, credits: u16) -> u32 {
+        let kind = match self {
+            Self::Message(..) => 0,
+            Self::Grant => 1,
+            Self::Close => 2,
+        };
+        u32::from(VERSION) << 24 | kind << 16 | u32::from(credits)
+    }
+
+    #[inline]
+    pub(crate) fn pack_header(header: Header) -> [u8; HEADER] {
+        (u128::from(header.arg) << 64 | u128::from(header.tag)).to_le_bytes()
+    }
+
+    /// The frame, and the credits that it grants.
+    #[inline]
+    pub(crate) fn parse(immediate: Option<u32>, bytes: View<'a>) -> Result<(Self, u16)> {
+        let word = immediate.unwrap_or(0);
+        let [version, kind, ..] = word.to_be_bytes();
+        let frame = match (version, kind, bytes.chunk(0, HEADER).to_array()) {
+            (VERSION, 0, Some(header)) => {
+                let both = u128::from_le_bytes(header);
+                let header = Header { tag: both as u64, arg: (both >> 64) as u64 };
+                Self::Message(header, bytes.chunk(HEADER, usize::MAX))
+            }
+            (VERSION, 1, _) if bytes.is_empty() => Self::Grant,
+            (VERSION, 2, _) if bytes.is_empty() => Self::Close,
+            _ => {
+                let len = bytes.len();
+                let problem = format!("a frame of version {version}, kind {kind} and {len} bytes");
+                return Err(Error::new(ErrorKind::Protocol, problem));
+            }
+        };
+        Ok((frame, word as u16))
+    }
+}
+
+#[cfg(test)]
+mod tests;

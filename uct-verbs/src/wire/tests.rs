@@ -1,0 +1,89 @@
+use super::*;
+use crate::fuzz;
+
+const CONTACT: Contact = Contact {
+    place: Place { fabric: Fabric::RoceV2, gid: Ipv6Addr::LOCALHOST, lid: 3, partition: 0xffff },
+    number: 17,
+};
+const REMOTE: Remote = Remote { address: 0x7f00_0000_1000, key: 0x1234 };
+const TERMS: Terms =
+    Terms { number: 18, first_packet: 99, mtu: 5, reads: 16, window: 32, beacon: REMOTE };
+const ADDRESS: Address = Address { contact: CONTACT, station: 0xfeed };
+const KEY: Key = Key { start: REMOTE, len: 4096, rights: Rights::READ };
+
+fn datagrams() -> [Datagram; 4] {
+    [
+        Datagram::Request { session: 1, from: CONTACT, station: 2, terms: TERMS },
+        Datagram::Accept { session: 3, terms: TERMS },
+        Datagram::Refuse { session: 4, excuse: "can't pin 8 KiB".into() },
+        Datagram::Hangup { session: 5, to: Role::Target, why: Parting::Closed },
+    ]
+}
+
+/// Checks that `bytes` parse to `value`, and that nothing shorter, longer or newer does.
+fn check<T: PartialEq + fmt::Debug>(value: T, bytes: &[u8], parse: fn(&[u8]) -> Result<T>) {
+    assert_eq!(parse(bytes), Ok(value));
+    let kind = |bytes: &[u8]| parse(bytes).unwrap_err().kind();
+    for len in 0..bytes.len() {
+        assert_eq!(kind(&bytes[..len]), ErrorKind::Malformed);
+    }
+    assert_eq!(kind(&[bytes, &[0]].concat()), ErrorKind::Malformed);
+    assert_eq!(kind(&[&[VERSION + 1], &bytes[1..]].concat()), ErrorKind::VersionMismatch);
+}
+
+#[test]
+fn every_format_survives_a_round_trip_and_refuses_other_lengths_and_versions() {
+    check(ADDRESS, &ADDRESS.pack(), Address::parse);
+    check(KEY, &KEY.pack(), Key::parse);
+    for datagram in datagrams() {
+        check(datagram.clone(), &datagram.pack(), Datagram::parse);
+    }
+}
+
+#[test]
+fn no_damaged_byte_upsets_a_parser() {
+    let damage = |bytes: Vec<u8>, parse: fn(&[u8])| {
+        for (index, value) in (0..bytes.len()).flat_map(|i| (0..=255).map(move |v| (i, v))) {
+            let mut damaged = bytes.clone();
+            damaged[index] = value;
+            parse(&damaged);
+        }
+    };
+    damage(ADDRESS.pack(), fuzz::address);
+    damage(KEY.pack(), fuzz::key);
+    datagrams().iter().for_each(|datagram| damage(datagram.pack(), fuzz::handshake));
+    for len in [0, HEADER - 1, HEADER, HEADER + 3] {
+        damage([&[VERSION, 0, 0, 1][..], &vec![7; len]].concat(), fuzz::frame);
+    }
+}
+
+#[test]
+fn terms_that_no_queue_pair_could_have_are_refused() {
+    let impossible = [
+        Terms { mtu: 0, ..TERMS },
+        Terms { mtu: 6, ..TERMS },
+        Terms { reads: 0, ..TERMS },
+        Terms { window: 0, ..TERMS },
+        Terms { number: 1 << 24, ..TERMS },
+    ];
+    for terms in impossible {
+        assert!(Datagram::parse(&Datagram::Accept { session: 1, terms }.pack()).is_err());
+    }
+}
+
+#[test]
+fn a_refusal_is_cut_to_fit_and_arrives_without_control_characters() {
+    let packed = Datagram::Refuse { session: 1, excuse: format!("\x1b{}", "é".repeat(300)) }.pack();
+    assert!(packed.len() <= MAX_DATAGRAM);
+    let excuse = format!(" {}", "é".repeat(99));
+    assert_eq!(Datagram::parse(&packed), Ok(Datagram::Refuse { session: 1, excuse }));
+}
+
+#[test]
+fn a_frame_without_its_word_or_its_header_is_a_protocol_error() {
+    let message = Frame::Message(Header::default(), View::EMPTY).immediate(0);
+    for (word, len) in [(None, HEADER), (Some(message), HEADER - 1)] {
+        let error = Frame::parse(word, View::from(&[0; HEADER][..len])).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Protocol);
+    }
+}
