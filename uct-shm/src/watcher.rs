@@ -2,16 +2,14 @@
 //!
 //! Each shared file has a lifeline: a pipe whose only writer is the file's owner. The kernel hangs
 //! it up when the owner drops it, exits, crashes or calls `exec`.
-#![expect(unsafe_code, reason = "sets the signal mask that the thread starts with")]
 
 use std::{
     any::Any,
     collections::HashMap,
     fmt::Debug,
-    mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, atomic::Ordering::Acquire},
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
 };
 
 use parking_lot::Mutex;
@@ -21,7 +19,7 @@ use rustix::{
 };
 use uct_core::{
     Error, Result,
-    os::{Bell, Lineage, Private},
+    os::{self, Bell, Lineage, Private},
 };
 
 use crate::{
@@ -201,22 +199,6 @@ fn start(state: Arc<Mutex<State>>) -> Result<(Arc<Waiting>, JoinHandle<()>)> {
     let waiting = Arc::new(Waiting { epoll: Private::new(epoll), stop: Bell::new()? });
     waiting.add(waiting.stop.as_fd(), 0)?;
     let theirs = waiting.clone();
-    let builder = thread::Builder::new().name("rucx-shm-watch".into());
-    let thread = with_signals_blocked(|| builder.spawn(move || theirs.run(&state)))
-        .map_err(|cause| Error::os("start the thread that watches shared-memory peers", cause))?;
+    let thread = os::spawn("rucx-shm-watch", move || theirs.run(&state))?;
     Ok((waiting, thread))
-}
-
-/// A thread that starts in `action` never takes a signal that was meant for the application.
-fn with_signals_blocked<R>(action: impl FnOnce() -> R) -> R {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is written before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let result = action();
-    // SAFETY: the call above filled `before`.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
 }

@@ -6,7 +6,6 @@ use std::{
     mem::{self, MaybeUninit},
     net::SocketAddr,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -45,7 +44,8 @@ pub(crate) struct Socket(Private<OwnedFd>);
 impl Socket {
     fn new(towards: SocketAddr) -> Result<Self, Errno> {
         let family = if towards.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket = Self(Private::new(net::socket_with(family, SocketType::STREAM, FLAGS, None)?));
+        let socket =
+            Self(Private::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?);
         // Accepted sockets inherit both options.
         sockopt::set_tcp_nodelay(&socket, true)?;
         if towards.ip().is_loopback() {
@@ -73,8 +73,9 @@ impl Socket {
     }
 
     pub(crate) fn accept(&self) -> Result<(Self, SocketAddr), Errno> {
-        let (socket, peer) = net::acceptfrom_with(self, FLAGS)?;
-        Ok((Self(Private::new(socket)), peer.ok_or(Errno::CONNABORTED)?.try_into()?))
+        let socket = Self(Private::open(|| net::accept_with(self, FLAGS))?);
+        let peer = net::getpeername(&socket).ok().flatten().ok_or(Errno::CONNABORTED)?;
+        Ok((socket, peer.try_into()?))
     }
 
     /// Starts to connect. A write answers `AGAIN` until that has succeeded or failed.
@@ -293,18 +294,5 @@ impl AsFd for Epoll {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
-    }
-}
-
-/// Starts a thread that takes none of the application's signals.
-pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is written before it is read, and the calls can't fail with these arguments.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = thread::Builder::new().name(name.into()).spawn(run);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        spawned
     }
 }

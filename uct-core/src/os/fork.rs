@@ -52,6 +52,18 @@ impl<T: AsFd + 'static> Private<T> {
     pub fn new(inner: T) -> Self {
         Self { _watch: Watch::new(Entry::Descriptor(inner.as_fd().as_raw_fd())), inner }
     }
+
+    /// Opens a descriptor and wraps it, so that no other thread can fork in between.
+    ///
+    /// Forks wait for `open`, so it must not block, nor make or drop a `Private` or an alarm.
+    pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
+        install_handlers();
+        REGISTRY.with(|entries| {
+            let inner = open()?;
+            let _watch = Watch(entries.insert(Entry::Descriptor(inner.as_fd().as_raw_fd())));
+            Ok(Self { _watch, inner })
+        })
+    }
 }
 
 impl<T> Deref for Private<T> {

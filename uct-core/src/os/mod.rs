@@ -3,10 +3,12 @@
 mod alarm;
 mod fork;
 mod sleep;
+mod thread;
 
 pub use alarm::Alarm;
 pub use fork::{Lineage, Private};
 pub use sleep::{Bell, Poller, sleep};
+pub use thread::spawn;
 
 use crate::{Error, Result};
 

@@ -22,7 +22,7 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use uct_core::{
     Error, ErrorKind, Result,
-    os::{Bell, Lineage},
+    os::{self, Bell, Lineage},
 };
 
 use self::{dial::Dialer, door::Door, farewell::Farewells};
@@ -31,12 +31,7 @@ pub(crate) use self::{
     farewell::Farewell,
     mailbox::{Letter, Mailbox},
 };
-use crate::{
-    address::Credentials,
-    host::Host,
-    liveness::Timeout,
-    sys::{self, Epoll},
-};
+use crate::{address::Credentials, host::Host, liveness::Timeout, sys::Epoll};
 
 /// What a worker asks of the thread.
 #[derive(Debug)]
@@ -93,8 +88,7 @@ impl Porter {
             dialer: Dialer::new(timeout),
             farewells: Farewells::new(timeout.0),
         };
-        let thread = sys::spawn("rucx-tcp", || rounds.run())
-            .map_err(|cause| Error::os("start the TCP thread", cause))?;
+        let thread = os::spawn("rucx-tcp", || rounds.run())?;
         Ok(Self { listeners, lineage: Lineage::current(), desk, thread: Some(thread) })
     }
 
