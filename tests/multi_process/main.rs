@@ -1,0 +1,6 @@
+//! The promises of rucx, checked between real processes through its public interface.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod harness;
