@@ -45,7 +45,10 @@ pub(crate) struct Inner {
     pub(crate) clock: Arc<dyn Clock>,
     pub(crate) regions: RegionTable,
     pub(crate) lineage: Lineage,
+    worker_defaults: WorkerDefaults,
 }
+
+type WorkerDefaults = Box<dyn Fn(WorkerBuilder) -> WorkerBuilder + Send + Sync>;
 
 impl Context {
     /// The most domains in one context.
@@ -53,7 +56,8 @@ impl Context {
 
     /// Starts a context with no transports.
     pub fn builder() -> ContextBuilder {
-        ContextBuilder { domains: Vec::new(), clock: Arc::new(SystemClock) }
+        let worker_defaults = Box::new(|builder| builder);
+        ContextBuilder { domains: Vec::new(), clock: Arc::new(SystemClock), worker_defaults }
     }
 
     /// The devices of this context's transports.
@@ -68,7 +72,7 @@ impl Context {
 
     /// Starts a worker with settings of its own.
     pub fn worker_builder(&self) -> WorkerBuilder {
-        WorkerBuilder::new(self.clone())
+        (self.0.worker_defaults)(WorkerBuilder::new(self.clone()))
     }
 
     /// Allocates a zeroed region. Peers on this host map it, which is the fastest path there is.
@@ -124,11 +128,17 @@ pub(crate) fn label(domain: &dyn Domain) -> String {
 }
 
 /// Collects the transports of a [`Context`].
-#[derive(Debug)]
 #[must_use]
 pub struct ContextBuilder {
     domains: Vec<Arc<dyn Domain>>,
     clock: Arc<dyn Clock>,
+    worker_defaults: WorkerDefaults,
+}
+
+impl fmt::Debug for ContextBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ContextBuilder").field("domains", &self.domains).finish_non_exhaustive()
+    }
 }
 
 impl ContextBuilder {
@@ -150,9 +160,18 @@ impl ContextBuilder {
         self
     }
 
+    /// Sets what every [`Context::worker`] and [`Context::worker_builder`] starts from.
+    pub fn worker_defaults(
+        mut self,
+        defaults: impl Fn(WorkerBuilder) -> WorkerBuilder + Send + Sync + 'static,
+    ) -> Self {
+        self.worker_defaults = Box::new(defaults);
+        self
+    }
+
     /// Makes the context. It needs from one to [`Context::MAX_DOMAINS`] domains.
     pub fn build(self) -> Result<Context> {
-        let Self { domains, clock } = self;
+        let Self { domains, clock, worker_defaults } = self;
         if domains.is_empty() {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
@@ -171,6 +190,7 @@ impl ContextBuilder {
             ));
         }
         let (id, regions) = (ContextId::random()?, RegionTable::default());
-        Ok(Context(Arc::new(Inner { id, domains, clock, regions, lineage: Lineage::current() })))
+        let lineage = Lineage::current();
+        Ok(Context(Arc::new(Inner { id, domains, clock, regions, lineage, worker_defaults })))
     }
 }

@@ -1,0 +1,59 @@
+//! What this host offers, and why not the rest.
+
+use std::sync::Arc;
+
+use uct_core::{Capabilities, Domain, Setup, SystemClock};
+
+use super::{Builtin, Config};
+use crate::{Error, ErrorKind, Result};
+
+/// What [`Config::survey`] found of one transport.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TransportReport {
+    /// Its name, such as `rc`.
+    pub name: String,
+    /// Its devices, or why it is unavailable and what to do.
+    pub devices: Result<Vec<DeviceReport>>,
+}
+
+/// What [`Config::survey`] found of one device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceReport {
+    /// Its name, such as `mlx5_0:1`.
+    pub name: String,
+    /// What it can do, or why a worker couldn't open it.
+    pub capabilities: Result<Capabilities>,
+}
+
+impl Config {
+    /// Tries every transport with these settings, as a worker would, and reports on each. It fails
+    /// only if the list of transports or of devices is wrong.
+    pub fn survey(&self) -> Result<Vec<TransportReport>> {
+        let (selection, devices) = self.choices()?;
+        let builtin = Builtin::ALL.map(|transport| {
+            let name = transport.name();
+            let domains = if selection.contains(transport) {
+                self.domains_of(transport, &devices)
+            } else {
+                let list = &self.transports;
+                let message = format!("UCX_TLS={list:?} leaves it out; unset that, or list {name}");
+                Err(Error::new(ErrorKind::Unsupported, message))
+            };
+            let devices = domains.map(|domains| domains.iter().map(try_device).collect());
+            TransportReport { name: name.to_owned(), devices }
+        });
+        let added = self.added.chunk_by(|a, b| a.name() == b.name()).map(|domains| {
+            let devices = Ok(domains.iter().map(try_device).collect());
+            TransportReport { name: domains[0].name().to_owned(), devices }
+        });
+        Ok(builtin.into_iter().chain(added).collect())
+    }
+}
+
+fn try_device(domain: &Arc<dyn Domain>) -> DeviceReport {
+    let opened = domain.open(&Setup::new(Arc::new(SystemClock)));
+    let capabilities = opened.map(|it| it.capabilities().clone()).map_err(Error::from);
+    DeviceReport { name: domain.device().to_owned(), capabilities }
+}
