@@ -22,7 +22,7 @@ pub unsafe trait Domain: Debug + Send + Sync {
     /// Opens the interface of one worker.
     fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>>;
 
-    /// Allocates `len` zeroed bytes, page-aligned, that peers can map. `len` is not zero.
+    /// Allocates exactly `len` zeroed bytes, page-aligned, that peers can map. `len` is not zero.
     ///
     /// `None`, the default, leaves it to the next domain. The memory must be backed, so that using
     /// it can't raise a bus error.
@@ -86,7 +86,7 @@ impl Setup {
 
 /// Memory that peers can reach through a domain. Dropping it revokes their access.
 pub trait Registration: Debug + Send + Sync {
-    /// What a peer needs to reach the memory, in at most 255 bytes.
+    /// What a peer needs to reach the memory, in at most 255 bytes. The first is its version.
     fn pack(&self) -> Vec<u8>;
 }
 
@@ -148,7 +148,8 @@ impl Allocation {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Reach {
-    /// By loads and stores.
+    /// By loads and stores. The mapping is exactly as long as the region, and is never the owner's own
+    /// [fixed](Placement::fixed) range, which may be mapped anew.
     Mapped(Mapping),
     /// By the RMA calls of any connection to the device that packed the key.
     Device(DeviceKey),

@@ -47,7 +47,7 @@ pub trait Events {
     /// The target has applied the first `count` messages of this connection.
     fn acknowledged(&mut self, conn: ConnId, count: u64);
 
-    /// A route that was queued by `pending_add` has room.
+    /// A route that was queued by `pending_add` has room for the post that it refused.
     fn resumed(&mut self, route: Route);
 
     /// A peer connected. This comes before the connection's first message.

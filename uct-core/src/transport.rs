@@ -76,7 +76,7 @@ pub enum FlushScope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Flush {
-    /// Nothing was left to wait for. The token is not reported.
+    /// Nothing was left to wait for, as on an idle connection. The token is not reported.
     Done,
     /// The token is reported when the earlier operations are done, after their own tokens. Later
     /// operations don't hold it up.
@@ -118,7 +118,9 @@ pub enum Arm {
 ///
 /// No call blocks. An `Err` from a call that names a connection fails that connection, as
 /// [`Events::failed`] does: the core posts nothing more on it, and disconnects it. After a failure
-/// the target has run a prefix of the messages, never a later one without an earlier one.
+/// the target has run a prefix of the messages, never a later one without an earlier one, and nothing
+/// that was fenced behind the operation that failed. The core never passes a limit of the
+/// [`Capabilities`], and a call that isn't offered keeps its default.
 ///
 /// Dropping a transport is an orderly shutdown: replies and acknowledgements already accepted go
 /// out if they can at once, and peers are told [`Events::closed`].
@@ -132,7 +134,7 @@ pub unsafe trait Transport: Send {
     /// What this transport can do.
     fn capabilities(&self) -> Capabilities;
 
-    /// What a peer needs to connect here, in at most 1,024 bytes.
+    /// What a peer needs to connect here, in at most 1,024 bytes. The first is its version.
     fn address(&self) -> Vec<u8>;
 
     /// Whether `address` looks reachable, judged quickly and with no traffic. The error says why
@@ -203,7 +205,7 @@ pub unsafe trait Transport: Send {
 
     /// Tells the origin, through [`Events::acknowledged`], that the first `count` messages of this
     /// connection have been applied. Only the latest count need arrive, and what this thread wrote
-    /// before is visible by then.
+    /// before is visible by then. It may overtake replies.
     ///
     /// Called only with [`Capabilities::carries_acknowledgements`].
     fn acknowledge(&mut self, to: InboundId, count: u64) {
