@@ -7,6 +7,7 @@ use std::{
     any::Any,
     collections::HashMap,
     fmt::Debug,
+    mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{Arc, atomic::Ordering::Acquire},
     thread::JoinHandle,
