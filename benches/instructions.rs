@@ -1,0 +1,151 @@
+//! Counts the instructions of the hot paths with callgrind, and fails past their budgets. Counts
+//! repeat exactly where times don't, so CI runs this. `cargo bench --bench instructions`.
+//!
+//! Each operation is a call that isn't inlined into its loop, so no check is hoisted out of the count.
+
+use std::{env, error::Error, fs, hint::black_box, process::Command};
+
+use rucx::{AtomicOp, Config, Deadline, Endpoint, RemoteKey, Result, Rights, Worker};
+
+const NEVER: Deadline = Deadline::NEVER;
+const OPERATIONS: u32 = 10_000;
+/// The puts that a target applies in one poll.
+const BATCH: u32 = 100;
+const CASE: &str = "BENCH_CASE";
+
+struct Setup {
+    origin: Worker,
+    target: Worker,
+    endpoint: Endpoint,
+    mapped: RemoteKey,
+    heap: RemoteKey,
+}
+
+type Step = fn(&Setup, &mut [u8; 8]) -> Result<()>;
+
+/// A name, a budget for each operation, the counted step, and one that follows each `BATCH` uncounted.
+struct Case(&'static str, f64, Step, Step);
+
+fn nothing(_: &Setup, _: &mut [u8; 8]) -> Result<()> {
+    Ok(())
+}
+
+fn settle(s: &Setup, _: &mut [u8; 8]) -> Result<()> {
+    while s.target.progress() + s.origin.progress() > 0 {}
+    Ok(())
+}
+
+fn heap_put(s: &Setup, word: &mut [u8; 8]) -> Result<()> {
+    s.endpoint.put(word, &s.heap, black_box(8), NEVER)
+}
+
+fn round_trip<T: rucx::Value>(s: &Setup, mut request: rucx::Request<T>) -> Result<()> {
+    s.target.progress();
+    request.wait(NEVER).map(drop)
+}
+
+const CASES: &[Case] = &[
+    Case(
+        "mapped put, 8 bytes",
+        40.0,
+        |s, word| s.endpoint.put(word, &s.mapped, black_box(8), NEVER),
+        nothing,
+    ),
+    Case(
+        "mapped get, 8 bytes",
+        40.0,
+        |s, word| s.endpoint.get(word, &s.mapped, black_box(8), NEVER),
+        nothing,
+    ),
+    Case(
+        "mapped fetch-add",
+        40.0,
+        |s, _| s.endpoint.fetch(AtomicOp::Add(1u64), &s.mapped, black_box(8), NEVER).map(drop),
+        nothing,
+    ),
+    Case("idle endpoint flush", 40.0, |s, _| s.endpoint.flush(NEVER), nothing),
+    Case("idle worker flush", 40.0, |s, _| s.origin.flush(NEVER), nothing),
+    Case("idle progress", 150.0, |s, _| Ok(_ = s.origin.progress()), nothing),
+    Case("heap put, 8 bytes: origin", 170.0, heap_put, settle),
+    Case(
+        "heap put, 8 bytes: both sides",
+        300.0,
+        |s, word| {
+            heap_put(s, word)?;
+            word[0] = (word[0] + 1) % BATCH as u8;
+            if word[0] == 0 { settle(s, word) } else { Ok(()) }
+        },
+        nothing,
+    ),
+    Case(
+        "heap put and flush: both sides",
+        3000.0,
+        |s, word| {
+            heap_put(s, word)?;
+            round_trip(s, s.endpoint.start_flush(rucx::FlushMode::Remote)?)
+        },
+        nothing,
+    ),
+    Case(
+        "heap fetch-add: both sides",
+        3000.0,
+        |s, _| round_trip(s, s.endpoint.start_fetch(AtomicOp::Add(1u64), &s.heap, 8)?),
+        nothing,
+    ),
+];
+
+/// What callgrind counts, by this name.
+#[inline(never)]
+fn counted(step: Step, setup: &Setup, word: &mut [u8; 8]) -> Result<()> {
+    black_box(step(setup, word))
+}
+
+fn run(Case(_, _, step, between): &Case) -> Result<()> {
+    let context = Config::default().transports("shm").open()?;
+    let (origin, target) = (context.worker()?, context.worker()?);
+    let regions = [context.allocate(64, Rights::ALL)?, context.register(vec![0; 64], Rights::ALL)?];
+    let (mapped, heap) =
+        (context.unpack_key(regions[0].key())?, context.unpack_key(regions[1].key())?);
+    let setup = Setup { endpoint: origin.connect(target.address())?, origin, target, mapped, heap };
+    let word = &mut [0; 8];
+    for measuring in [false, true] {
+        for _ in 0..OPERATIONS / BATCH {
+            for _ in 0..BATCH {
+                if measuring { counted(*step, &setup, word) } else { step(&setup, word) }?;
+            }
+            between(&setup, word)?;
+        }
+    }
+    Ok(())
+}
+
+fn count(case: usize) -> Result<f64, Box<dyn Error>> {
+    let profile = format!("{}/callgrind.{case}", env!("CARGO_TARGET_TMPDIR"));
+    let status = Command::new("valgrind")
+        .args(["--quiet", "--tool=callgrind", "--toggle-collect=*::counted*"])
+        .arg(format!("--callgrind-out-file={profile}"))
+        .arg(env::current_exe()?)
+        .env(CASE, case.to_string())
+        .status()
+        .map_err(|error| format!("can't run valgrind: {error}"))?;
+    let profile = fs::read_to_string(profile)?;
+    let total = profile.lines().find_map(|line| line.strip_prefix("totals:")).ok_or("no totals")?;
+    match total.trim().parse::<f64>()? {
+        total if status.success() && total > 0.0 => Ok(total / f64::from(OPERATIONS)),
+        _ => Err(format!("callgrind counted nothing, and ended with {status}").into()),
+    }
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    if let Ok(case) = env::var(CASE) {
+        return Ok(run(&CASES[case.parse::<usize>()?])?);
+    }
+    println!("{:34}{:>13}{:>8}", "case", "instructions", "budget");
+    let mut over = 0;
+    for (index, Case(name, budget, ..)) in CASES.iter().enumerate() {
+        let each = count(index)?;
+        println!("{name:34}{each:13.1}{budget:8}{}", if each > *budget { "  over" } else { "" });
+        over += usize::from(each > *budget);
+    }
+    if over == 0 { Ok(()) } else { Err(format!("{over} hot paths are over their budgets").into()) }
+}
