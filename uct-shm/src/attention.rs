@@ -19,7 +19,7 @@ const UNFENCED: u64 = 2;
 
 /// The shared word, which starts out parked. Its accesses are relaxed: fences do all the ordering.
 #[repr(transparent)]
-#[cfg_attr(loom, derive(Default))]
+#[cfg_attr(all(test, loom), derive(Default))]
 pub(crate) struct Attention(AtomicU64);
 
 impl Attention {

@@ -19,7 +19,7 @@ pub(crate) struct Doorbell {
     words: [AtomicU64; GROUPS * GROUP_WORDS],
 }
 
-#[cfg(loom)]
+#[cfg(all(test, loom))]
 impl Default for Doorbell {
     fn default() -> Self {
         Self { summary: AtomicU64::default(), words: std::array::from_fn(|_| AtomicU64::default()) }

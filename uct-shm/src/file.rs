@@ -54,6 +54,12 @@ impl Locator {
         Ok((Host::read(reader)?, Self::read(reader)?))
     }
 
+    pub(crate) fn from_address(address: &[u8]) -> Result<(Host, Self)> {
+        let mut reader = Reader::new(address, "shm address");
+        let parsed = Self::unpack(&mut reader)?;
+        reader.finish().map(|()| parsed)
+    }
+
     fn write(self, bytes: &mut Vec<u8>) {
         bytes.extend(self.to_words().into_iter().flat_map(u64::to_le_bytes));
     }
@@ -106,7 +112,7 @@ impl Card {
     }
 
     /// Reads the card of the file that `locator` names. Any other means that that file has gone.
-    fn parse(bytes: &[u8], locator: Locator, purpose: Purpose) -> Result<Self> {
+    pub(crate) fn parse(bytes: &[u8], locator: Locator, purpose: Purpose) -> Result<Self> {
         let reader = &mut Reader::new(bytes, "shm file");
         if reader.array()? != [VERSION, purpose as u8] || Locator::read(reader)? != locator {
             return Err(procfs::gone(locator.pid));

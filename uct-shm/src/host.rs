@@ -115,3 +115,24 @@ impl Credentials {
         Err(Error::new(ErrorKind::PermissionDenied, message))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_that_is_elsewhere_is_refused_with_the_reason() {
+        let here = Host::current().unwrap();
+        assert_eq!(here.admit(&here), Ok(()));
+        for (peer, reason) in [
+            (Host { boot: !here.boot, user: !here.user, ..here }, "another host"),
+            (Host { pid_namespace: !here.pid_namespace, ..here }, "another PID namespace"),
+            (Host { user_namespace: !here.user_namespace, ..here }, "another user namespace"),
+            (Host { user: here.user + 1, ..here }, &format!("as user {}", here.user + 1)),
+        ] {
+            let error = here.admit(&peer).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unreachable);
+            assert!(error.to_string().contains(reason), "{error}");
+        }
+    }
+}

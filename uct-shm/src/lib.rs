@@ -19,10 +19,15 @@
 //! ```
 
 mod attention;
+mod bulk;
 mod domain;
 mod doorbell;
 mod exit;
 mod file;
+#[cfg(fuzzing)]
+pub mod fuzz;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzz;
 mod host;
 mod layout;
 mod link;

@@ -107,7 +107,7 @@ impl<const ORIGIN: bool> Link<ORIGIN> {
     fn new(slot: Mapped<Slot>, peer: Arc<Peer>, call: Call, us: Owner) -> Self {
         Self {
             slot,
-            producer: Producer::new(),
+            producer: Producer::default(),
             consumer: Consumer::default(),
             applied: 0,
             notifier: Notifier::new(us.barriers && peer.card.owner.barriers),
@@ -131,29 +131,24 @@ impl<const ORIGIN: bool> Link<ORIGIN> {
         &self.peer
     }
 
+    /// Sends the commonest kind of message. After `false`, use [`send`](Self::send).
     #[inline(always)]
-    pub(crate) fn send(&mut self, header: Header, payload: View<'_>) -> Result<Post> {
+    pub(crate) fn send_word(&mut self, header: Header, payload: View<'_>) -> bool {
         let channel = Self::outward(&self.slot);
-        if !self.producer.send_word(&channel.ring, header, payload) {
-            return self.send_any(header, payload);
+        let is_sent = self.producer.send_word(&channel.ring, header, payload);
+        if is_sent && !channel.attention.is_held() {
+            self.notify_fenced();
         }
-        if channel.attention.is_held() { Ok(Post::Accepted) } else { self.notify_sent() }
+        is_sent
     }
 
-    #[inline(never)]
-    fn send_any(&mut self, header: Header, payload: View<'_>) -> Result<Post> {
+    #[inline(always)]
+    pub(crate) fn send(&mut self, header: Header, payload: View<'_>) -> Result<Post> {
         let post = self.producer.send(&Self::outward(&self.slot).ring, header, payload)?;
         if post == Post::Accepted {
             self.notify();
         }
         Ok(post)
-    }
-
-    /// Has the type of `send`, which can then jump here and needs no stack frame.
-    #[inline(never)]
-    fn notify_sent(&mut self) -> Result<Post> {
-        self.notify_fenced();
-        Ok(Post::Accepted)
     }
 
     /// Makes sure that the peer sees what was just published.

@@ -19,14 +19,19 @@ use rustix::{
 };
 use uct_core::{Error, Pages, Placement, Result, View, ViewMut};
 
+pub(crate) use crate::bulk::BulkWriter;
 use crate::file::Sealed;
 
 /// The bytes of records that a ring holds.
 pub(crate) const RECORD_SPACE: usize = 32 << 10;
 /// The largest payload that travels inside its record.
 pub(crate) const MAX_INLINE: usize = 256;
-/// The bytes of larger payloads that a ring holds.
-pub(crate) const BULK_SPACE: usize = 256 << 10;
+/// The consumer returns record space in pieces of this size.
+pub(crate) const RECORD_PIECE: usize = 1 << 10;
+/// The bytes of larger payloads that a ring can hold.
+pub(crate) const BULK_SPACE: usize = 2 << 20;
+/// The part of the bulk space that all but the busiest rings keep to.
+pub(crate) const NARROW_BULK: usize = 256 << 10;
 /// The largest payload.
 pub(crate) const MAX_PAYLOAD: usize = 64 << 10;
 /// What a larger payload is aligned to.
@@ -94,6 +99,12 @@ impl<const WORDS: usize> Bytes<WORDS> {
     #[inline(always)]
     pub(crate) fn write(&self, offset: usize, data: View<'_>) {
         self.range(offset, data.len()).copy_from(data);
+    }
+
+    /// Copies `data` in, in the way that `writer` finds fastest.
+    #[inline(always)]
+    pub(crate) fn write_bulk(&self, offset: usize, data: View<'_>, writer: &mut BulkWriter) {
+        writer.copy(self.range(offset, data.len()), data);
     }
 
     /// Lends `len` bytes to `reader`.

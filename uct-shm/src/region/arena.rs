@@ -122,7 +122,9 @@ impl Arena {
         let mut state = self.state.lock();
         state.unchecked = state.unchecked.saturating_add(size);
         if state.unchecked >= CHECK_EVERY {
-            if let Some(free) = headroom::available().filter(|&free| free < size) {
+            // With room for page tables, and for what is allocated before the next look.
+            let needed = size.saturating_add(size / 128 + CHECK_EVERY);
+            if let Some(free) = headroom::available().filter(|&free| free < needed) {
                 let message = format!(
                     "can't allocate {len} bytes of shared memory: the host, or this process's \
                      control group, has {free} left"

@@ -4,6 +4,8 @@
 mod incoming;
 mod outgoing;
 mod polled;
+#[cfg(test)]
+mod tests;
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -13,8 +15,8 @@ use std::{
 
 use uct_core::{
     Alarm, Arm, Capabilities, ConnId, Connect, Disconnect, Error, ErrorKind, Events, Flush,
-    FlushScope, Header, InboundId, PendingAdd, PendingQueue, Post, Reader, Result, Route, Token,
-    Transport, View,
+    FlushScope, Header, InboundId, PendingAdd, PendingQueue, Post, Result, Route, Token, Transport,
+    View,
 };
 
 use self::{incoming::Incoming, outgoing::Outgoing, polled::Sweep};
@@ -86,10 +88,25 @@ impl ShmTransport {
     }
 
     fn parse(&self, address: &[u8]) -> Result<Locator> {
-        let mut reader = Reader::new(address, "shm address");
-        let (host, locator) = Locator::unpack(&mut reader)?;
-        reader.finish()?;
+        let (host, locator) = Locator::from_address(address)?;
         self.local.home.host.admit(&host).map(|()| locator)
+    }
+
+    /// Apart from `send`, so that the path for one word saves no registers.
+    #[inline(never)]
+    fn send_any(&mut self, conn: ConnId, header: Header, payload: View<'_>) -> Result<Post> {
+        match self.outgoing.links.get_mut(conn) {
+            Some(link) => link.send(header, payload),
+            None => self.outgoing.send_first(conn, header, payload, &self.local),
+        }
+    }
+
+    #[inline(never)]
+    fn reply_any(&mut self, to: InboundId, header: Header, payload: View<'_>) -> Result<Post> {
+        match self.incoming.links.get_mut(to) {
+            Some(link) => link.send(header, payload),
+            None => no_such(Route::Incoming(to)),
+        }
     }
 
     #[inline(always)]
@@ -231,17 +248,17 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn send(&mut self, conn: ConnId, header: Header, payload: View<'_>) -> Result<Post> {
-        match self.outgoing.links.get_mut(conn) {
-            Some(link) => link.send(header, payload),
-            None => self.outgoing.send_first(conn, header, payload, &self.local),
+        if self.outgoing.links.get_mut(conn).is_some_and(|link| link.send_word(header, payload)) {
+            return Ok(Post::Accepted);
         }
+        self.send_any(conn, header, payload)
     }
 
     fn reply(&mut self, to: InboundId, header: Header, payload: View<'_>) -> Result<Post> {
-        match self.incoming.links.get_mut(to) {
-            Some(link) => link.send(header, payload),
-            None => no_such(Route::Incoming(to)),
+        if self.incoming.links.get_mut(to).is_some_and(|link| link.send_word(header, payload)) {
+            return Ok(Post::Accepted);
         }
+        self.reply_any(to, header, payload)
     }
 
     fn acknowledge(&mut self, to: InboundId, count: u64) {

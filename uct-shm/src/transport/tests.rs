@@ -1,0 +1,119 @@
+//! What only shows from inside: parking, slots and their memory, and peers that scribble on them.
+
+use std::mem::offset_of;
+
+use uct_core::conformance::{Event, Recorder};
+
+use super::*;
+use crate::{Config, layout::OUTGOING_CALLS};
+
+/// Two workers of one domain, and the target's end of each of `conns`.
+fn pair(conns: &[ConnId]) -> (ShmTransport, ShmTransport, Vec<InboundId>) {
+    let home = Home::new(&Config::default()).unwrap();
+    let [mut origin, mut target] =
+        [(); 2].map(|()| ShmTransport::new(home.clone(), Alarm::new()).unwrap());
+    let inbound = conns.iter().map(|&conn| open(&mut origin, &mut target, conn)).collect();
+    (origin, target, inbound)
+}
+
+fn open(origin: &mut ShmTransport, target: &mut ShmTransport, conn: ConnId) -> InboundId {
+    assert_eq!(origin.connect(conn, &target.address()), Ok(Connect::Ready));
+    send(origin, conn, 8);
+    match events(target)[..] {
+        [Event::Accepted(id), Event::Message(..)] => id,
+        ref other => panic!("{other:?}"),
+    }
+}
+
+fn send(origin: &mut ShmTransport, conn: ConnId, len: usize) {
+    assert_eq!(origin.send(conn, Header::default(), vec![7; len][..].into()), Ok(Post::Accepted));
+}
+
+fn events(transport: &mut ShmTransport) -> Vec<Event> {
+    let mut recorder = Recorder::default();
+    while transport.progress(&mut recorder) > 0 {}
+    recorder.take()
+}
+
+fn backed_bytes(transport: &ShmTransport) -> usize {
+    rustix::fs::fstat(transport.local.published.file.fd()).unwrap().st_blocks as usize * 512
+}
+
+#[test]
+fn idle_connections_are_parked_and_a_message_brings_one_back() {
+    let conns: Vec<_> = (0..100).map(ConnId).collect();
+    let (mut origin, mut target, inbound) = pair(&conns);
+    // Enough for this sender to drop its fence.
+    (0..200).for_each(|_| send(&mut origin, conns[42], 8));
+    for _ in 0..3 * POLLS_PER_SWEEP {
+        target.progress(&mut Recorder::default());
+    }
+    assert_eq!(target.polled(), 0);
+
+    send(&mut origin, conns[42], 8);
+    assert_eq!(events(&mut target), [Event::Message(inbound[42], Header::default(), vec![7; 8])]);
+    assert_eq!(target.polled(), 1);
+}
+
+#[test]
+fn a_connection_takes_memory_only_as_it_is_used_and_gives_it_all_back() {
+    let (mut origin, mut target, _) = pair(&[]);
+    let (page, idle) = (rustix::param::page_size(), backed_bytes(&target));
+    assert!(idle <= (32 << 10).max(page));
+    assert_eq!(origin.connect(ConnId(1), &target.address()), Ok(Connect::Ready));
+    assert_eq!(backed_bytes(&target), idle);
+
+    for _ in 0..100 {
+        assert_eq!(open(&mut origin, &mut target, ConnId(0)), InboundId(0));
+        assert_eq!(backed_bytes(&target), idle + 2 * page);
+        send(&mut origin, ConnId(0), MAX_PAYLOAD);
+        assert!(backed_bytes(&target) <= idle + 4 * page + 2 * MAX_PAYLOAD);
+        assert_eq!(origin.disconnect(ConnId(0)), Disconnect::Released);
+        assert_eq!(events(&mut target), [Event::Lost(InboundId(0))]);
+        assert_eq!(backed_bytes(&target), idle);
+    }
+}
+
+#[test]
+fn an_evicted_slot_is_reused_only_after_its_origin_lets_go() {
+    let (mut origin, mut target, inbound) = pair(&[ConnId(0)]);
+    target.evict(inbound[0]);
+    send(&mut origin, ConnId(0), 8);
+    assert_ne!(open(&mut origin, &mut target, ConnId(1)), inbound[0]);
+
+    assert!(matches!(events(&mut origin)[..], [Event::Failed(ConnId(0), _)]));
+    assert_eq!(events(&mut target), []);
+    assert_eq!(open(&mut origin, &mut target, ConnId(2)), inbound[0]);
+}
+
+#[test]
+fn connections_that_share_a_doorbell_number_each_get_their_replies() {
+    let conns = [ConnId(5), ConnId(5 + OUTGOING_CALLS)];
+    let (mut origin, mut target, inbound) = pair(&conns);
+    for (conn, id) in conns.into_iter().zip(inbound) {
+        assert_eq!(origin.arm(), Arm::Armed);
+        target.acknowledge(id, 1);
+        assert_eq!(events(&mut origin), [Event::Acknowledged(conn, 1)]);
+    }
+}
+
+#[test]
+fn a_corrupt_ring_fails_its_own_connection_only() {
+    for channel in [offset_of!(Slot, messages), offset_of!(Slot, replies)] {
+        let (mut origin, mut target, inbound) = pair(&[ConnId(0), ConnId(1)]);
+        target.acknowledge(inbound[0], 1);
+        let at = Slot::offset(inbound[0]) + channel as u64 + 384;
+        rustix::io::pwrite(target.local.published.file.fd(), &[0xfe; 2048], at).unwrap();
+
+        let seen = [events(&mut origin), events(&mut target), events(&mut origin)].concat();
+        assert!(seen.contains(&Event::Lost(inbound[0])), "{seen:?}");
+        let is_failure = |it: &Event| matches!(it, Event::Failed(ConnId(0), e) if e.kind() == ErrorKind::Protocol);
+        assert!(seen.iter().any(is_failure), "{seen:?}");
+
+        send(&mut origin, ConnId(1), 8);
+        assert_eq!(
+            events(&mut target),
+            [Event::Message(inbound[1], Header::default(), vec![7; 8])]
+        );
+    }
+}

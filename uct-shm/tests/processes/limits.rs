@@ -1,0 +1,153 @@
+//! Descriptors, mappings and memory.
+
+use std::{fs, os::unix::fs::MetadataExt};
+
+use rustix::process::Resource;
+use uct_core::{ConnId, Connect, ErrorKind, Route, conformance::Event};
+
+use crate::support::{CONN, Role, Worker, allocate, alone, domain, limit, map};
+
+fn descriptors() -> Vec<std::path::PathBuf> {
+    fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+fn mappings() -> usize {
+    fs::read_to_string("/proc/self/maps").unwrap().lines().filter(|it| it.contains("rucx-")).count()
+}
+
+/// The memory behind this process's regions.
+fn backed_bytes() -> u64 {
+    let is_arena = |link: std::path::PathBuf| link.to_string_lossy().contains("rucx-regions");
+    let arena = descriptors().into_iter().find(|fd| fs::read_link(fd).is_ok_and(is_arena));
+    fs::metadata(arena.unwrap()).unwrap().blocks() * 512
+}
+
+#[test]
+fn ten_thousand_regions_take_few_descriptors_and_mappings_on_both_sides() {
+    const COUNT: u64 = 10_000;
+    alone(|| {
+        limit(Resource::Nofile, 32);
+        let (owner, peer) = (domain(), domain());
+        let regions: Vec<_> = (0..COUNT).map(|_| allocate(&*owner, 8).unwrap()).collect();
+        let keys: Vec<_> = regions.iter().map(|it| map(&*peer, &it.pack(), 8).unwrap()).collect();
+        for (value, key) in (0..COUNT).zip(&keys) {
+            key.memory().copy_from(value.to_ne_bytes()[..].into());
+        }
+        for (value, region) in (0..COUNT).zip(&regions) {
+            assert_eq!(region.memory().view().to_array(), Some(value.to_ne_bytes()));
+        }
+        assert!(mappings() < 100);
+    });
+}
+
+#[test]
+fn memory_and_mappings_stay_flat_while_regions_come_and_go() {
+    alone(|| {
+        let (owner, peer) = (domain(), domain());
+        drop(allocate(&*owner, 1).unwrap());
+        let before = backed_bytes();
+        for round in 0..2000 {
+            let len = if round % 500 == 0 { 17 << 20 } else { 1 + round * 200 };
+            let region = allocate(&*owner, len).unwrap();
+            let mapping = map(&*peer, &region.pack(), len).unwrap();
+            mapping.memory().chunk(len - 1, 1).copy_from([1][..].into());
+            assert_eq!(region.memory().view().chunk(len - 1, 1).to_vec(), [1]);
+            drop(region);
+            assert!(!mapping.is_live());
+        }
+        assert_eq!(backed_bytes(), before);
+        assert!(mappings() <= 10);
+    });
+}
+
+#[test]
+fn absurd_sizes_are_refused_and_take_no_memory() {
+    alone(|| {
+        let domain = domain();
+        drop(allocate(&*domain, 1).unwrap());
+        let before = backed_bytes();
+        for len in [1 << 46, 1 << 62, usize::MAX] {
+            let error = allocate(&*domain, len).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::OutOfResources);
+            assert!(error.to_string().contains(&len.to_string()), "{error}");
+        }
+        assert_eq!(backed_bytes(), before);
+        allocate(&*domain, 1).unwrap();
+    });
+}
+
+#[test]
+fn a_file_size_limit_gives_errors_and_no_signal() {
+    alone(|| {
+        limit(Resource::Fsize, 20 << 20);
+        let mut worker = Worker::new();
+        allocate(&*worker.domain, 1 << 20).unwrap();
+        let error = allocate(&*worker.domain, 8 << 20).unwrap_err();
+        assert!(error.to_string().contains("ulimit -f"), "{error}");
+
+        let address = worker.transport.address();
+        let error = (0..10).map(ConnId).find_map(|conn| {
+            assert_eq!(worker.transport.connect(conn, &address), Ok(Connect::Ready));
+            worker.transport.send(conn, Default::default(), [][..].into()).err()
+        });
+        assert_eq!(error.unwrap().kind(), ErrorKind::LimitExceeded);
+    });
+}
+
+#[test]
+fn thousands_of_connections_to_one_peer_share_a_few_descriptors() {
+    const COUNT: u32 = 3000;
+    alone(|| {
+        limit(Resource::Nofile, 32);
+        let (mut origin, mut target) = (Worker::new(), Worker::new());
+        for conn in (0..COUNT).map(ConnId) {
+            let connected = origin.transport.connect(conn, &target.transport.address());
+            assert_eq!(connected, Ok(Connect::Ready));
+            origin.post(Route::Outgoing(conn), conn.0.into(), b"");
+        }
+        for _ in 0..2 * COUNT {
+            if let Event::Message(id, header, _) = target.next() {
+                target.transport.acknowledge(id, header.arg + 1);
+            }
+        }
+        for _ in 0..COUNT {
+            let Event::Acknowledged(conn, count) = origin.next() else { panic!() };
+            assert_eq!(count, u64::from(conn.0) + 1);
+        }
+    });
+}
+
+#[test]
+fn a_target_that_is_out_of_descriptors_fails_the_connection_and_says_why() {
+    let target = Role::new("target", |line| {
+        let mut worker = Worker::listening(&line);
+        line.hear();
+        limit(Resource::Nofile, 0);
+        assert_eq!(worker.progress(), []);
+        line.hear();
+    })
+    .spawn();
+    let mut origin = Worker::connected(&target.line);
+    origin.send(0, b"");
+    target.line.tell(b"go");
+    let Event::Failed(CONN, error) = origin.next() else { panic!() };
+    assert_eq!(error.kind(), ErrorKind::OutOfResources);
+    assert!(error.to_string().contains("ulimit -n"), "{error}");
+    target.line.tell(b"done");
+    target.finish();
+}
+
+#[test]
+fn nothing_is_left_once_everything_is_dropped() {
+    alone(|| {
+        let before = descriptors();
+        let (mut origin, mut target) = (Worker::new(), Worker::new());
+        let region = allocate(&*target.domain, 8).unwrap();
+        let mapping = map(&*origin.domain, &region.pack(), 8).unwrap();
+        assert_eq!(origin.transport.connect(CONN, &target.transport.address()), Ok(Connect::Ready));
+        origin.send(0, b"");
+        target.accept();
+        drop((origin, target, region, mapping));
+        assert_eq!((descriptors(), mappings()), (before, 0));
+    });
+}
