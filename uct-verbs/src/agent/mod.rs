@@ -24,7 +24,7 @@ use uct_core::{
 use self::{handshake::Sessions, socket::Socket};
 use crate::{
     adapter::Adapter,
-    ibv::{self, DeviceEvent, QueuePair},
+    ibv::{DeviceEvent, QueuePair},
     station::{Mail, Station},
     wire::{Address, Contact, Parting, Role, Terms},
 };
@@ -79,8 +79,7 @@ impl Agent {
             health: Health::Up,
             stopping: false,
         };
-        let thread = ibv::spawn_without_signals("rucx-rc", || thread.run())
-            .map_err(|cause| Error::os("start the thread for rc connections", cause))?;
+        let thread = os::spawn("rucx-rc", || thread.run())?;
         Ok(Self { contact, running: Some((commands, thread)), bell, lineage: Lineage::current() })
     }
 

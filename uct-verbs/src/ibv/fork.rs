@@ -1,13 +1,6 @@
-//! Keeps a forked child from holding its parent's queue pairs open, and signals off our thread.
+//! Keeps a forked child from holding its parent's queue pairs open.
 
-use std::{
-    ffi::c_void,
-    io,
-    mem::MaybeUninit,
-    ptr,
-    sync::Once,
-    thread::{self, JoinHandle},
-};
+use std::{ffi::c_void, ptr, sync::Once};
 
 use rustix::{
     fs::{Mode, OFlags},
@@ -55,22 +48,6 @@ fn device_mapping(line: &[u8]) -> Option<(usize, usize)> {
     let (start, end) = columns.next()?.split_once('-')?;
     columns.nth(4)?.strip_prefix("/dev/infiniband/uverbs")?;
     Some((usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?))
-}
-
-/// Starts a thread that never takes a signal meant for the program.
-pub(crate) fn spawn_without_signals(
-    name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> io::Result<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled in before it is read. The new thread inherits the full mask.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = thread::Builder::new().name(name.into()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        spawned
-    }
 }
 
 #[cfg(test)]

@@ -20,7 +20,6 @@ use std::{ffi::c_int, fmt, io, ptr::NonNull, sync::Arc};
 pub(crate) use chain::{Chain, MAX_INLINE, Operation, Payload, Remote, Request};
 pub(crate) use completion::{Completion, CompletionQueue, Status};
 pub(crate) use device::{Device, DeviceEvent, DeviceList};
-pub(crate) use fork::spawn_without_signals;
 pub(crate) use memory::{MemoryRegion, Pinned, Segment};
 pub(crate) use queue_pair::{AddressHandle, Attachment, Connection, QueuePair, Receives, Shape};
 pub(crate) use receive::{ReceiveQueue, SharedReceiveQueue};

@@ -7,6 +7,8 @@ mod link;
 mod post;
 mod progress;
 mod shutdown;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 use std::{collections::BTreeMap, sync::Arc};

@@ -1,7 +1,7 @@
 //! Tests that run on any InfiniBand or RoCE adapter, and change nothing about it:
 //!
 //! ```sh
-//! RUCX_TEST_PORTS=mlx5_0:1 cargo test -p uct-verbs --test device -- --ignored
+//! TEST_RC_PORTS=mlx5_0:1 cargo test -p uct-verbs --test device -- --ignored
 //! ```
 
 mod connections;

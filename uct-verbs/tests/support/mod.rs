@@ -24,14 +24,14 @@ use uct_verbs::Config;
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) const MIB: usize = 1 << 20;
 
-/// The origin's domain and the target's, on the ports in `RUCX_TEST_PORTS` (one, or two with a comma
+/// The origin's domain and the target's, on the ports in `TEST_RC_PORTS` (one, or two with a comma
 /// between them), or else both on the first port that works. With no device the test fails.
 pub(crate) fn domains(config: &Config) -> [Arc<dyn Domain>; 2] {
     [0, 1].map(|side| domain(config, side))
 }
 
 pub(crate) fn domain(config: &Config, side: usize) -> Arc<dyn Domain> {
-    let config = match env::var("RUCX_TEST_PORTS") {
+    let config = match env::var("TEST_RC_PORTS") {
         Ok(ports) => config.clone().devices(ports.split(',').cycle().nth(side)),
         Err(_) => config.clone(),
     };
@@ -289,7 +289,7 @@ pub(crate) struct Twin(pub(crate) Child);
 impl Twin {
     /// Starts the twin, or returns `None` if this process is the twin.
     pub(crate) fn start() -> Option<Self> {
-        env::var_os("RUCX_TEST_TWIN").is_none().then(|| {
+        env::var_os("TEST_TWIN").is_none().then(|| {
             let mut command = Command::new(env::current_exe().unwrap());
             command.args([
                 "--ignored",
@@ -297,7 +297,7 @@ impl Twin {
                 "--nocapture",
                 thread::current().name().unwrap(),
             ]);
-            command.env("RUCX_TEST_TWIN", "1").stdin(Stdio::piped()).stdout(Stdio::piped());
+            command.env("TEST_TWIN", "1").stdin(Stdio::piped()).stdout(Stdio::piped());
             Self(command.spawn().unwrap())
         })
     }
