@@ -84,7 +84,7 @@ impl Network {
     /// Has `poller` called whenever the node may have work. It progresses the node's workers, and
     /// returns zero only if they had nothing to do.
     ///
-    /// It is also called while one of those workers blocks, and must then leave that one alone.
+    /// It is also called from inside their own blocking calls, which a worker allows.
     pub fn set_poller(&self, node: &Node, poller: impl FnMut() -> usize + 'static) {
         let id = node.id_in(&self.world);
         let _old = self.pollers.0.borrow_mut()[id].replace(Rc::new(RefCell::new(poller)));
@@ -127,12 +127,6 @@ impl Network {
     /// What all ports have counted.
     pub fn counters(&self) -> Counters {
         self.world.lock().ports.iter().map(|port| port.counters).sum()
-    }
-
-    /// Whether a device may still touch any of these bytes, for a zero-copy operation.
-    pub fn is_lent(&self, buffer: &[u8]) -> bool {
-        let range = buffer.as_ptr_range();
-        self.world.lock().is_lent(range.start.addr()..range.end.addr())
     }
 
     /// Starts to record every call, event and report.

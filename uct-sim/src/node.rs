@@ -114,6 +114,12 @@ impl Node {
         self.world.lock().crash(self.id);
     }
 
+    /// Whether one of its devices may still touch any of these bytes, for a zero-copy operation.
+    pub fn is_lent(&self, buffer: &[u8]) -> bool {
+        let range = buffer.as_ptr_range();
+        self.world.lock().is_lent(self.id, range.start.addr()..range.end.addr())
+    }
+
     /// Whether a fault, a crash or a departure has ended a connection from this node to `target`, so
     /// that an error there has an excuse. An eviction or an access that a device refused is none.
     pub fn has_lost(&self, target: &Node) -> bool {

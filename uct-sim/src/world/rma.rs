@@ -12,7 +12,7 @@ use uct_core::{
 };
 
 use super::{
-    IfaceId, LinkId, Report, Step, World,
+    IfaceId, LinkId, NodeId, Report, Step, World,
     link::{Packet, Resource, Side, State, ToOrigin},
     unsupported,
 };
@@ -418,8 +418,9 @@ impl World {
         offered
     }
 
-    pub(crate) fn is_lent(&self, bytes: Range<usize>) -> bool {
-        let operations = self.links.0.values().flat_map(|link| link.rma.operations.values());
+    pub(crate) fn is_lent(&self, node: NodeId, bytes: Range<usize>) -> bool {
+        let links = self.links.0.values().filter(|link| self.ports[link.origin.port].node == node);
+        let operations = links.flat_map(|link| link.rma.operations.values());
         operations.filter_map(|operation| operation.loan.as_ref()).any(|loan| {
             let start = loan.as_ptr().addr();
             start.max(bytes.start) < (start + loan.len()).min(bytes.end)

@@ -1,3 +1,7 @@
 //! The core's tests on the simulator, and the simulator's own.
 
+mod fence;
+mod flush;
 mod network;
+mod support;
+mod worker_flush;

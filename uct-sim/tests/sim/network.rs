@@ -135,9 +135,9 @@ fn a_draining_device_keeps_its_loan_and_goes_on_writing() {
     let mut bare = Bare::new(0, Model::rc());
     bare.lend(ONES[..].into());
     assert_eq!(bare.origin.disconnect(CONN), Disconnect::Draining);
-    assert!(bare.network.is_lent(&ONES) && bare.word() == 0);
+    assert!(bare.nodes[0].is_lent(&ONES) && bare.word() == 0);
     assert_eq!(bare.next_events(), [Event::Released(CONN)]);
-    assert!(!bare.network.is_lent(&ONES) && bare.word() == u64::MAX);
+    assert!(!bare.nodes[0].is_lent(&ONES) && bare.word() == u64::MAX);
 }
 
 #[test]
