@@ -53,15 +53,26 @@ pub(crate) enum Head<'a> {
     Invalid,
 }
 
+#[inline(always)]
+fn first_word(kind: u8, arg: u64, len: usize) -> u64 {
+    arg << 32 | (len as u64) << 8 | u64::from(kind)
+}
+
+/// The head of a frame, if a short one will do.
+#[inline(always)]
+pub(crate) fn short_head(last_tag: u64, header: Header, len: usize) -> Option<[u8; SHORT_HEAD]> {
+    (header.tag == last_tag && header.arg >> 32 == 0)
+        .then(|| first_word(SHORT, header.arg, len).to_le_bytes())
+}
+
 /// Appends a head. `last_tag` is that of the stream's last frame, and zero at its start.
 #[inline(always)]
 pub(crate) fn pack(bytes: &mut Vec<u8>, last_tag: &mut u64, header: Header, len: usize) {
-    let word = header.arg << 32 | (len as u64) << 8;
-    if header.tag == *last_tag && header.arg >> 32 == 0 {
-        bytes.extend_from_slice(&(word | u64::from(SHORT)).to_le_bytes());
+    if let Some(head) = short_head(*last_tag, header, len) {
+        View::from(&head[..]).append_to(bytes);
     } else {
         *last_tag = header.tag;
-        let words = [word | u64::from(LONG), header.tag, header.arg];
+        let words = [first_word(LONG, header.arg, len), header.tag, header.arg];
         bytes.extend_from_slice(words.map(u64::to_le_bytes).as_flattened());
     }
 }
@@ -80,8 +91,7 @@ pub(crate) fn pack_aligned(
     let start = bytes.len();
     pack(bytes, last_tag, header, payload.len());
     let len = payload.as_ptr().addr().wrapping_sub(bytes.len() + SHORT_HEAD) % LINE;
-    let word = (len as u64) << 8 | u64::from(PADDING);
-    bytes.extend_from_slice(&word.to_le_bytes());
+    bytes.extend_from_slice(&first_word(PADDING, 0, len).to_le_bytes());
     bytes.resize(bytes.len() + len, 0);
     bytes[start..].rotate_right(SHORT_HEAD + len);
 }

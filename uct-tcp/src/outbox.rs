@@ -50,6 +50,22 @@ impl Outbox {
         }
     }
 
+    /// Adds the commonest frame, one word behind a short head, if that takes no more than two stores.
+    #[inline(always)]
+    pub(crate) fn hold_word(&mut self, header: Header, payload: View<'_>) -> bool {
+        let len = self.bytes.len();
+        if let Some(word) = payload.to_array::<8>()
+            && let Some(head) = frame::short_head(self.last_tag, header, word.len())
+            && len < BATCH
+            && self.bytes.capacity() - len >= 16
+        {
+            // Unlike `extend_from_slice`, this is inlined.
+            View::from([head, word].as_flattened()).append_to(&mut self.bytes);
+            return true;
+        }
+        false
+    }
+
     /// Adds a frame.
     #[inline(always)]
     pub(crate) fn hold(&mut self, header: Header, payload: View<'_>) {

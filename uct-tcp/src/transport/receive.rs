@@ -29,6 +29,9 @@ const TIMER: u64 = u64::MAX;
 /// How many small reads in a row, with no sleep between them, make a link hot.
 const STREAK: u32 = 16;
 
+/// How many empty reads in a row make it cold again, so that an idle `progress` is one system call.
+const LULL: u32 = 1024;
+
 pub(super) fn token(route: Route) -> u64 {
     match route {
         Route::Outgoing(ConnId(id)) => u64::from(id) << 1,
@@ -52,6 +55,8 @@ pub(super) struct Heat {
     peeked: usize,
     /// The link that was read last, and how many times in a row.
     streak: Option<(Route, u32)>,
+    /// How many times in a row the hot link had nothing.
+    lull: u32,
     /// Whether the last `progress` read the hot link and looked at no other.
     skipped_poll: bool,
 }
@@ -90,6 +95,10 @@ impl Tcp {
         if let Some(hot) = self.heat.hot {
             let had_input = self.read(hot, events);
             work += usize::from(had_input);
+            self.heat.lull = if had_input { 0 } else { self.heat.lull + 1 };
+            if self.heat.lull == LULL {
+                self.cool();
+            }
             // What it brought shouldn't wait for a poll, but other links get every second call.
             self.heat.skipped_poll = had_input && !self.heat.skipped_poll;
             if self.heat.skipped_poll || (self.links.len() == 1 && self.to_audit.is_empty()) {
@@ -171,7 +180,7 @@ impl Tcp {
 
     /// Puts the hot link back in the epoll set. If that fails it stays hot, to be read to its end.
     pub(super) fn cool(&mut self) {
-        self.heat.streak = None;
+        (self.heat.streak, self.heat.lull) = (None, 0);
         if let Some(route) = self.heat.hot
             && let Some(link) = self.links.get(route)
         {

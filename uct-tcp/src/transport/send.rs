@@ -13,17 +13,15 @@ impl Tcp {
     pub(super) fn post(&mut self, route: Route, header: Header, payload: View<'_>) -> Result<Post> {
         if let Some(link) = self.links.get(route)
             && link.flow == Flow::Holding
-            && link.outbox.can_hold(payload)
+            && link.outbox.hold_word(header, payload)
         {
-            link.outbox.hold(header, payload);
             return Ok(Post::Accepted);
         }
-        self.post_unbatched(route, header, payload)
+        self.post_any(route, header, payload)
     }
 
-    /// Posts a frame that starts a batch, ends one, or goes alone.
     #[inline(never)]
-    fn post_unbatched(&mut self, route: Route, header: Header, payload: View<'_>) -> Result<Post> {
+    fn post_any(&mut self, route: Route, header: Header, payload: View<'_>) -> Result<Post> {
         let Some(link) = self.links.get(route) else {
             return Err(Error::new(
                 ErrorKind::Closed,
