@@ -2,6 +2,7 @@
 //! repeat exactly where times don't, so CI runs this. `cargo bench --bench instructions`.
 //!
 //! Each operation is a call that isn't inlined into its loop, so no check is hoisted out of the count.
+//! The count of the same call to an empty function is taken off.
 
 use std::{env, error::Error, fs, hint::black_box, process::Command};
 
@@ -19,6 +20,8 @@ struct Setup {
     endpoint: Endpoint,
     mapped: RemoteKey,
     heap: RemoteKey,
+    /// Read from memory, so that the bounds check can't be folded away.
+    offset: usize,
 }
 
 type Step = fn(&Setup, &mut [u8; 8]) -> Result<()>;
@@ -36,7 +39,7 @@ fn settle(s: &Setup, _: &mut [u8; 8]) -> Result<()> {
 }
 
 fn heap_put(s: &Setup, word: &mut [u8; 8]) -> Result<()> {
-    s.endpoint.put(word, &s.heap, black_box(8), NEVER)
+    s.endpoint.put(word, &s.heap, s.offset, NEVER)
 }
 
 fn round_trip<T: rucx::Value>(s: &Setup, mut request: rucx::Request<T>) -> Result<()> {
@@ -45,22 +48,23 @@ fn round_trip<T: rucx::Value>(s: &Setup, mut request: rucx::Request<T>) -> Resul
 }
 
 const CASES: &[Case] = &[
+    Case("an empty call", 0.0, nothing, nothing),
     Case(
         "mapped put, 8 bytes",
         40.0,
-        |s, word| s.endpoint.put(word, &s.mapped, black_box(8), NEVER),
+        |s, word| s.endpoint.put(word, &s.mapped, s.offset, NEVER),
         nothing,
     ),
     Case(
         "mapped get, 8 bytes",
         40.0,
-        |s, word| s.endpoint.get(word, &s.mapped, black_box(8), NEVER),
+        |s, word| s.endpoint.get(word, &s.mapped, s.offset, NEVER),
         nothing,
     ),
     Case(
         "mapped fetch-add",
         40.0,
-        |s, _| s.endpoint.fetch(AtomicOp::Add(1u64), &s.mapped, black_box(8), NEVER).map(drop),
+        |s, _| s.endpoint.fetch(AtomicOp::Add(1u64), &s.mapped, s.offset, NEVER).map(drop),
         nothing,
     ),
     Case("idle endpoint flush", 40.0, |s, _| s.endpoint.flush(NEVER), nothing),
@@ -106,7 +110,14 @@ fn run(Case(_, _, step, between): &Case) -> Result<()> {
     let regions = [context.allocate(64, Rights::ALL)?, context.register(vec![0; 64], Rights::ALL)?];
     let (mapped, heap) =
         (context.unpack_key(regions[0].key())?, context.unpack_key(regions[1].key())?);
-    let setup = Setup { endpoint: origin.connect(target.address())?, origin, target, mapped, heap };
+    let setup = Setup {
+        endpoint: origin.connect(target.address())?,
+        origin,
+        target,
+        mapped,
+        heap,
+        offset: black_box(8),
+    };
     let word = &mut [0; 8];
     for measuring in [false, true] {
         for _ in 0..OPERATIONS / BATCH {
@@ -141,9 +152,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Ok(run(&CASES[case.parse::<usize>()?])?);
     }
     println!("{:34}{:>13}{:>8}", "case", "instructions", "budget");
-    let mut over = 0;
-    for (index, Case(name, budget, ..)) in CASES.iter().enumerate() {
-        let each = count(index)?;
+    let (empty_call, mut over) = (count(0)?, 0);
+    for (index, Case(name, budget, ..)) in CASES.iter().enumerate().skip(1) {
+        let each = count(index)? - empty_call;
         println!("{name:34}{each:13.1}{budget:8}{}", if each > *budget { "  over" } else { "" });
         over += usize::from(each > *budget);
     }

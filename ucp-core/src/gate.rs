@@ -8,14 +8,14 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*, compiler_fence, fence},
 };
 
-use uct_core::{Alarm, Atomic, View, ViewMut};
+use uct_core::{Alarm, Atomic, Mapping, View, ViewMut};
 
-use crate::{context::ContextId, key::Key};
+use crate::context::ContextId;
 
 /// x86-64 reorders nothing but a store with a later load, so there a fence on the direct path is
 /// free, and the one barrier it may need is left to the get that follows.
 const STORES_KEEP_ORDER: bool = cfg!(target_arch = "x86_64");
-/// The bit of [`Gate::stored`] that says no full barrier has followed the store.
+/// The bit of [`Flags::stored`] that says no full barrier has followed the store.
 const UNFENCED: u64 = 1;
 
 /// Orders direct operations before this point before those after it.
@@ -59,9 +59,18 @@ impl Beacon {
     }
 }
 
-/// What an endpoint's handles share with its engine.
-#[derive(Debug)]
+/// What an endpoint's handles share with its engine. Each has its own copy of the pointers, so that
+/// no word is more than one load away.
+#[derive(Clone, Debug)]
 pub(crate) struct Gate {
+    flags: Arc<Flags>,
+    alarm: Alarm,
+    beacon: Arc<Beacon>,
+    program_order: bool,
+}
+
+#[derive(Debug)]
+struct Flags {
     /// The peer's id while the direct path is open, and otherwise zero.
     open_to: AtomicU64,
     /// The epoch of the latest direct store since this endpoint was flushed, or zero.
@@ -72,69 +81,69 @@ pub(crate) struct Gate {
     stored: AtomicU64,
     /// The endpoint is healthy, and nothing is queued or unapplied.
     quiet: AtomicBool,
-    program_order: bool,
-    alarm: Alarm,
-    beacon: Arc<Beacon>,
-    pub(crate) handles: AtomicUsize,
+    handles: AtomicUsize,
 }
 
 impl Gate {
     pub(crate) fn new(program_order: bool, alarm: Alarm, beacon: Arc<Beacon>) -> Self {
-        Self {
+        let flags = Flags {
             open_to: AtomicU64::new(0),
             stored: AtomicU64::new(0),
             quiet: AtomicBool::new(true),
-            program_order,
-            alarm,
-            beacon,
             handles: AtomicUsize::new(1),
-        }
+        };
+        Self { flags: Arc::new(flags), alarm, beacon, program_order }
+    }
+
+    /// The count of the endpoint's handles.
+    pub(crate) fn handles(&self) -> &AtomicUsize {
+        &self.flags.handles
     }
 
     #[inline(always)]
     pub(crate) fn publish(&self, quiet: bool, open_to: Option<ContextId>) {
         // Pair with the loads in `is_quiet` and `admits`: whoever sees these comes after the
         // acknowledgements that led to them.
-        self.quiet.store(quiet, Release);
-        self.open_to.store(open_to.map_or(0, ContextId::bits), Release);
+        self.flags.quiet.store(quiet, Release);
+        self.flags.open_to.store(open_to.map_or(0, ContextId::bits), Release);
     }
 
     /// Whether a flush or fence has only the direct path to deal with.
     #[inline(always)]
     pub(crate) fn is_quiet(&self) -> bool {
         // Pairs with the store in `publish`.
-        self.quiet.load(Acquire) && !self.alarm.is_raised()
+        self.flags.quiet.load(Acquire) && !self.alarm.is_raised()
     }
 
     /// Whether a key with this pass may skip the engine.
     #[inline(always)]
     pub(crate) fn admits(&self, pass: u64) -> bool {
         // Pairs with the store in `publish`.
-        self.open_to.load(Acquire) == pass && !self.alarm.is_raised()
+        self.flags.open_to.load(Acquire) == pass && !self.alarm.is_raised()
     }
 
     #[inline(always)]
-    fn live_memory<'k>(&self, key: &'k Key) -> Option<ViewMut<'k>> {
+    fn live_memory<'k>(&self, mapping: &'k Mapping) -> Option<ViewMut<'k>> {
         if !STORES_KEEP_ORDER && self.program_order {
             order_direct_path();
         }
-        key.mapping.is_live().then(|| key.mapping.memory())
+        mapping.is_live().then(|| mapping.memory())
     }
 
     /// `None`, here and below, if the region is gone or the access is out of bounds.
     #[inline(always)]
-    pub(crate) fn put(&self, data: View<'_>, key: &Key, offset: usize) -> Option<()> {
-        self.live_memory(key)?.get(offset, data.len())?.copy_from(data);
-        self.stored.store(self.beacon.epoch.load(Relaxed), Relaxed);
+    pub(crate) fn put(&self, data: View<'_>, mapping: &Mapping, offset: usize) -> Option<()> {
+        self.live_memory(mapping)?.get(offset, data.len())?.copy_from(data);
+        self.flags.stored.store(self.beacon.epoch.load(Relaxed), Relaxed);
         Some(())
     }
 
     #[inline(always)]
-    pub(crate) fn get(&self, into: ViewMut<'_>, key: &Key, offset: usize) -> Option<()> {
-        let source = self.live_memory(key)?.get(offset, into.len())?;
-        let stored = self.stored.load(Relaxed);
+    pub(crate) fn get(&self, into: ViewMut<'_>, mapping: &Mapping, offset: usize) -> Option<()> {
+        let source = self.live_memory(mapping)?.get(offset, into.len())?;
+        let stored = self.flags.stored.load(Relaxed);
         if STORES_KEEP_ORDER && stored & UNFENCED != 0 {
-            self.stored.store(stored & !UNFENCED, Relaxed);
+            self.flags.stored.store(stored & !UNFENCED, Relaxed);
             fence(SeqCst);
         }
         into.copy_from(source.view());
@@ -143,22 +152,22 @@ impl Gate {
 
     /// Runs an atomic whose caller learns the result, so it is complete.
     #[inline(always)]
-    pub(crate) fn fetch(&self, atomic: Atomic, key: &Key, offset: usize) -> Option<u64> {
-        self.live_memory(key)?.atomic(offset, atomic)
+    pub(crate) fn fetch(&self, atomic: Atomic, mapping: &Mapping, offset: usize) -> Option<u64> {
+        self.live_memory(mapping)?.atomic(offset, atomic)
     }
 
     #[inline(always)]
-    pub(crate) fn atomic(&self, atomic: Atomic, key: &Key, offset: usize) -> Option<()> {
-        self.fetch(atomic, key, offset)?;
-        self.stored.store(self.beacon.epoch.load(Relaxed) & !UNFENCED, Relaxed);
+    pub(crate) fn atomic(&self, atomic: Atomic, mapping: &Mapping, offset: usize) -> Option<()> {
+        self.fetch(atomic, mapping, offset)?;
+        self.flags.stored.store(self.beacon.epoch.load(Relaxed) & !UNFENCED, Relaxed);
         Some(())
     }
 
     /// Makes this endpoint's direct stores visible to every observer.
     #[inline(always)]
     pub(crate) fn flush(&self) {
-        let stored = self.stored.load(Relaxed);
-        self.stored.store(0, Relaxed);
+        let stored = self.flags.stored.load(Relaxed);
+        self.flags.stored.store(0, Relaxed);
         if !STORES_KEEP_ORDER || stored & UNFENCED != 0 {
             fence(SeqCst);
         }
@@ -166,6 +175,6 @@ impl Gate {
 
     /// Whether there are direct stores that no flush has covered.
     pub(crate) fn has_unflushed_stores(&self) -> bool {
-        self.stored.load(Relaxed) | UNFENCED == self.beacon.epoch.load(Relaxed)
+        self.flags.stored.load(Relaxed) | UNFENCED == self.beacon.epoch.load(Relaxed)
     }
 }

@@ -55,10 +55,25 @@ impl Facts {
         Ok((Self { owner, region, base, len, rights, atomic_device }, Entry::read_all(reader)?))
     }
 
+    #[inline(always)]
+    pub(crate) fn contains(&self, offset: usize, len: usize) -> bool {
+        offset.checked_add(len).is_some_and(|end| end <= self.len)
+    }
+
+    #[inline(always)]
+    pub(crate) fn contains_word(&self, offset: usize, width: Width) -> bool {
+        self.contains(offset, width.bytes()) && self.is_aligned(offset, width)
+    }
+
+    #[inline(always)]
+    fn is_aligned(&self, offset: usize, width: Width) -> bool {
+        self.base.wrapping_add(offset).is_multiple_of(width.bytes())
+    }
+
     /// Checks that `len` bytes at `offset` are inside the region.
     #[inline]
     pub(crate) fn check_bounds(&self, offset: usize, len: usize) -> Result<()> {
-        if offset.checked_add(len).is_some_and(|end| end <= self.len) {
+        if self.contains(offset, len) {
             return Ok(());
         }
         let message =
@@ -69,10 +84,10 @@ impl Facts {
     /// Checks that the word at `offset` is aligned.
     #[inline]
     pub(crate) fn check_alignment(&self, offset: usize, width: Width) -> Result<()> {
-        let (address, size) = (self.base.wrapping_add(offset), width.bytes());
-        if address.is_multiple_of(size) {
+        if self.is_aligned(offset, width) {
             return Ok(());
         }
+        let (address, size) = (self.base.wrapping_add(offset), width.bytes());
         let message =
             format!("offset {offset} is address {address:#x}, which isn't {size}-byte aligned");
         Err(Error::new(ErrorKind::Misaligned, message))
@@ -84,15 +99,26 @@ impl Facts {
 /// It works through any endpoint to any worker of the owner's context, and may outlive them all.
 /// Clones share one mapping.
 #[derive(Clone)]
-pub struct RemoteKey(pub(crate) Arc<Key>);
+pub struct RemoteKey {
+    pub(crate) direct: Passes,
+    pub(crate) express: Passes,
+    /// Copies of what the fast paths need, one load nearer than `key`.
+    pub(crate) mapping: Mapping,
+    pub(crate) facts: Facts,
+    pub(crate) key: Arc<Key>,
+}
 
+/// Passes for a fast path. Each is the owner's id where the path may serve this key, so one
+/// comparison with the endpoint checks the peer, the rights and the path.
+#[derive(Clone, Copy)]
+pub(crate) struct Passes {
+    pub(crate) put: u64,
+    pub(crate) get: u64,
+    pub(crate) atomic: u64,
+}
+
+/// What a queued operation keeps of its key.
 pub(crate) struct Key {
-    /// Passes for the fast paths. Each is the owner's id where the path may serve this key, so one
-    /// comparison with the endpoint checks the peer, the rights and the path.
-    pub(crate) direct_put: u64,
-    pub(crate) direct_get: u64,
-    pub(crate) direct_atomic: u64,
-    pub(crate) express_put: u64,
     /// Dead unless `unmapped_because` is `None`.
     pub(crate) mapping: Mapping,
     pub(crate) facts: Facts,
@@ -129,29 +155,34 @@ impl RemoteKey {
             let message = "the region wasn't allocated by a transport that can map it here";
             refusal.unwrap_or_else(|| Error::new(ErrorKind::Unreachable, message))
         });
-        let pass = |open: bool, right| {
-            if open && facts.rights.contains(right) {
-                facts.owner.bits()
-            } else {
-                ContextId::NO_PASS
+        let passes = |transfers: bool, atomics: bool| {
+            let pass = |open: bool, right| {
+                if open && facts.rights.contains(right) {
+                    facts.owner.bits()
+                } else {
+                    ContextId::NO_PASS
+                }
+            };
+            Passes {
+                put: pass(transfers, Rights::WRITE),
+                get: pass(transfers, Rights::READ),
+                atomic: pass(atomics && facts.atomic_device.is_none(), Rights::ATOMIC),
             }
         };
-        Ok(Self(Arc::new(Key {
-            direct_put: pass(mapped, Rights::WRITE),
-            direct_get: pass(mapped, Rights::READ),
-            direct_atomic: pass(mapped && facts.atomic_device.is_none(), Rights::ATOMIC),
-            express_put: pass(!mapped && devices.is_empty(), Rights::WRITE),
-            mapping: mapping.unwrap_or_else(Mapping::dead),
+        let mapping = mapping.unwrap_or_else(Mapping::dead);
+        Ok(Self {
+            direct: passes(mapped, mapped),
+            express: passes(!mapped && devices.is_empty(), !mapped),
+            mapping: mapping.clone(),
             facts,
-            devices,
-            unmapped_because,
-        })))
+            key: Arc::new(Key { mapping, facts, devices, unmapped_because }),
+        })
     }
 
     /// The region's length in bytes.
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.facts.len
+        self.facts.len
     }
 
     /// Whether the region has no bytes.
@@ -162,32 +193,32 @@ impl RemoteKey {
 
     /// What peers may do to the region.
     pub fn rights(&self) -> Rights {
-        self.0.facts.rights
+        self.facts.rights
     }
 
     /// The region's address in its owner's process, to turn remote pointers into offsets.
     #[inline]
     pub fn base_address(&self) -> usize {
-        self.0.facts.base
+        self.facts.base
     }
 
     /// Whether the region is mapped here, so that operations on it need nothing from its owner.
     #[inline]
     pub fn is_mapped(&self) -> bool {
-        self.0.is_mapped()
+        self.key.is_mapped()
     }
 
     /// Where the region is mapped here, for as long as this key exists; or why it isn't. Accesses
     /// through the pointer are outside every promise: unchecked, and not covered by flush or fence.
     pub fn as_ptr(&self) -> Result<*mut u8> {
-        match &self.0.unmapped_because {
-            None => Ok(self.0.mapping.memory().as_ptr()),
+        match &self.key.unmapped_because {
+            None => Ok(self.mapping.memory().as_ptr()),
             Some(reason) => Err(reason.clone()),
         }
     }
 
     fn identity(&self) -> (u64, u64) {
-        (self.0.facts.owner.bits(), self.0.facts.region.bits())
+        (self.facts.owner.bits(), self.facts.region.bits())
     }
 }
 

@@ -151,6 +151,16 @@ impl Command {
         matches!(self, Self::Put { .. } | Self::Piece(_))
     }
 
+    /// How many of the caller's bytes it puts, gets or sends.
+    #[inline]
+    pub(crate) fn bytes_moved(self, payload: View<'_>) -> usize {
+        match self {
+            Self::Get { len, .. } => len,
+            _ if self.carries_data() => payload.len(),
+            _ => 0,
+        }
+    }
+
     /// How many bytes come back.
     #[inline]
     pub(crate) fn reply_len(self) -> usize {
@@ -196,6 +206,12 @@ impl Command {
             }
             _ => return None,
         })
+    }
+
+    /// The region of a put with no flags, which is most messages.
+    #[inline(always)]
+    pub(crate) fn plain_put(header: Header) -> Option<RegionId> {
+        (header.tag % (1 << SUBJECT_SHIFT) == PUT).then_some(RegionId(header.tag >> SUBJECT_SHIFT))
     }
 
     #[inline(always)]

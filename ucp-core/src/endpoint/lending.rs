@@ -75,7 +75,9 @@ impl Endpoint {
         offset: usize,
         deadline: Deadline,
     ) -> Result<()> {
-        self.run_borrowing(ViewMut::from(into).view(), deadline, |into| rma::get(into, key, offset))
+        // SAFETY: the borrow outlasts `finish`, which ends or recalls the request.
+        let into = unsafe { Local::borrowed(ViewMut::from(into).view()) };
+        self.finish(self.post_get(into, key, offset)?, deadline).map(drop)
     }
 
     /// A [`put`](Self::put), a [`fence`](Self::fence), and then the signal, which so implies the data.
@@ -113,7 +115,6 @@ impl Endpoint {
         })
     }
 
-    /// `memory` is writable if the operations fill it.
     #[inline]
     fn run_borrowing<'a>(
         &self,
@@ -121,13 +122,14 @@ impl Endpoint {
         deadline: Deadline,
         ops: impl FnOnce(Data<'a>) -> Ops<'a>,
     ) -> Result<()> {
-        // SAFETY: the caller's borrow outlasts `run`, which ends or recalls the request.
-        self.run(ops(Data::Local(unsafe { Local::borrowed(memory) })), deadline).map(drop)
+        // SAFETY: the caller's borrow outlasts `finish`, which ends or recalls the request.
+        self.finish(self.post(ops(Data::Local(unsafe { Local::borrowed(memory) })))?, deadline)
+            .map(drop)
     }
 
-    /// Posts a request, and returns only when it has ended or been recalled, also by unwinding.
+    /// Returns only when the request has ended or been recalled, also by unwinding.
     #[inline(never)]
-    pub(super) fn run(&self, ops: Ops<'_>, deadline: Deadline) -> Result<u64> {
+    pub(super) fn finish(&self, started: Started, deadline: Deadline) -> Result<u64> {
         struct Recall<'a>(&'a Endpoint, RequestId);
 
         impl Recall<'_> {
@@ -144,7 +146,7 @@ impl Endpoint {
             }
         }
 
-        let recall = match self.post(ops)? {
+        let recall = match started {
             Started::Done(value) => return Ok(value),
             Started::Pending(request) => Recall(self, request),
         };
@@ -238,6 +240,11 @@ impl Endpoint {
         if self.put_at_once(data.memory().view(), key, offset) {
             return Ok(Request::done(0));
         }
+        self.start_put_by_queue(data, key, offset)
+    }
+
+    #[inline(never)]
+    fn start_put_by_queue(&self, data: Local, key: &RemoteKey, offset: usize) -> Result<Request> {
         self.start(rma::put(Data::Local(data), key, offset))
     }
 
@@ -259,7 +266,7 @@ impl Endpoint {
         if self.get_directly(into.memory(), key, offset) {
             return Ok(Request::done(0));
         }
-        self.start(rma::get(Data::Local(into), key, offset))
+        Ok(Request::new(&self.worker, self.post_get(into, key, offset)?))
     }
 
     /// Starts a [`fetch`](Self::fetch) whose result is written to `old`, which needn't be aligned.
@@ -282,7 +289,7 @@ impl Endpoint {
             unsafe { old.write_unaligned(T::from_bits(bits)) };
             return Ok(Request::done(0));
         }
-        self.start(rma::fetch(op.untyped(), Data::Local(into), key, offset))
+        Ok(Request::new(&self.worker, self.post_fetch(op.untyped(), Some(into), key, offset)?))
     }
 
     /// Starts a [`put_signal`](Self::put_signal) of the `len` bytes at `data`.

@@ -1,5 +1,6 @@
 //! The handle to an endpoint: its flushes, its fence and its end. `rma` has its operations.
 
+mod fast;
 mod lending;
 mod rma;
 
@@ -89,7 +90,7 @@ pub enum CloseMode {
 /// | `start_put` | never; returns a request | owned, zero-copy |
 /// | `put_raw` | never; returns a request | a pointer, zero-copy |
 pub struct Endpoint {
-    gate: Arc<Gate>,
+    gate: Gate,
     worker: Arc<Shared>,
     conn: ConnId,
     id: EndpointId,
@@ -214,7 +215,7 @@ impl Endpoint {
 impl Clone for Endpoint {
     fn clone(&self) -> Self {
         // Relaxed, as in `Arc`: this handle keeps the count above zero.
-        self.gate.handles.fetch_add(1, Ordering::Relaxed);
+        self.gate.handles().fetch_add(1, Ordering::Relaxed);
         Self { gate: self.gate.clone(), worker: self.worker.clone(), conn: self.conn, id: self.id }
     }
 }
@@ -222,7 +223,7 @@ impl Clone for Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         // Pairs with the same in other handles: the last one comes after all their operations.
-        if self.gate.handles.fetch_sub(1, Ordering::AcqRel) == 1
+        if self.gate.handles().fetch_sub(1, Ordering::AcqRel) == 1
             && let Ok(mut engine) = self.worker.enter()
         {
             engine.orphan(self.conn);

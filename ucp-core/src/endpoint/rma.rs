@@ -1,7 +1,7 @@
 //! An endpoint's operations that hold none of the caller's memory past their call, and what all
 //! operations share. `lending` has the rest.
 
-use uct_core::{Atomic, ErrorKind, View, ViewMut};
+use uct_core::{Atomic, ErrorKind};
 
 use super::Endpoint;
 use crate::{
@@ -17,21 +17,6 @@ pub(super) type Ops<'a> = (Op<'a>, Option<Op<'a>>);
 #[inline]
 pub(super) fn put<'a>(data: Data<'a>, key: &'a RemoteKey, offset: usize) -> Ops<'a> {
     (Op::on_region(Action::Put, data, key, offset), None)
-}
-
-#[inline]
-pub(super) fn get<'a>(into: Data<'a>, key: &'a RemoteKey, offset: usize) -> Ops<'a> {
-    (Op::on_region(Action::Get, into, key, offset), None)
-}
-
-#[inline]
-pub(super) fn fetch<'a>(
-    atomic: Atomic,
-    into: Data<'a>,
-    key: &'a RemoteKey,
-    offset: usize,
-) -> Ops<'a> {
-    (Op::on_region(Action::Atomic { atomic, fetch: true }, into, key, offset), None)
 }
 
 #[inline]
@@ -149,10 +134,10 @@ impl Endpoint {
         offset: usize,
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
-        if self.atomic_directly(op.untyped(), key, offset) {
+        if self.atomic_at_once(op.untyped(), key, offset) {
             return Ok(());
         }
-        self.run(atomic(op.untyped(), key, offset), deadline.into()).map(drop)
+        self.finish(self.post(atomic(op.untyped(), key, offset))?, deadline.into()).map(drop)
     }
 
     /// As [`atomic`](Self::atomic), in the manner of [`try_put`](Self::try_put).
@@ -163,7 +148,7 @@ impl Endpoint {
         key: &RemoteKey,
         offset: usize,
     ) -> Result<(), TryError> {
-        if self.atomic_directly(op.untyped(), key, offset) {
+        if self.atomic_at_once(op.untyped(), key, offset) {
             Ok(())
         } else {
             self.try_post(atomic(op.untyped(), key, offset))
@@ -178,7 +163,7 @@ impl Endpoint {
         key: &RemoteKey,
         offset: usize,
     ) -> Result<Request> {
-        if self.atomic_directly(op.untyped(), key, offset) {
+        if self.atomic_at_once(op.untyped(), key, offset) {
             return Ok(Request::done(0));
         }
         self.start(atomic(op.untyped(), key, offset))
@@ -199,7 +184,7 @@ impl Endpoint {
         match self.fetch_directly(op.untyped(), key, offset) {
             Some(old) => Ok(T::from_bits(old)),
             None => self
-                .run(fetch(op.untyped(), Data::None, key, offset), deadline.into())
+                .finish(self.post_fetch(op.untyped(), None, key, offset)?, deadline.into())
                 .map(T::from_bits),
         }
     }
@@ -214,52 +199,11 @@ impl Endpoint {
     ) -> Result<Request<T>> {
         match self.fetch_directly(op.untyped(), key, offset) {
             Some(old) => Ok(Request::done(old)),
-            None => self.start(fetch(op.untyped(), Data::None, key, offset)),
+            None => {
+                Ok(Request::new(&self.worker, self.post_fetch(op.untyped(), None, key, offset)?))
+            }
         }
     }
-
-    // The fast paths. Each does nothing unless it can do everything, and leaves errors to the engine.
-
-    #[inline(always)]
-    pub(super) fn put_at_once(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
-        match self.gate.admits(key.0.direct_put) {
-            true => self.gate.put(data, &key.0, offset).is_some(),
-            false => self.put_express(data, key, offset),
-        }
-    }
-
-    #[inline(never)]
-    fn put_express(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
-        self.worker
-            .enter_if_free()
-            .is_some_and(|mut engine| engine.put_express(self.conn, data, &key.0, offset))
-    }
-
-    #[inline(always)]
-    pub(super) fn get_directly(&self, into: ViewMut<'_>, key: &RemoteKey, offset: usize) -> bool {
-        self.gate.admits(key.0.direct_get) && self.gate.get(into, &key.0, offset).is_some()
-    }
-
-    #[inline(always)]
-    fn atomic_directly(&self, atomic: Atomic, key: &RemoteKey, offset: usize) -> bool {
-        self.gate.admits(key.0.direct_atomic) && self.gate.atomic(atomic, &key.0, offset).is_some()
-    }
-
-    #[inline(always)]
-    pub(super) fn fetch_directly(
-        &self,
-        atomic: Atomic,
-        key: &RemoteKey,
-        offset: usize,
-    ) -> Option<u64> {
-        if self.gate.admits(key.0.direct_atomic) {
-            self.gate.fetch(atomic, &key.0, offset)
-        } else {
-            None
-        }
-    }
-
-    // The ways into the engine.
 
     #[inline(never)]
     pub(super) fn post(&self, (first, second): Ops<'_>) -> Result<Started> {

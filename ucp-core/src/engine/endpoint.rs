@@ -1,17 +1,18 @@
 //! An endpoint's state, and its life: open, closing, failing, ended.
 
-use std::{collections::VecDeque, mem, sync::Arc};
+use std::{collections::VecDeque, mem};
 
 use uct_core::{ConnId, ErrorKind};
 
 use super::{
     Callback, Engine, Requests, Resources,
     device_rma::CompareSwapLoop,
+    express::Express,
     fence::Fence,
     flush::Flushes,
     iface::Waiting,
     lane::{Lane, LaneState},
-    pending::{Entry, Express},
+    pending::Entry,
     software_rma::Stream,
 };
 use crate::{EndpointId, Error, Order, Result, address::Address, context::ContextId, gate::Gate};
@@ -37,7 +38,7 @@ pub(super) struct Ep {
     pub(super) peer: ContextId,
     pub(super) address: Box<[u8]>,
     pub(super) max_message: usize,
-    pub(super) gate: Arc<Gate>,
+    pub(super) gate: Gate,
     pub(super) life: Life,
     /// Cheapest first. Empty until the endpoint is first used; after that none moves.
     pub(super) lanes: Vec<Lane>,
@@ -62,7 +63,7 @@ impl Ep {
         packed: &[u8],
         address: &Address<'_>,
         order: Order,
-        gate: Arc<Gate>,
+        gate: Gate,
     ) -> Self {
         Self {
             id,
@@ -123,6 +124,13 @@ impl Ep {
         }
     }
 
+    /// Fails the endpoint, and stops listening to the lane that is to blame.
+    #[cold]
+    pub(super) fn fail_on_lane(&mut self, lane: usize, error: Error) {
+        self.lanes[lane].leave(&error);
+        self.fail(error);
+    }
+
     #[inline]
     pub(super) fn schedule(&mut self, runnable: &mut Vec<ConnId>) {
         if !mem::replace(&mut self.scheduled, true) {
@@ -144,7 +152,7 @@ impl Ep {
             outcome.unwrap_or_else(|error| self.fail(error));
         }
         // Before the teardown: a flush whose operations were applied succeeds, whatever came next.
-        self.finish_flushes(res);
+        self.finish_flushes(&mut res.requests, &mut res.worker_flushes);
         if let Life::Failing(error) = &self.life {
             self.tear_down(error.clone(), res);
         }
@@ -160,7 +168,7 @@ impl Ep {
         let quiet = matches!(self.life, Life::Open) && self.is_settled();
         // Until it is wired up, nobody is watching for the peer's death.
         self.gate.publish(quiet, (quiet && !self.lanes.is_empty()).then_some(self.peer));
-        self.express = self.express_terms(res);
+        self.express = self.express_terms(quiet, res);
     }
 
     #[cold]

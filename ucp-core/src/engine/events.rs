@@ -12,6 +12,7 @@ use super::{
     inbox::Inbox,
     lane::{InFlight, LaneState},
     target::{Origin, Target},
+    worker_flush::WorkerFlushes,
 };
 use crate::{Error, Result, memory::Hold};
 
@@ -21,6 +22,7 @@ pub(super) struct Sink<'a> {
     pub(super) endpoints: &'a mut Slab<Box<Ep>>,
     pub(super) runnable: &'a mut Vec<ConnId>,
     pub(super) requests: &'a mut Requests,
+    pub(super) worker_flushes: &'a mut WorkerFlushes,
     pub(super) target: &'a mut Target,
     pub(super) inbox: &'a mut Inbox,
     pub(super) regions: Hold<'a>,
@@ -41,8 +43,7 @@ impl Sink<'_> {
         };
         ep.schedule(self.runnable);
         if let Err(error) = record(ep, lane, self.requests) {
-            ep.lanes[lane].leave(&error);
-            ep.fail(error);
+            ep.fail_on_lane(lane, error);
         }
     }
 
@@ -53,9 +54,28 @@ impl Sink<'_> {
         conn: ConnId,
         record: impl FnOnce(&mut Ep, &mut Requests) -> Result<()>,
     ) {
-        self.on_lane(conn, |ep, lane, requests| {
-            if ep.message_lane == Some(lane) { record(ep, requests) } else { Ok(()) }
-        });
+        let Some(ep) = self.endpoints.get_mut(conn.into()).map(|ep| &mut **ep) else { return };
+        let Some(lane) = ep.message_lane else { return };
+        if ep.lanes[lane].iface != self.iface || !ep.lanes[lane].is_connected() {
+            return;
+        }
+        match record(ep, self.requests) {
+            // Nothing is queued, so ending flushes is all that advancing it would do.
+            Ok(()) if ep.express.stable => {
+                return ep.finish_flushes(self.requests, self.worker_flushes);
+            }
+            Ok(()) => {}
+            Err(error) => ep.fail_on_lane(lane, error),
+        }
+        ep.schedule(self.runnable);
+    }
+
+    #[inline(never)]
+    fn any_message(&mut self, from: InboundId, header: Header, payload: View<'_>) {
+        let origin = self.origin(from);
+        if let Some(inbound) = self.target.touch(origin) {
+            inbound.on_message(origin, header, payload, &mut self.regions, self.inbox);
+        }
     }
 
     fn on_token(&mut self, conn: ConnId, token: Token, data: Option<View<'_>>) {
@@ -180,9 +200,9 @@ impl Events for Sink<'_> {
     }
 
     fn message(&mut self, from: InboundId, header: Header, payload: View<'_>) {
-        let origin = self.origin(from);
-        if let Some(inbound) = self.target.touch(origin) {
-            inbound.on_message(origin, header, payload, &mut self.regions, self.inbox);
+        match self.target.next_put(self.origin(from), header, payload.len(), &self.regions) {
+            Some(into) => into.copy_from(payload),
+            None => self.any_message(from, header, payload),
         }
     }
 

@@ -73,10 +73,10 @@ impl Ep {
         self.lanes.iter_mut().for_each(|lane| lane.barrier = lane.posted);
     }
 
-    /// The same, before an express put is counted. Only messages can be unapplied then, and in
+    /// The same, before an express message is counted. Only messages can be unapplied then, and in
     /// program order the next operation on another path raises a barrier of its own.
     #[inline(always)]
-    pub(super) fn fence_express_put(&mut self, worker_epoch: u64) {
+    pub(super) fn fence_express(&mut self, worker_epoch: u64) {
         if self.fence.epoch != worker_epoch {
             self.fence.epoch = worker_epoch;
             self.fence.messages = self.stream.last_operation();

@@ -15,11 +15,11 @@ use std::{array, collections::VecDeque};
 use uct_core::{ConnId, ErrorKind, FlushScope};
 
 use super::{
-    Engine, RequestId, Resources, Started,
+    Engine, RequestId, Requests, Resources, Started,
     endpoint::{Ep, Life},
     lane::{LaneFlush, MAX_LANES},
     pending::Entry,
-    worker_flush::ParentId,
+    worker_flush::{ParentId, WorkerFlushes},
 };
 use crate::{CloseMode, Error, FlushMode, Result};
 
@@ -33,13 +33,14 @@ pub(super) enum Waiter {
 }
 
 impl Waiter {
-    fn finish(self, outcome: Result<()>, res: &mut Resources) {
+    #[inline]
+    fn finish(self, outcome: Result<()>, requests: &mut Requests, parents: &mut WorkerFlushes) {
         match self {
             Self::Request(request) | Self::Close(Some(request)) => {
-                res.requests.settle(request, outcome)
+                requests.settle(request, outcome)
             }
             // The parent learns of failures from the worker's list of losses.
-            Self::WorkerFlush(parent) => res.worker_flushes.child_ended(parent, &mut res.requests),
+            Self::WorkerFlush(parent) => parents.child_ended(parent, requests),
             Self::Close(None) => {}
         }
     }
@@ -79,7 +80,9 @@ impl Flushes {
     }
 
     pub(super) fn finish_after_release(&mut self, res: &mut Resources) {
-        self.after_release.drain(..).for_each(|(waiter, outcome)| waiter.finish(outcome, res));
+        self.after_release.drain(..).for_each(|(waiter, outcome)| {
+            waiter.finish(outcome, &mut res.requests, &mut res.worker_flushes)
+        });
     }
 }
 
@@ -170,14 +173,14 @@ impl Ep {
 
     /// Ends the flushes that have nothing left to wait for.
     #[inline]
-    pub(super) fn finish_flushes(&mut self, res: &mut Resources) {
+    pub(super) fn finish_flushes(&mut self, requests: &mut Requests, parents: &mut WorkerFlushes) {
         while self
             .flushes
             .local
             .front()
             .is_some_and(|flush| self.has_settled(FlushScope::Local, flush))
         {
-            self.finish_oldest(FlushScope::Local, res);
+            self.finish_oldest(FlushScope::Local, requests, parents);
         }
         while self
             .flushes
@@ -185,7 +188,7 @@ impl Ep {
             .front()
             .is_some_and(|flush| self.has_settled(FlushScope::Remote, flush))
         {
-            self.finish_oldest(FlushScope::Remote, res);
+            self.finish_oldest(FlushScope::Remote, requests, parents);
         }
     }
 
@@ -200,13 +203,19 @@ impl Ep {
             && lanes.all(|(lane, &through)| lane.flush_state(scope, through) == LaneFlush::Settled)
     }
 
-    fn finish_oldest(&mut self, scope: FlushScope, res: &mut Resources) {
+    #[inline]
+    fn finish_oldest(
+        &mut self,
+        scope: FlushScope,
+        requests: &mut Requests,
+        parents: &mut WorkerFlushes,
+    ) {
         let Some(Flush { waiter, .. }) = self.flushes.of(scope).pop_front() else { return };
         if let Waiter::Close(_) = waiter {
             self.fail(self.closed());
             self.flushes.after_release(waiter, Ok(()));
         } else {
-            waiter.finish(Ok(()), res);
+            waiter.finish(Ok(()), requests, parents);
         }
     }
 }

@@ -8,6 +8,7 @@
 mod device_rma;
 mod endpoint;
 mod events;
+mod express;
 mod fence;
 mod flush;
 mod iface;
@@ -141,61 +142,82 @@ impl Engine {
         &mut self,
         packed: &[u8],
         order: Order,
-    ) -> Result<(ConnId, EndpointId, Arc<Gate>)> {
+    ) -> Result<(ConnId, EndpointId, Gate)> {
         let address = Address::unpack(packed)?;
         self.check_reachable(&address)?;
         let conn = ConnId(self.endpoints.vacant_key() as u32);
         self.endpoints_made += 1;
         let id = EndpointId(self.endpoints_made);
-        let gate =
-            Arc::new(Gate::new(order == Order::Program, self.alarm.clone(), self.beacon.clone()));
+        let gate = Gate::new(order == Order::Program, self.alarm.clone(), self.beacon.clone());
         self.endpoints.insert(Box::new(Ep::new(id, conn, packed, &address, order, gate.clone())));
         Ok((conn, id, gate))
     }
 
     /// Polls every transport once, does what follows from that, and says how much there was.
-    #[inline]
     pub(crate) fn poll(&mut self) -> usize {
         let alarmed = self.alarm.is_raised() && self.alarm.take();
-        usize::from(alarmed) + self.poll_ifaces(0..self.res.ifaces.len())
+        usize::from(alarmed) + self.gather() + self.follow_up()
     }
 
-    #[inline]
-    fn poll_ifaces(&mut self, which: std::ops::Range<usize>) -> usize {
-        let mut sink = Sink {
-            iface: which.start,
+    /// The first half of a poll with no alarm: records what the transports report.
+    #[inline(always)]
+    pub(crate) fn gather(&mut self) -> usize {
+        let (ifaces, mut sink) = self.sink(0);
+        ifaces.iter_mut().fold(0, |work, iface| {
+            let reported = iface.transport.progress(&mut sink);
+            sink.iface += 1;
+            work + reported
+        })
+    }
+
+    #[inline(always)]
+    fn sink(&mut self, iface: usize) -> (&mut [Iface], Sink<'_>) {
+        let sink = Sink {
+            iface,
             endpoints: &mut self.endpoints,
             runnable: &mut self.runnable,
             requests: &mut self.res.requests,
+            worker_flushes: &mut self.res.worker_flushes,
             target: &mut self.target,
             inbox: &mut self.inbox,
             regions: self.context.0.regions.hold(),
         };
-        let mut work = 0;
-        for iface in &mut self.res.ifaces[which] {
-            work += iface.transport.progress(&mut sink);
-            sink.iface += 1;
-        }
-        drop(sink);
-        if self.target.has_due() || !self.runnable.is_empty() || !self.res.retries.is_empty() {
-            work += self.follow_up();
-        }
-        work
+        (&mut self.res.ifaces, sink)
     }
 
-    fn follow_up(&mut self) -> usize {
+    /// Zero if there is nothing to follow up and no callback to run.
+    #[inline(always)]
+    pub(crate) fn chores(&self) -> usize {
+        self.target.due() | self.runnable.len() | self.res.retries.len() | self.callbacks_due()
+    }
+
+    /// The second half of a poll: replies to peers and advances endpoints. Returns how many posts
+    /// that made.
+    #[inline(always)]
+    pub(crate) fn follow_up(&mut self) -> usize {
         let posts = self.res.posts;
-        self.target.serve(&mut self.res, &self.context.0.regions);
-        for conn in self.res.retries.drain(..) {
+        if self.target.due() > 0 {
+            self.target.serve(&mut self.res, &self.context.0.regions);
+        }
+        if self.runnable.len() | self.res.retries.len() > 0 {
+            self.advance_runnable();
+        }
+        self.res.posts - posts
+    }
+
+    #[inline(never)]
+    fn advance_runnable(&mut self) {
+        while let Some(conn) = self.res.retries.pop() {
             if let Some(ep) = self.endpoints.get_mut(conn.into()) {
                 ep.allow_retry();
                 ep.schedule(&mut self.runnable);
             }
         }
-        let mut runnable = mem::take(&mut self.runnable);
-        runnable.drain(..).for_each(|conn| self.advance(conn));
-        self.runnable = runnable;
-        self.res.posts - posts
+        // In the order that they were resumed, which is what shares a transport's room fairly.
+        for index in 0..self.runnable.len() {
+            self.advance(self.runnable[index]);
+        }
+        self.runnable.clear();
     }
 
     /// Takes an endpoint as far as it can go, and forgets it once nothing needs it.
@@ -214,7 +236,10 @@ impl Engine {
         while let Some(iface) =
             self.endpoints.get(conn.into()).and_then(|ep| ep.busy_loopback(&self.res))
         {
-            if self.poll_ifaces(iface..iface + 1) == 0 {
+            let (ifaces, mut sink) = self.sink(iface);
+            let reported = ifaces[iface].transport.progress(&mut sink);
+            drop(sink);
+            if reported + self.follow_up() == 0 {
                 break;
             }
         }
@@ -237,7 +262,7 @@ impl Engine {
     /// Whether something waits for a transport that can't say when it has room.
     #[inline]
     pub(crate) fn is_retrying(&self) -> bool {
-        !self.res.retries.is_empty() || self.target.has_due()
+        !self.res.retries.is_empty() || self.target.due() > 0
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = std::os::fd::BorrowedFd<'_>> {
@@ -246,7 +271,7 @@ impl Engine {
 
     pub(crate) fn arm(&mut self) -> Armed {
         let mut armed = if self.res.retries.is_empty() { Armed::Ready } else { Armed::Briefly };
-        if self.target.has_due() {
+        if self.target.due() > 0 {
             return Armed::Busy;
         }
         for iface in &mut self.res.ifaces {

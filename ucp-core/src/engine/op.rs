@@ -1,6 +1,6 @@
 //! An operation, from its call until all of it has gone out.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use uct_core::{Atomic, Rights, View};
 
@@ -35,7 +35,7 @@ pub(crate) struct Op<'a> {
     pub(super) action: Action,
     pub(super) data: Data<'a>,
     /// `None` for a public message.
-    key: Option<Cow<'a, RemoteKey>>,
+    key: Option<Cow<'a, Arc<Key>>>,
     pub(super) offset: usize,
     /// The bytes that have gone out.
     pub(super) sent: usize,
@@ -53,7 +53,7 @@ impl<'a> Op<'a> {
         key: &'a RemoteKey,
         offset: usize,
     ) -> Self {
-        let key = Some(Cow::Borrowed(key));
+        let key = Some(Cow::Borrowed(&key.key));
         Self { action, data, key, offset, sent: 0, fenced: false, signal: false }
     }
 
@@ -69,7 +69,7 @@ impl<'a> Op<'a> {
 
     #[inline]
     pub(super) fn key(&self) -> Option<&Key> {
-        self.key.as_ref().map(|key| &*key.0)
+        self.key.as_ref().map(|key| &***key)
     }
 
     /// All the bytes to send, or to fill.

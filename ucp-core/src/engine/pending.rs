@@ -2,21 +2,17 @@
 
 use std::mem;
 
-use uct_core::{ConnId, ErrorKind, FlushScope, Post, View};
+use uct_core::{ConnId, ErrorKind, FlushScope};
 
 use super::{
     Action, Data, Engine, Op, RequestId, Resources, Started,
     endpoint::{Ep, Life},
     fence::Path,
     flush::Waiter,
-    lane::{Lane, LaneState},
+    lane::LaneState,
     requests::Piece,
 };
-use crate::{
-    Error, Result, TryError,
-    key::{self, Key},
-    wire::{Command, Label},
-};
+use crate::{Error, Result, TryError, key, wire::Label};
 
 /// A `try_` call is refused when this many entries wait, which bounds the copies that are kept.
 pub(crate) const MAX_QUEUED: usize = 256;
@@ -39,56 +35,7 @@ pub(crate) enum Admission {
     IfRoom,
 }
 
-/// The terms on which a put may skip the queue and go straight out as one message.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Express {
-    /// Zero if none may.
-    max_len: usize,
-    iface: usize,
-}
-
 impl Engine {
-    /// Sends a put as one message, if nothing but its checks stands in the way.
-    #[inline(always)]
-    pub(crate) fn put_express(
-        &mut self,
-        conn: ConnId,
-        data: View<'_>,
-        key: &Key,
-        offset: usize,
-    ) -> bool {
-        let Some(ep) = self.endpoints.get_mut(conn.into()) else { return false };
-        let in_bounds = offset.checked_add(data.len()).is_some_and(|end| end <= key.facts.len);
-        if data.len().wrapping_sub(1) >= ep.express.max_len
-            || key.express_put != ep.peer.bits()
-            || !in_bounds
-        {
-            return false;
-        }
-        let header =
-            Command::Put { region: key.facts.region, offset, streaming: false }.header(false);
-        match self.res.ifaces[ep.express.iface].transport.send(conn, header, data) {
-            Ok(Post::Accepted) => {
-                ep.fence_express_put(self.fence_epoch);
-                ep.stream.count_operation(data.len());
-                ep.gate.publish(false, None);
-                true
-            }
-            Ok(Post::Full) => false,
-            Err(error) => {
-                self.fail_express(conn, error);
-                false
-            }
-        }
-    }
-
-    #[cold]
-    fn fail_express(&mut self, conn: ConnId, error: uct_core::Error) {
-        let ep = &mut self.endpoints[conn.into()];
-        ep.fail(self.res.ifaces[ep.express.iface].blame(error));
-        self.advance(conn);
-    }
-
     /// Accepts one or two operations as one request, or refuses them all.
     pub(crate) fn post(
         &mut self,
@@ -97,10 +44,7 @@ impl Engine {
         second: Option<Op<'_>>,
         admission: Admission,
     ) -> Result<Started, TryError> {
-        let (ep, res) = (
-            &mut **self.endpoints.get_mut(conn.into()).expect("a handle keeps its endpoint"),
-            &mut self.res,
-        );
+        let (ep, res) = (&mut *self.endpoints[conn.into()], &mut self.res);
         ep.check_open()?;
         first.check(ep.peer)?;
         second.as_ref().map_or(Ok(()), |op| op.check(ep.peer))?;
@@ -322,12 +266,12 @@ impl Ep {
         let Some(key) = op.key() else { return Ok(true) };
         let into = op.local(usize::MAX);
         let done = match (op.action, into) {
-            (Action::Get, Some(into)) => self.gate.get(into.memory(), key, op.offset),
+            (Action::Get, Some(into)) => self.gate.get(into.memory(), &key.mapping, op.offset),
             (Action::Atomic { atomic, fetch: false }, _) => {
-                self.gate.atomic(atomic, key, op.offset)
+                self.gate.atomic(atomic, &key.mapping, op.offset)
             }
             (Action::Atomic { atomic, fetch: true }, _) => {
-                self.gate.fetch(atomic, key, op.offset).map(|old| {
+                self.gate.fetch(atomic, &key.mapping, op.offset).map(|old| {
                     Piece { request, into }.deliver_word(
                         old,
                         atomic.width.bytes(),
@@ -335,28 +279,10 @@ impl Ep {
                     );
                 })
             }
-            _ => self.gate.put(op.bytes(), key, op.offset),
+            _ => self.gate.put(op.bytes(), &key.mapping, op.offset),
         };
         done.ok_or_else(key::revoked)?;
         res.requests.mark_begun(request);
         Ok(true)
-    }
-
-    /// Puts may go express while they would pass any fence, and their bookkeeping is done already.
-    #[inline]
-    pub(super) fn express_terms(&self, res: &Resources) -> Express {
-        let (Life::Open, Some(lane)) = (&self.life, self.message_lane) else {
-            return Express::default();
-        };
-        let lane = &self.lanes[lane];
-        let caps = &res.ifaces[lane.iface].caps;
-        let allowed = self.queue.is_empty()
-            && lane.has_room()
-            && !caps.loopback
-            && !self.stream.has_open_get()
-            && !self.stream.would_ask_eagerly(caps)
-            && self.lanes.iter().all(Lane::is_settled)
-            && res.worker_flushes.is_dirty(self.conn);
-        Express { max_len: if allowed { caps.max_message } else { 0 }, iface: lane.iface }
     }
 }

@@ -137,6 +137,21 @@ impl Stream {
     }
 
     #[inline]
+    pub(super) fn can_await_reply(&self) -> bool {
+        self.awaited.len() < REPLY_WINDOW
+    }
+
+    /// The message that was just counted brings `len` bytes back.
+    #[inline]
+    pub(super) fn await_reply(&mut self, piece: Piece, len: usize) {
+        self.awaited.push_back(Awaited { number: self.sent, piece, len, received: 0 });
+        self.asked = self.sent;
+        if len > SNAPSHOT_LEN {
+            self.last_open_get = self.sent;
+        }
+    }
+
+    #[inline]
     pub(super) fn acknowledge(&mut self, count: u64) -> Result<()> {
         if count > self.sent {
             return Err(broken_protocol("it acknowledged more messages than were sent"));
@@ -251,29 +266,16 @@ impl Ep {
                 return Ok(false);
             }
             let stream = &mut self.stream;
-            let moved = match command {
-                Command::Get { len, .. } => len,
-                Command::Atomic { .. } => 0,
-                _ => data.len(),
-            };
+            let moved = command.bytes_moved(payload);
             stream.count_operation(moved);
             stream.eager_asks -= u8::from(eager);
             res.requests.mark_begun(request);
-            if wants_ack || reply_len > 0 {
+            if wants_ack {
                 stream.asked = stream.sent;
             }
             if reply_len > 0 {
-                let piece = Piece { request, into: op.local(reply_len) };
-                stream.awaited.push_back(Awaited {
-                    number: stream.sent,
-                    piece,
-                    len: reply_len,
-                    received: 0,
-                });
+                stream.await_reply(Piece { request, into: op.local(reply_len) }, reply_len);
                 res.requests.add_piece(request);
-            }
-            if reply_len > SNAPSHOT_LEN {
-                stream.last_open_get = stream.sent;
             }
             if let (Action::Message { label, opens: true }, 0) = (op.action, op.sent) {
                 stream.charged += wire::message_cost(label.len);
@@ -303,7 +305,7 @@ impl Ep {
             Action::Atomic { atomic, fetch } => Command::Atomic { region, offset, atomic, fetch },
             _ => Command::Put { region, offset, streaming: op.bytes().len() >= STREAM_FROM },
         };
-        (command.reply_len() == 0 || stream.awaited.len() < REPLY_WINDOW).then_some(command)
+        (command.reply_len() == 0 || stream.can_await_reply()).then_some(command)
     }
 
     /// Sees to it that message `number` will be acknowledged, and says whether there was room to.

@@ -100,6 +100,29 @@ impl Target {
         Some(inbound)
     }
 
+    /// The place of a plain put in the middle of a batch, which then counts as applied. This is the
+    /// short way for a stream of them; after `None`, nothing has changed.
+    #[inline(always)]
+    pub(super) fn next_put<'a>(
+        &mut self,
+        origin: Origin,
+        header: Header,
+        len: usize,
+        regions: &'a Hold<'_>,
+    ) -> Option<ViewMut<'a>> {
+        let inbound = self.inbounds.get_mut(origin.iface)?.get_mut(origin.inbound)?;
+        let into = regions.find_if_held(
+            Command::plain_put(header)?,
+            Rights::WRITE,
+            header.arg as usize,
+            len,
+        )?;
+        (inbound.is_due && !inbound.refusing).then(|| {
+            inbound.applied += 1;
+            into
+        })
+    }
+
     pub(super) fn resume(&mut self, origin: Origin) {
         if let Some(inbound) = self.touch(origin) {
             inbound.waiting = Waiting::No;
@@ -115,9 +138,9 @@ impl Target {
         }
     }
 
-    #[inline]
-    pub(super) fn has_due(&self) -> bool {
-        !self.due.is_empty()
+    #[inline(always)]
+    pub(super) fn due(&self) -> usize {
+        self.due.len()
     }
 
     /// Has `fill` write up to `len` bytes that are then dropped.
@@ -142,6 +165,7 @@ impl Target {
     }
 
     /// Gives each connection that is due one turn.
+    #[inline]
     pub(super) fn serve(&mut self, res: &mut Resources, regions: &RegionTable) {
         let mut regions = regions.hold();
         for _ in 0..self.due.len() {
@@ -150,6 +174,11 @@ impl Target {
                 continue;
             };
             let iface = &mut res.ifaces[origin.iface];
+            if !inbound.owes_replies(iface) {
+                inbound.is_due = false;
+                inbound.publish_count(iface, origin.inbound);
+                continue;
+            }
             let mut turn = Turn { iface, to: origin.inbound, replies: 0, bytes: 0 };
             let outcome = inbound.serve(&mut turn, &mut regions);
             res.posts += turn.replies;
@@ -180,13 +209,9 @@ impl Inbound {
         if self.refusing {
             return;
         }
-        let outcome = match Command::decode(header, payload) {
-            Some(Command::Put { region, offset, streaming: false }) => regions
-                .find(region, Rights::WRITE, offset, payload.len())
-                .map(|into| into.copy_from(payload)),
-            Some(command) => self.run(origin, command, payload, regions, inbox),
-            None => Err(Refusal::Nonsense),
-        };
+        let command = Command::decode(header, payload).ok_or(Refusal::Nonsense);
+        let outcome =
+            command.and_then(|command| self.run(origin, command, payload, regions, inbox));
         self.conclude(header, outcome);
     }
 
@@ -208,7 +233,7 @@ impl Inbound {
         self.owed.push_back(Owed::Refusal { number, why });
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn run(
         &mut self,
         origin: Origin,
@@ -221,14 +246,10 @@ impl Inbound {
         if command.reply_len() > 0 && self.owed.len() >= REPLY_WINDOW {
             return Err(Refusal::Nonsense);
         }
-        let mut snapshot = |data: View<'_>| {
-            let mut bytes = [0; SNAPSHOT_LEN];
-            data.copy_to(&mut bytes[..data.len()]);
-            self.owed.push_back(Owed::Snapshot { number, bytes, len: data.len() });
-        };
         match command {
-            Command::Put { region, offset, .. } => {
-                regions.find(region, Rights::WRITE, offset, payload.len())?.stream_from(payload);
+            Command::Put { region, offset, streaming } => {
+                let into = regions.find(region, Rights::WRITE, offset, payload.len())?;
+                if streaming { into.stream_from(payload) } else { into.copy_from(payload) }
             }
             Command::Get { len: 0, .. } => return Err(Refusal::Nonsense),
             Command::Get { region, offset, len } => {
@@ -237,7 +258,7 @@ impl Inbound {
                 // Pairs with the barrier of whoever else writes one place and reads the other.
                 fence(Ordering::SeqCst);
                 match len {
-                    ..=SNAPSHOT_LEN => snapshot(source.view()),
+                    ..=SNAPSHOT_LEN => self.owe_snapshot(number, source.view()),
                     _ => self.owed.push_back(Owed::OpenGet { number, region, offset, len }),
                 }
             }
@@ -246,13 +267,25 @@ impl Inbound {
                 let old = regions.find(region, Rights::ATOMIC, offset, size)?.atomic(0, atomic);
                 let old = old.ok_or(Refusal::Misaligned)?.to_le_bytes();
                 if fetch {
-                    snapshot(old[..size].into());
+                    self.owe_snapshot(number, old[..size].into());
                 }
             }
             Command::Nudge => {}
             Command::Piece(label) => self.mailbox.receive(origin, label, payload, inbox)?,
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn owe_snapshot(&mut self, number: u64, data: View<'_>) {
+        let owed = self.owed.push_back_mut(Owed::Snapshot {
+            number,
+            bytes: [0; SNAPSHOT_LEN],
+            len: data.len(),
+        });
+        if let Owed::Snapshot { bytes, len, .. } = owed {
+            data.copy_to(&mut bytes[..*len]);
+        }
     }
 
     /// Has a piece of a long message written to its place. `false` if `fill` is still to be called.
@@ -288,35 +321,49 @@ impl Inbound {
 
     /// Sends what is owed, and says whether the connection needs another turn with no event to
     /// prompt it.
-    #[inline]
+    #[inline(never)]
     fn serve(&mut self, turn: &mut Turn<'_>, regions: &mut Hold<'_>) -> Result<bool> {
-        let carried = turn.iface.caps.carries_acknowledgements;
-        self.wants_ack &= !carried;
         if self.waiting == Waiting::ForNextPoll {
             self.waiting = Waiting::No;
         }
-        let owes = |inbound: &Self| {
-            inbound.wants_ack || !inbound.owed.is_empty() || inbound.mailbox.credit_due().is_some()
-        };
-        while owes(self) && self.waiting == Waiting::No && turn.bytes < TURN_BYTES {
+        while self.owes_replies(turn.iface)
+            && self.waiting == Waiting::No
+            && turn.bytes < TURN_BYTES
+        {
             self.send_next(turn, regions)?;
         }
-        if carried && self.acknowledged != self.applied {
-            self.acknowledged = self.applied;
-            turn.iface.transport.acknowledge(turn.to, self.applied);
-        }
+        self.publish_count(turn.iface, turn.to);
         if turn.replies > 0 {
             turn.iface.transport.push(Route::Incoming(turn.to));
         }
-        self.is_due = owes(self) && self.waiting != Waiting::ForResume;
+        self.is_due = self.owes_replies(turn.iface) && self.waiting != Waiting::ForResume;
         Ok(self.is_due)
+    }
+
+    #[inline(always)]
+    fn owes_replies(&self, iface: &Iface) -> bool {
+        self.owes_ack(iface) || !self.owed.is_empty() || self.mailbox.credit_due().is_some()
+    }
+
+    #[inline(always)]
+    fn owes_ack(&self, iface: &Iface) -> bool {
+        self.wants_ack && !iface.caps.carries_acknowledgements
+    }
+
+    /// Acknowledges, where that is free.
+    #[inline(always)]
+    fn publish_count(&mut self, iface: &mut Iface, to: InboundId) {
+        if iface.caps.carries_acknowledgements && self.acknowledged != self.applied {
+            self.acknowledged = self.applied;
+            iface.transport.acknowledge(to, self.applied);
+        }
     }
 
     /// Acknowledgements and credit go first, so that a long reply delays no earlier flush.
     fn send_next(&mut self, turn: &mut Turn<'_>, regions: &mut Hold<'_>) -> Result<()> {
-        let max_message = turn.iface.caps.max_message;
+        let (max_message, owes_ack) = (turn.iface.caps.max_message, self.owes_ack(turn.iface));
         let mut send = |reply, payload: View<'_>| turn.reply(reply, payload, &mut self.waiting);
-        if self.wants_ack {
+        if owes_ack {
             if send(Reply::Ack { count: self.applied }, View::EMPTY)? {
                 (self.wants_ack, self.acknowledged) = (false, self.applied);
             }

@@ -73,8 +73,32 @@ impl Hold<'_> {
         offset: usize,
         len: usize,
     ) -> Result<ViewMut<'_>, Refusal> {
-        let slots = self.guard.get_or_insert_with(|| self.table.0.read());
-        let entry = slots.entries.get(region.slot()).filter(|entry| entry.id == region);
+        self.guard.get_or_insert_with(|| self.table.0.read()).find(region, right, offset, len)
+    }
+
+    /// As `find`, if this batch has used a region already.
+    #[inline(always)]
+    pub(crate) fn find_if_held(
+        &self,
+        region: RegionId,
+        right: Rights,
+        offset: usize,
+        len: usize,
+    ) -> Option<ViewMut<'_>> {
+        self.guard.as_ref()?.find(region, right, offset, len).ok()
+    }
+}
+
+impl Slots {
+    #[inline(always)]
+    fn find(
+        &self,
+        region: RegionId,
+        right: Rights,
+        offset: usize,
+        len: usize,
+    ) -> Result<ViewMut<'_>, Refusal> {
+        let entry = self.entries.get(region.slot()).filter(|entry| entry.id == region);
         let entry = entry.ok_or(Refusal::Revoked)?;
         if !entry.rights.contains(right) {
             return Err(Refusal::Rights);

@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Shared, sleep::Woken};
+use super::{Shared, shared::Sleeping, sleep::Woken};
 use crate::Result;
 
 /// How long the application may go without polling before this thread steps in.
@@ -60,7 +60,7 @@ fn run(worker: &Arc<Shared>, stop: &AtomicBool) -> Result<()> {
         if seen != polls() {
             seen = polls();
             thread::park_timeout(PATIENCE);
-        } else if worker.poll()?.work > 0 {
+        } else if worker.poll(Sleeping::Leave).work > 0 {
             last_work = Instant::now();
         } else if last_work.elapsed() < worker.spin {
             thread::yield_now();

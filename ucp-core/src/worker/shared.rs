@@ -68,12 +68,20 @@ impl DerefMut for State {
 }
 
 /// What one poll found.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Polled {
     pub(super) work: usize,
-    /// Other threads are asleep, and the poll may have taken a wake-up of theirs.
-    pub(super) left_sleepers: bool,
     /// Something waits for a transport that can't say when it has room.
     pub(super) retrying: bool,
+}
+
+/// What a poll that found no work does about other threads that sleep. It may still have taken a
+/// wake-up of theirs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sleeping {
+    Wake,
+    /// The caller arms the transports again, or wakes them, before it is done.
+    Leave,
 }
 
 impl Shared {
@@ -134,14 +142,10 @@ impl Shared {
             .filter(|state| state.sleepers.is_empty() && !self.alarm.is_raised())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn progress(self: &Arc<Self>) -> usize {
         self.note_poll();
-        let Ok(polled) = self.poll() else { return 0 };
-        if polled.left_sleepers {
-            self.wake_sleepers();
-        }
-        polled.work
+        self.poll(Sleeping::Wake).work
     }
 
     #[inline(always)]
@@ -150,24 +154,48 @@ impl Shared {
         self.polls.store(self.polls.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
     }
 
-    /// Polls the engine and runs the callbacks. If it leaves sleepers, the caller arms the transports
-    /// again or wakes them.
+    /// Polls the engine and runs the callbacks. In a forked child it does nothing.
     #[inline(always)]
-    pub(super) fn poll(self: &Arc<Self>) -> Result<Polled> {
-        let mut state = self.lock()?;
-        let mut work = state.poll();
-        if work > 0 {
-            state.work_done += work;
-            state.sleepers.wake_all();
+    pub(super) fn poll(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
+        let Some(mut state) = self.state.enter_if_favoured().filter(|_| !self.alarm.is_raised())
+        else {
+            return self.poll_the_long_way(sleeping);
+        };
+        let work = state.gather();
+        if work | state.chores() | state.sleepers.len() == 0 {
+            return Polled::default();
         }
-        let (left_sleepers, retrying) = (!state.sleepers.is_empty(), state.is_retrying());
-        if state.has_callbacks() && !state.dispatching {
-            work += self.run_callbacks(state);
-        }
-        Ok(Polled { work, left_sleepers, retrying })
+        self.follow_up(state, work, sleeping)
     }
 
     #[cold]
+    #[inline(never)]
+    fn poll_the_long_way(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
+        let Ok(mut state) = self.lock() else { return Polled::default() };
+        let work = state.poll();
+        self.follow_up(state, work, sleeping)
+    }
+
+    #[inline(never)]
+    fn follow_up(
+        self: &Arc<Self>,
+        mut state: Guard<'_, State>,
+        gathered: usize,
+        sleeping: Sleeping,
+    ) -> Polled {
+        let mut work = gathered + state.follow_up();
+        state.work_done += work;
+        if work > 0 || sleeping == Sleeping::Wake {
+            state.sleepers.wake_all();
+        }
+        let retrying = state.is_retrying();
+        if state.has_callbacks() && !state.dispatching {
+            work += self.run_callbacks(state);
+        }
+        Polled { work, retrying }
+    }
+
+    #[inline]
     pub(super) fn wake_sleepers(&self) {
         if let Ok(mut state) = self.lock() {
             state.sleepers.wake_all();
@@ -189,7 +217,7 @@ impl Shared {
         state.sleepers.wake_all();
         drop(state);
         // From inside a callback this runs none, and the loop that called it runs the rest.
-        while self.poll().is_ok_and(|polled| polled.work > 0) {}
+        while self.poll(Sleeping::Wake).work > 0 {}
         drop(self.lock().map(|mut state| state.take_inbox()));
     }
 }

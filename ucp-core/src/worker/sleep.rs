@@ -46,6 +46,11 @@ impl Sleepers {
     }
 
     #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.asleep.len()
+    }
+
+    #[inline(always)]
     pub(super) fn wake_all(&mut self) {
         if !self.is_empty() {
             self.ring_all();

@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Shared, shared::Polled};
+use super::{
+    Shared,
+    shared::{Polled, Sleeping},
+};
 use crate::{
     Deadline, Request, Result,
     engine::{RequestId, Started},
@@ -79,10 +82,10 @@ impl Shared {
         };
         loop {
             self.note_poll();
-            let polled = self.poll()?;
+            let polled = self.poll(Sleeping::Leave);
             let over = is_over();
             if over || !pace.go_on(&polled, is_over)? {
-                if polled.left_sleepers {
+                if polled.work == 0 {
                     self.wake_sleepers();
                 }
                 return Ok(over);

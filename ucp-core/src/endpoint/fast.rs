@@ -1,0 +1,112 @@
+//! The fast paths, as an endpoint's operations try them: direct, and then express. Each does nothing
+//! unless it can do everything, and leaves errors to the queue.
+
+use uct_core::{Atomic, View, ViewMut};
+
+use super::Endpoint;
+use crate::{
+    RemoteKey, Result,
+    engine::{Action, Data, Op, Started},
+    memory::Local,
+    wire::Command,
+};
+
+impl Endpoint {
+    #[inline(always)]
+    pub(super) fn put_at_once(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
+        match self.gate.admits(key.direct.put) {
+            true => self.gate.put(data, &key.mapping, offset).is_some(),
+            false => self.put_express(data, key, offset),
+        }
+    }
+
+    #[inline(never)]
+    fn put_express(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
+        let command = Command::Put { region: key.facts.region, offset, streaming: false };
+        !data.is_empty()
+            && key.facts.contains(offset, data.len())
+            && self.worker.enter_if_free().is_some_and(|mut engine| {
+                engine.post_express(self.conn, key.express.put, command, data)
+            })
+    }
+
+    #[inline(always)]
+    pub(super) fn atomic_at_once(&self, atomic: Atomic, key: &RemoteKey, offset: usize) -> bool {
+        match self.gate.admits(key.direct.atomic) {
+            true => self.gate.atomic(atomic, &key.mapping, offset).is_some(),
+            false => self.atomic_express(atomic, key, offset),
+        }
+    }
+
+    #[inline(never)]
+    fn atomic_express(&self, atomic: Atomic, key: &RemoteKey, offset: usize) -> bool {
+        let command = Command::Atomic { region: key.facts.region, offset, atomic, fetch: false };
+        key.facts.contains_word(offset, atomic.width)
+            && self.worker.enter_if_free().is_some_and(|mut engine| {
+                engine.post_express(
+                    self.conn,
+                    key.express.atomic,
+                    command,
+                    command.operands().view(),
+                )
+            })
+    }
+
+    #[inline(always)]
+    pub(super) fn get_directly(&self, into: ViewMut<'_>, key: &RemoteKey, offset: usize) -> bool {
+        self.gate.admits(key.direct.get) && self.gate.get(into, &key.mapping, offset).is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn fetch_directly(
+        &self,
+        atomic: Atomic,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> Option<u64> {
+        if self.gate.admits(key.direct.atomic) {
+            self.gate.fetch(atomic, &key.mapping, offset)
+        } else {
+            None
+        }
+    }
+
+    /// Posts a get that couldn't go directly.
+    #[inline(never)]
+    pub(super) fn post_get(&self, into: Local, key: &RemoteKey, offset: usize) -> Result<Started> {
+        let len = into.memory().len();
+        let command = Command::Get { region: key.facts.region, offset, len };
+        if len > 0
+            && key.facts.contains(offset, len)
+            && let Some(started) = self.request_express(key.express.get, command, Some(into))
+        {
+            return Ok(started);
+        }
+        self.post((Op::on_region(Action::Get, Data::Local(into), key, offset), None))
+    }
+
+    /// Posts a fetch that couldn't go directly.
+    #[inline(never)]
+    pub(super) fn post_fetch(
+        &self,
+        atomic: Atomic,
+        into: Option<Local>,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> Result<Started> {
+        let command = Command::Atomic { region: key.facts.region, offset, atomic, fetch: true };
+        if key.facts.contains_word(offset, atomic.width)
+            && let Some(started) = self.request_express(key.express.atomic, command, into)
+        {
+            return Ok(started);
+        }
+        let (action, into) =
+            (Action::Atomic { atomic, fetch: true }, into.map_or(Data::None, Data::Local));
+        self.post((Op::on_region(action, into, key, offset), None))
+    }
+
+    #[inline(always)]
+    fn request_express(&self, pass: u64, command: Command, into: Option<Local>) -> Option<Started> {
+        self.worker.enter_if_free()?.request_express(self.conn, pass, command, into)
+    }
+}

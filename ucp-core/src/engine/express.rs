@@ -1,0 +1,142 @@
+//! The express path: an operation that is one message skips the queue, while nothing else could be in
+//! its way. It sends first and keeps the books afterwards, when the message is already travelling.
+
+use uct_core::{ConnId, Header, Post, View};
+
+use super::{
+    Engine, Resources, Started,
+    endpoint::{Ep, Life},
+    lane::Lane,
+    requests::Piece,
+};
+use crate::{
+    memory::Local,
+    wire::{Command, SNAPSHOT_LEN},
+};
+
+/// An endpoint's terms for the express path, worked out whenever it is advanced.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Express {
+    /// The peer's id while the path is open, to compare with a key's pass; and otherwise zero.
+    open_to: u64,
+    max_len: usize,
+    iface: usize,
+    /// The gate is closed and the endpoint is dirty, so one more operation changes neither.
+    announced: bool,
+    /// Replies and acknowledgements can't change these terms, so they needn't advance the endpoint.
+    pub(super) stable: bool,
+}
+
+impl Ep {
+    /// The path is open while a message would pass any fence, and needs no flag.
+    #[inline]
+    pub(super) fn express_terms(&self, quiet: bool, res: &Resources) -> Express {
+        let (Life::Open, Some(lane)) = (&self.life, self.message_lane) else {
+            return Express::default();
+        };
+        let lane = &self.lanes[lane];
+        let caps = &res.ifaces[lane.iface].caps;
+        let open = self.queue.is_empty()
+            && lane.has_room()
+            && !caps.loopback
+            && !self.stream.has_open_get()
+            && !self.stream.would_ask_eagerly(caps)
+            && self.lanes.iter().all(Lane::is_settled);
+        Express {
+            open_to: if open { self.peer.bits() } else { 0 },
+            max_len: caps.max_message,
+            iface: lane.iface,
+            announced: !quiet && res.worker_flushes.is_dirty(self.conn),
+            stable: open && caps.carries_acknowledgements,
+        }
+    }
+}
+
+impl Engine {
+    /// Sends a checked command that has no reply, if the key's `pass` admits it.
+    #[inline(always)]
+    pub(crate) fn post_express(
+        &mut self,
+        conn: ConnId,
+        pass: u64,
+        command: Command,
+        payload: View<'_>,
+    ) -> bool {
+        self.send_express(conn, pass, command.header(false), payload, command.bytes_moved(payload))
+    }
+
+    /// The same for a get or a fetch, whose result goes `into` memory or becomes the request's value.
+    #[inline(always)]
+    pub(crate) fn request_express(
+        &mut self,
+        conn: ConnId,
+        pass: u64,
+        command: Command,
+        into: Option<Local>,
+    ) -> Option<Started> {
+        let (operands, len) = (command.operands(), command.reply_len());
+        let sent = self.endpoints.get(conn.into())?.stream.can_await_reply()
+            && self.post_express(conn, pass, command, operands.view());
+        sent.then(|| self.await_express(conn, len, into))
+    }
+
+    fn await_express(&mut self, conn: ConnId, len: usize, into: Option<Local>) -> Started {
+        let (ep, request) = (&mut self.endpoints[conn.into()], self.res.requests.open());
+        tracing::trace!(endpoint = %ep.id, ?request, len, "request posted");
+        self.res.requests.mark_begun(request);
+        ep.stream.await_reply(Piece { request, into }, len);
+        if len > SNAPSHOT_LEN {
+            ep.express = Express::default();
+        }
+        Started::Pending(request)
+    }
+
+    #[inline(always)]
+    fn send_express(
+        &mut self,
+        conn: ConnId,
+        pass: u64,
+        header: Header,
+        payload: View<'_>,
+        bytes: usize,
+    ) -> bool {
+        let Some(ep) = self.endpoints.get_mut(conn.into()).map(|ep| &mut **ep) else {
+            return false;
+        };
+        if ep.express.open_to != pass || payload.len() > ep.express.max_len {
+            return false;
+        }
+        let Some(iface) = self.res.ifaces.get_mut(ep.express.iface) else { return false };
+        match iface.transport.send(conn, header, payload) {
+            Ok(Post::Accepted) => {
+                ep.fence_express(self.fence_epoch);
+                ep.stream.count_operation(bytes);
+                if !ep.express.announced {
+                    ep.announce(&mut self.res);
+                }
+                true
+            }
+            Ok(Post::Full) => false,
+            Err(error) => {
+                self.fail_express(conn, error);
+                false
+            }
+        }
+    }
+
+    #[cold]
+    fn fail_express(&mut self, conn: ConnId, error: uct_core::Error) {
+        let ep = &mut self.endpoints[conn.into()];
+        ep.fail(self.res.ifaces[ep.express.iface].blame(error));
+        self.advance(conn);
+    }
+}
+
+impl Ep {
+    #[cold]
+    fn announce(&mut self, res: &mut Resources) {
+        self.gate.publish(false, None);
+        res.worker_flushes.mark_dirty(self.conn);
+        self.express.announced = true;
+    }
+}
