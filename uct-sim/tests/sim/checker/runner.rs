@@ -1,0 +1,404 @@
+//! Runs a program on the real core, and shows the observer all that happens.
+
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use ucp_core::{CloseMode, Context, Endpoint, ErrorKind, FlushMode, RemoteKey, Result, Worker};
+use uct_core::Clock;
+use uct_sim::{Network, Node};
+
+use super::{
+    calls::Pending,
+    history::Verdict,
+    layout::REGION_LEN,
+    observer::{Memory, Observer, Peering, Purpose},
+    program::{Action, Form, Program, RegionPlan, Scope},
+};
+
+/// Far longer than any program takes, in virtual time and in steps.
+const PATIENCE: Duration = Duration::from_millis(50);
+const MAX_STEPS: usize = 200_000;
+/// A deadline that often passes.
+const HASTE: Duration = Duration::from_micros(3);
+
+/// Lets the observer look at every step of a blocking call too.
+#[derive(Debug)]
+struct WatchedClock(Arc<dyn Clock>, Weak<Mutex<Observer>>);
+
+impl Clock for WatchedClock {
+    fn now(&self) -> Instant {
+        self.0.now()
+    }
+
+    fn skip_idle_time(&self, deadline: Option<Instant>) -> bool {
+        let skipped = self.0.skip_idle_time(deadline);
+        self.1.upgrade().inspect(|observer| observer.lock().look());
+        skipped
+    }
+}
+
+/// Fields are dropped in this order, so that raw memory outlasts the workers.
+pub(super) struct Runner<'a> {
+    pub(super) program: &'a Program,
+    /// The requests that are tested after every step.
+    pub(super) pending: Vec<(Purpose, usize, Pending)>,
+    pub(super) endpoints: Vec<Option<Endpoint>>,
+    /// By rank, and then by region.
+    pub(super) keys: Vec<Vec<RemoteKey>>,
+    pub(super) network: Network,
+    /// `None` once dropped.
+    pub(super) workers: Vec<Option<Worker>>,
+    /// By region.
+    pub(super) has_device_atomics: Vec<bool>,
+    nodes: Vec<Node>,
+    crashed: Vec<bool>,
+    stalled: Vec<bool>,
+    /// Something is stalled, held or withdrawn, so a wait may rightly never end.
+    impeded: bool,
+    pub(super) observer: Arc<Mutex<Observer>>,
+}
+
+impl<'a> Runner<'a> {
+    pub(super) fn new(program: &'a Program) -> Self {
+        let network = Network::new(program.seed, program.lanes.iter().cloned());
+        let observer = Arc::new(Mutex::new(Observer::new(program.regions.len())));
+        let clock = Arc::new(WatchedClock(network.clock(), Arc::downgrade(&observer)));
+        let nodes: Vec<_> = (0..program.ranks).map(|_| network.add_node()).collect();
+        let context =
+            |node: &Node| Context::builder().domains(node.domains()).clock(clock.clone()).build();
+        let contexts: Vec<_> = nodes.iter().map(|node| context(node).unwrap()).collect();
+        let workers: Vec<_> =
+            program.workers.iter().map(|&rank| contexts[rank].worker().unwrap()).collect();
+
+        let (mut keys, mut has_device_atomics) = (vec![Vec::new(); program.ranks], Vec::new());
+        for &RegionPlan { rank, allocated, rights, atomic_lane } in &program.regions {
+            let make = |builder: ucp_core::RegionBuilder| match allocated {
+                true => builder.allocate(REGION_LEN),
+                false => builder.register(vec![0; REGION_LEN]),
+            };
+            let builder = contexts[rank].region_builder(rights);
+            // The device may refuse to pin it.
+            let on_device = atomic_lane
+                .and_then(|lane| make(builder.clone().atomic_device(format!("sim{lane}"))).ok());
+            has_device_atomics.push(on_device.is_some());
+            let region = on_device.unwrap_or_else(|| make(builder).unwrap());
+            for (keys, context) in keys.iter_mut().zip(&contexts) {
+                keys.push(context.unpack_key(region.key()).unwrap());
+            }
+            observer.lock().memories.push(Memory::Registered(region));
+        }
+
+        let mut endpoints = Vec::new();
+        for (index, plan) in program.endpoints.iter().enumerate() {
+            let (from, to) = (&workers[plan.from], &workers[plan.to]);
+            let endpoint = from.connect_ordered(to.address(), plan.order).unwrap();
+            observer.lock().peerings.push(Peering {
+                id: endpoint.id(),
+                worker: plan.from,
+                origin: nodes[program.workers[plan.from]].clone(),
+                target: nodes[program.workers[plan.to]].clone(),
+                posted: 0,
+                fenced: 0,
+                regions: 0,
+                provoked: Vec::new(),
+                error: None,
+                reported: false,
+                mail: Default::default(),
+            });
+            let observer = observer.clone();
+            to.on_message(index as u16, move |message| {
+                observer.lock().handled(index, message.header(), message.data());
+            });
+            endpoints.push(Some(endpoint));
+        }
+
+        let runner = Self {
+            program,
+            pending: Vec::new(),
+            endpoints,
+            keys,
+            network,
+            workers: workers.into_iter().map(Some).collect(),
+            has_device_atomics,
+            nodes,
+            crashed: vec![false; program.ranks],
+            stalled: vec![false; program.ranks],
+            impeded: false,
+            observer,
+        };
+        (0..program.ranks).for_each(|rank| runner.set_poller(rank));
+        runner
+    }
+
+    fn set_poller(&self, rank: usize) {
+        if self.crashed[rank] || self.stalled[rank] {
+            return self.network.remove_poller(&self.nodes[rank]);
+        }
+        let ours =
+            self.workers.iter().zip(&self.program.workers).filter(|worker| *worker.1 == rank);
+        let workers: Vec<_> = ours.filter_map(|worker| worker.0.clone()).collect();
+        let observer = self.observer.clone();
+        self.network.set_poller(&self.nodes[rank], move || {
+            let work = workers.iter().map(Worker::progress).sum();
+            if work > 0 {
+                observer.lock().look();
+            }
+            work
+        });
+    }
+
+    /// Whether a worker's rank is alive to make calls.
+    pub(super) fn can_act(&self, worker: usize) -> bool {
+        !self.crashed[self.program.workers[worker]]
+    }
+
+    /// The deadline of a blocking call, and whether it may pass.
+    pub(super) fn deadline(&self, hasty: bool) -> (Duration, bool) {
+        if hasty || self.impeded { (HASTE, true) } else { (PATIENCE, false) }
+    }
+
+    /// Runs the program to its end or its first broken promise. `log` hears of each action.
+    pub(super) fn run(&mut self, mut log: impl FnMut(&Network, &dyn std::fmt::Debug)) -> Verdict {
+        for action in &self.program.actions {
+            log(&self.network, action);
+            self.act(action);
+            self.inspect()?;
+        }
+        log(&self.network, &"wind down");
+        self.relent();
+        self.run_to_rest()?;
+        for worker in 0..self.workers.len() {
+            self.flush(Scope::Worker(worker), FlushMode::Remote, Form::Blocking { hasty: false });
+        }
+        (0..self.endpoints.len()).for_each(|ep| self.act(&Action::DropEndpoint(ep)));
+        self.run_to_rest()?;
+
+        for (rank, node) in self.nodes.iter().enumerate().filter(|node| !self.crashed[node.0]) {
+            if (0..self.program.lanes.len())
+                .any(|lane| node.port(lane).counters().open_connections > 0)
+            {
+                return Err(format!("rank {rank} has leaked a connection"));
+            }
+        }
+        let mut observer = self.observer.lock();
+        observer.conclude(|ep| !self.can_act(self.program.endpoints[ep].to));
+        observer.verdict.clone()
+    }
+
+    /// Steps until nothing more happens, by when every request must have ended.
+    fn run_to_rest(&mut self) -> Verdict {
+        let mut steps = 0..MAX_STEPS;
+        while self.network.step() {
+            self.inspect()?;
+            steps.next().ok_or("the network never comes to rest")?;
+        }
+        self.inspect()?;
+        if let Some((purpose, ..)) = self.pending.iter().find(|pending| self.can_act(pending.1)) {
+            return Err(format!("{purpose:?} never ends"));
+        }
+        let waiting =
+            self.observer.lock().callbacks.iter().flatten().any(|&worker| self.can_act(worker));
+        if waiting { Err("a callback never runs".into()) } else { Ok(()) }
+    }
+
+    /// Has the observer see the memory, and the requests that have ended.
+    fn inspect(&mut self) -> Verdict {
+        let mut observer = self.observer.lock();
+        observer.look();
+        for (purpose, _, request) in self.pending.extract_if(.., |pending| pending.2.has_ended()) {
+            request.report(&purpose, &mut observer);
+        }
+        let mut running = self.pending.iter().filter_map(|pending| pending.0.op());
+        let late = running.find(|op| observer.must_have_ended & 1 << op != 0);
+        observer.expect(late.is_none(), || format!("operation {late:?} outlasts a flush of it"));
+        observer.verdict.clone()
+    }
+
+    fn act(&mut self, action: &Action) {
+        let start = self.network.elapsed();
+        match *action {
+            Action::Post { ep, ref operation, form, askew } => {
+                self.post(ep, operation, form, askew)
+            }
+            Action::OwnerAtomic { region, word, rmw } => {
+                if !self.crashed[self.program.regions[region].rank] {
+                    self.owner_atomic(region, word, rmw);
+                }
+            }
+            Action::Fence(scope) => self.fence(scope),
+            Action::Flush { scope, mode, form } => self.flush(scope, mode, form),
+            Action::Close { ep, mode, ending } => {
+                let Some(endpoint) = self.take_endpoint(ep) else { return };
+                let like =
+                    if mode == CloseMode::Flush { FlushMode::Remote } else { FlushMode::Cancel };
+                let purpose = self.flush_purpose(Scope::Endpoint(ep), like);
+                let worker = self.program.endpoints[ep].from;
+                self.flush_started(purpose, worker, endpoint.start_close(mode), ending);
+            }
+            Action::DropEndpoint(ep) => drop(self.take_endpoint(ep)),
+            Action::Unregister(region) => self.unregister(region),
+            Action::DropWorker(worker) => self.drop_worker(worker),
+            Action::Crash(rank) => {
+                self.crashed[rank] = true;
+                self.set_poller(rank);
+                self.nodes[rank].crash();
+            }
+            Action::Break { rank, lane } => self.nodes[rank].port(lane).break_connections(),
+            Action::Stall(rank) => {
+                self.stalled[rank] = true;
+                self.set_poller(rank);
+            }
+            Action::Hold { rank, lane, what } => self.nodes[rank].port(lane).hold(what),
+            Action::Withdraw { rank, lane } => self.nodes[rank].port(lane).withdraw(),
+            Action::Relent => self.relent(),
+            Action::Steps(count) => {
+                _ = (0..count).all(|_| self.network.step() && self.inspect().is_ok())
+            }
+        }
+        match action {
+            Action::Stall(_) | Action::Hold { .. } | Action::Withdraw { .. } => self.impeded = true,
+            Action::Post { form: Form::Blocking { .. }, .. }
+            | Action::Flush { form: Form::Blocking { .. }, .. }
+            | Action::Steps(_) => {}
+            _ => {
+                let waited = self.network.elapsed() != start;
+                self.observer.lock().expect(!waited, || format!("{action:?} blocked"));
+            }
+        }
+    }
+
+    fn relent(&mut self) {
+        if !std::mem::take(&mut self.impeded) {
+            return;
+        }
+        self.stalled.fill(false);
+        for (rank, node) in self.nodes.iter().enumerate() {
+            self.set_poller(rank);
+            for port in (0..self.program.lanes.len()).map(|lane| node.port(lane)) {
+                port.release();
+                port.restore();
+            }
+        }
+    }
+
+    pub(super) fn endpoint(&self, ep: usize) -> Option<Endpoint> {
+        self.endpoints[ep].clone().filter(|_| self.can_act(self.program.endpoints[ep].from))
+    }
+
+    fn take_endpoint(&mut self, ep: usize) -> Option<Endpoint> {
+        self.endpoint(ep)?;
+        self.endpoints[ep].take()
+    }
+
+    fn worker(&self, worker: usize) -> Option<Worker> {
+        self.workers[worker].clone().filter(|_| self.can_act(worker))
+    }
+
+    /// The endpoints in a scope.
+    fn within(&self, scope: Scope) -> impl Iterator<Item = usize> + use<'a> {
+        let plans = &self.program.endpoints;
+        (0..plans.len()).filter(move |&index| match scope {
+            Scope::Endpoint(ep) => ep == index,
+            Scope::Worker(worker) => plans[index].from == worker,
+        })
+    }
+
+    fn fence(&self, scope: Scope) {
+        let fenced = match scope {
+            Scope::Endpoint(ep) => self.endpoint(ep).map(|endpoint| endpoint.fence()),
+            Scope::Worker(worker) => self.worker(worker).map(|worker| worker.fence()),
+        };
+        for ep in self.within(scope).filter(|_| fenced.is_some()) {
+            let peering = &mut self.observer.lock().peerings[ep];
+            peering.fenced = peering.posted;
+        }
+    }
+
+    fn flush_purpose(&self, scope: Scope, mode: FlushMode) -> Purpose {
+        let peerings = &mut self.observer.lock().peerings;
+        for ep in self.within(scope).filter(|_| mode == FlushMode::Cancel) {
+            peerings[ep].provoked.push(ErrorKind::Cancelled);
+        }
+        match scope {
+            Scope::Endpoint(ep) => {
+                // An endpoint that ends in order with nothing lost has nothing to fail a flush for.
+                let kind = peerings[ep].error.as_ref().map(|error| error.kind());
+                let doomed =
+                    !matches!(kind, None | Some(ErrorKind::PeerClosed | ErrorKind::Closed));
+                Purpose::Flush { ep, mode, covers: peerings[ep].posted, doomed }
+            }
+            Scope::Worker(worker) => {
+                let covers =
+                    |of: &Peering| (of.worker == worker && !of.reported).then_some(of.posted);
+                Purpose::WorkerFlush { worker, mode, covers: peerings.iter().map(covers).collect() }
+            }
+        }
+    }
+
+    fn flush(&mut self, scope: Scope, mode: FlushMode, form: Form) {
+        let (endpoint, worker, index) = match scope {
+            Scope::Endpoint(ep) => (self.endpoint(ep), None, self.program.endpoints[ep].from),
+            Scope::Worker(worker) => (None, self.worker(worker), worker),
+        };
+        if endpoint.is_none() && worker.is_none() {
+            return;
+        }
+        let purpose = self.flush_purpose(scope, mode);
+        let Form::Blocking { hasty } = form else {
+            let started = match (endpoint, worker) {
+                (Some(endpoint), _) => endpoint.start_flush(mode),
+                (_, worker) => worker.unwrap().start_flush(mode),
+            };
+            return self.flush_started(purpose, index, started, form.ending());
+        };
+        let (deadline, may_pass) = self.deadline(hasty);
+        let result: Result<()> = match (endpoint, worker, mode) {
+            (Some(endpoint), _, FlushMode::Remote) => endpoint.flush(deadline),
+            (Some(endpoint), _, FlushMode::Local) => endpoint.flush_local(deadline),
+            (Some(endpoint), _, _) => endpoint.flush_cancel(deadline),
+            (_, worker, FlushMode::Remote) => worker.unwrap().flush(deadline),
+            (_, worker, FlushMode::Local) => worker.unwrap().flush_local(deadline),
+            (_, worker, _) => worker.unwrap().flush_cancel(deadline),
+        };
+        let mut observer = self.observer.lock();
+        match result {
+            Err(error) if error.endpoint().is_none() && error.losses().is_empty() => {
+                let excused = may_pass && error.kind() == ErrorKind::TimedOut;
+                observer.expect(excused, || format!("{purpose:?} gave {error:?}"));
+            }
+            result => observer.ended(&purpose, result.map(|()| 0), None),
+        }
+    }
+
+    fn unregister(&self, region: usize) {
+        let mut observer = self.observer.lock();
+        let Memory::Registered(live) = &observer.memories[region] else { return };
+        let mut last = vec![0; REGION_LEN];
+        live.read(0, &mut last).unwrap();
+        if let Memory::Registered(live) =
+            std::mem::replace(&mut observer.memories[region], Memory::Retired(last))
+            && let Some(memory) = live.unregister()
+        {
+            observer.memories[region] = Memory::Retired(memory);
+        }
+    }
+
+    fn drop_worker(&mut self, worker: usize) {
+        let Some(last) = self.worker(worker) else { return };
+        self.workers[worker] = None;
+        self.set_poller(self.program.workers[worker]);
+        let endpoints: Vec<_> = self.within(Scope::Worker(worker)).collect();
+        endpoints
+            .iter()
+            .for_each(|&ep| self.observer.lock().peerings[ep].provoked.push(ErrorKind::Closed));
+        drop(last);
+        let mut observer = self.observer.lock();
+        for ep in endpoints {
+            let posted = observer.peerings[ep].posted;
+            observer.flushed(posted, None);
+        }
+    }
+}
