@@ -4,7 +4,7 @@
 use std::{
     io::{Read, Write},
     os::{
-        fd::{AsFd, BorrowedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd},
         unix::net::UnixStream,
     },
     panic::{AssertUnwindSafe, catch_unwind},
@@ -162,6 +162,21 @@ fn a_child_inherits_a_number_that_is_no_longer_private() {
     drop(Private::new(socket));
     let (mut reader, writer) = UnixStream::pair().unwrap();
     forked(|| (&writer).write_all(b"x").is_ok(), || {});
+    reader.set_read_timeout(PATIENCE).unwrap();
+    assert_eq!(reader.read(&mut [0; 2]).unwrap(), 1);
+}
+
+#[test]
+fn a_daemon_that_reuses_an_inherited_number_passes_it_on() {
+    let ours = Private::new(UnixStream::pair().unwrap().0);
+    let (mut reader, writer) = UnixStream::pair().unwrap();
+    let daemon = || {
+        // SAFETY: both descriptors are open, and stay so.
+        unsafe { libc::dup2(writer.as_raw_fd(), ours.as_raw_fd()) };
+        forked(|| (&*ours).write_all(b"x").is_ok(), || {});
+        true
+    };
+    forked(daemon, || {});
     reader.set_read_timeout(PATIENCE).unwrap();
     assert_eq!(reader.read(&mut [0; 2]).unwrap(), 1);
 }

@@ -5,31 +5,32 @@ use std::{
     mem::offset_of,
     os::fd::{AsRawFd, BorrowedFd},
     sync::atomic::{
-        AtomicBool, AtomicI32, AtomicPtr,
+        AtomicBool, AtomicI64, AtomicPtr,
         Ordering::{AcqRel, Acquire, Relaxed, Release},
     },
 };
 
 use crate::layout::{EXITING, Head};
 
-const FREE: i32 = -1;
+const FREE: i64 = -1;
 /// The exit handler is writing to the descriptor.
-const IN_USE: i32 = -2;
+const IN_USE: i64 = -2;
 
 /// The newest cell of a list that only grows. It has no lock, which a fork could leave held.
 static NEWEST: AtomicPtr<Cell> = AtomicPtr::new(std::ptr::null_mut());
 
 #[derive(Debug)]
 struct Cell {
-    fd: AtomicI32,
+    /// The id of the process that owns the descriptor, and in the low half its number.
+    fd: AtomicI64,
     older: AtomicPtr<Cell>,
 }
 
 /// Has a file marked at `exit`. Drop it before the file is closed.
 ///
-/// In a forked child the descriptor is an inert one, so the child's `exit` marks nothing.
+/// A forked child's `exit` marks nothing of its parent's: the number may name a file of its own by then.
 #[derive(Debug)]
-pub(crate) struct MarkAtExit(&'static Cell, i32);
+pub(crate) struct MarkAtExit(&'static Cell, i64);
 
 impl MarkAtExit {
     pub(crate) fn new(file: BorrowedFd<'_>) -> Self {
@@ -40,7 +41,7 @@ impl MarkAtExit {
             // it, peers take an exit for a crash.
             unsafe { libc::atexit(mark_all) };
         }
-        let fd = file.as_raw_fd();
+        let fd = this_process() << 32 | i64::from(file.as_raw_fd());
         // Pairs with the exchanges in `mark_all` and `drop`.
         let reused =
             cells().find(|cell| cell.fd.compare_exchange(FREE, fd, AcqRel, Relaxed).is_ok());
@@ -67,6 +68,10 @@ impl Drop for MarkAtExit {
     }
 }
 
+fn this_process() -> i64 {
+    std::process::id().into()
+}
+
 fn cells() -> impl Iterator<Item = &'static Cell> {
     // SAFETY: the pointers are null or leaked cells. The load pairs with the update in `new`.
     let follow = |link: &AtomicPtr<Cell>| unsafe { link.load(Acquire).as_ref() };
@@ -74,11 +79,12 @@ fn cells() -> impl Iterator<Item = &'static Cell> {
 }
 
 extern "C" fn mark_all() {
+    let take_ours = |fd: i64| (fd >> 32 == this_process()).then_some(IN_USE);
     for cell in cells() {
         // Pairs with the exchange in `new`.
-        if let Ok(fd) = cell.fd.try_update(AcqRel, Relaxed, |fd| (fd >= 0).then_some(IN_USE)) {
+        if let Ok(fd) = cell.fd.try_update(AcqRel, Relaxed, take_ours) {
             // SAFETY: the file stays open while its cell is in use.
-            let file = unsafe { BorrowedFd::borrow_raw(fd) };
+            let file = unsafe { BorrowedFd::borrow_raw(fd as i32) };
             let at = offset_of!(Head, departure) as u64;
             let _ = rustix::io::pwrite(file, &EXITING.to_ne_bytes(), at);
             // Pairs with the exchange in `drop`.

@@ -53,7 +53,7 @@ fn has_ended(pid: u32) -> bool {
 
 fn reopen(fd: BorrowedFd<'_>, access: OFlags) -> io::Result<Private<OwnedFd>> {
     let path = format!("/proc/self/fd/{}", fd.as_raw_fd());
-    fs::open(path, access | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty()).map(Private::new)
+    Private::open(|| fs::open(path, access | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty()))
 }
 
 /// A pipe, which unlike an eventfd or a socket can be opened through `/proc`. Whoever writes to it
@@ -72,7 +72,8 @@ impl Pipe {
     /// An empty pipe, with both ends in one descriptor.
     pub(crate) fn new() -> Result<(Self, PipeName)> {
         let create = || {
-            let (reader, _) = pipe::pipe_with(PipeFlags::CLOEXEC)?;
+            // A child that inherited the writing end would hide this process's death.
+            let reader = Private::open(|| pipe::pipe_with(PipeFlags::CLOEXEC).map(|ends| ends.0))?;
             let both = reopen(reader.as_fd(), OFlags::RDWR)?;
             // The kernel charges each user for the capacity of their pipes, and we need one byte.
             let _ = pipe::fcntl_setpipe_size(&both, 1);

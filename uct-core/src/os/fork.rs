@@ -84,6 +84,8 @@ impl<T: AsFd> AsFd for Private<T> {
 enum Entry {
     Descriptor(RawFd),
     Flag(Arc<AtomicBool>),
+    /// An ancestor's descriptor. A daemon closes such numbers, and uses them for files of its own.
+    Inherited,
 }
 
 /// An entry in the registry, removed on drop.
@@ -120,11 +122,18 @@ unsafe impl Sync for Registry {}
 
 impl Registry {
     fn with<R>(&self, action: impl FnOnce(&mut Slab<Entry>) -> R) -> R {
+        struct Locked;
+
+        impl Drop for Locked {
+            fn drop(&mut self) {
+                unlock();
+            }
+        }
+
         lock();
+        let _locked = Locked;
         // SAFETY: the lock is held.
-        let result = action(unsafe { &mut *self.entries.get() });
-        unlock();
-        result
+        action(unsafe { &mut *self.entries.get() })
     }
 }
 
@@ -143,14 +152,18 @@ extern "C" fn unlock() {
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     // SAFETY: the lock was taken before the fork, and this is the child's only thread.
-    let entries = unsafe { &*REGISTRY.entries.get() };
+    let entries = unsafe { &mut *REGISTRY.entries.get() };
     // SAFETY: these calls take no pointers and are safe after a fork. Each number that is replaced
     // belongs to a `Private`, and stays open.
     unsafe {
         let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
         for (_, entry) in entries {
             match entry {
-                Entry::Descriptor(fd) => _ = libc::dup3(inert, *fd, libc::O_CLOEXEC),
+                Entry::Descriptor(fd) => {
+                    libc::dup3(inert, *fd, libc::O_CLOEXEC);
+                    *entry = Entry::Inherited;
+                }
+                Entry::Inherited => {}
                 Entry::Flag(flag) => flag.store(true, Ordering::Relaxed),
             }
         }

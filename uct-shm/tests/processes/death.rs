@@ -1,7 +1,11 @@
 //! Peers that crash, exit, exec and fork.
 #![expect(unsafe_code, reason = "forks")]
 
-use std::{os::unix::process::CommandExt, process::Command, time::Duration};
+use std::{
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    process::Command,
+    time::Duration,
+};
 
 use uct_core::{Arm, ErrorKind, PendingAdd, Post, Route, conformance::Event, os};
 
@@ -202,4 +206,21 @@ fn a_forked_child_does_not_hide_its_parents_crash() {
     parent.line.hear();
     parent.kill();
     assert_crashed(&origin.next(), &parent);
+}
+
+#[test]
+fn a_forked_childs_exit_leaves_the_files_that_reuse_its_parents_numbers_alone() {
+    crate::support::alone(|| {
+        let _worker = Worker::new();
+        let log = rustix::fs::memfd_create("log", rustix::fs::MemfdFlags::empty()).unwrap();
+        // SAFETY: the other threads of this process are asleep, and the child only makes system calls.
+        unsafe {
+            if libc::fork() == 0 {
+                (3..64).for_each(|number| _ = libc::dup2(log.as_raw_fd(), number));
+                libc::exit(0);
+            }
+        }
+        rustix::process::wait(rustix::process::WaitOptions::empty()).unwrap();
+        assert_eq!(rustix::fs::fstat(&log).unwrap().st_size, 0);
+    });
 }
