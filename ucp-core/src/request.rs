@@ -3,6 +3,7 @@
 use std::{
     fmt,
     marker::PhantomData,
+    mem::ManuallyDrop,
     pin::Pin,
     sync::Arc,
     task::{self, Poll, Waker},
@@ -59,8 +60,11 @@ struct Ticket {
 
 impl Ticket {
     fn detach(&mut self, buffer: Option<Buffer>) {
-        if let (Some(id), Ok(mut engine)) = (self.id.take(), self.worker.lock()) {
-            let callback = engine.requests().detach(id, buffer);
+        let Some(id) = self.id.take() else { return };
+        // Locking panics inside a trace event, and the operation then still has the buffer.
+        let buffer = ManuallyDrop::new(buffer);
+        if let Ok(mut engine) = self.worker.lock() {
+            let callback = engine.requests().detach(id, ManuallyDrop::into_inner(buffer));
             drop(engine);
             drop(callback);
         }

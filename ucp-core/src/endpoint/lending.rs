@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     AtomicOp, Buffer, Deadline, RemoteKey, Request, Result, Signal, Transfer, TransferError, Word,
-    engine::{Data, RequestId, Started},
+    engine::{Data, Engine, RequestId, Started},
     memory::Local,
 };
 
@@ -133,16 +133,18 @@ impl Endpoint {
         struct Recall<'a>(&'a Endpoint, RequestId);
 
         impl Recall<'_> {
-            fn now(&self) -> Result<u64> {
-                let mut engine = self.0.worker.enter()?;
-                engine.take_result(self.1).unwrap_or_else(|| engine.recall(self.0.conn, self.1))
+            fn now(&self, engine: &mut Engine) -> Result<u64> {
+                let conn = self.0.conn;
+                engine
+                    .take_result(self.1)
+                    .unwrap_or_else(|| engine.failing_on_panic(conn, |it| it.recall(conn, self.1)))
             }
         }
 
         impl Drop for Recall<'_> {
             fn drop(&mut self) {
-                // A callback panicked, so nobody is left to hear the result.
-                let _ = self.now();
+                // Something panicked, so nobody is left to hear the result.
+                let _ = self.0.worker.enter().map(|mut engine| self.now(&mut engine));
             }
         }
 
@@ -151,7 +153,9 @@ impl Endpoint {
             Started::Pending(request) => Recall(self, request),
         };
         self.worker.wait_for_request(recall.1, deadline)?;
-        mem::ManuallyDrop::new(recall).now()
+        // Entering may poll, and so panic, which must still recall.
+        let mut engine = self.worker.enter()?;
+        mem::ManuallyDrop::new(recall).now(&mut engine)
     }
 }
 

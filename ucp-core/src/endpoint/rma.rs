@@ -207,7 +207,9 @@ impl Endpoint {
 
     #[inline(never)]
     pub(super) fn post(&self, (first, second): Ops<'_>) -> Result<Started> {
-        Ok(self.worker.enter()?.post(self.conn, first, second, Admission::Always)?)
+        Ok(self.worker.enter()?.failing_on_panic(self.conn, |engine| {
+            engine.post(self.conn, first, second, Admission::Always)
+        })?)
     }
 
     #[inline]

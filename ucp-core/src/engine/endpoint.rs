@@ -14,6 +14,7 @@ use super::{
     lane::{Lane, LaneState},
     pending::Entry,
     software_rma::Stream,
+    trace,
 };
 use crate::{EndpointId, Error, Order, Result, address::Address, context::ContextId, gate::Gate};
 
@@ -179,7 +180,7 @@ impl Ep {
             || self.lanes.iter().any(Lane::would_lose_operations)
             || (kind == ErrorKind::PeerLost && self.gate.has_unflushed_stores());
         let clean = !lost && matches!(kind, ErrorKind::Closed | ErrorKind::PeerClosed);
-        tracing::debug!(%error, lost, "endpoint ended");
+        trace::event!(DEBUG, %error, lost, "endpoint ended");
         if lost {
             res.worker_flushes.record_loss(error.clone());
         }
@@ -249,6 +250,35 @@ impl Engine {
     /// Why the endpoint takes no more operations, if it doesn't.
     pub(crate) fn endpoint_error(&self, conn: ConnId) -> Option<Error> {
         self.endpoints[conn.into()].check_open().err()
+    }
+
+    /// Runs a call that gives the endpoint memory of the caller's, or takes it back. If a transport
+    /// panics in it, the endpoint fails, and so never touches that memory.
+    #[inline(always)]
+    pub(crate) fn failing_on_panic<R>(
+        &mut self,
+        conn: ConnId,
+        call: impl FnOnce(&mut Self) -> R,
+    ) -> R {
+        struct Unwinding<'a>(&'a mut Engine, ConnId);
+
+        impl Drop for Unwinding<'_> {
+            #[cold]
+            fn drop(&mut self) {
+                let ep = &mut self.0.endpoints[self.1.into()];
+                let error = Error::new(ErrorKind::Cancelled, "a call on it panicked").ending(ep.id);
+                ep.lanes.iter_mut().for_each(|lane| lane.leave(&error));
+                ep.fail(error);
+                ep.gate.publish(false, None);
+                ep.express = Express::default();
+                ep.schedule(&mut self.0.runnable);
+            }
+        }
+
+        let unwinding = Unwinding(self, conn);
+        let result = call(unwinding.0);
+        mem::forget(unwinding);
+        result
     }
 
     /// Sets the failure hook, and connects so that there is a failure to hear of.

@@ -8,6 +8,7 @@ use super::{
     endpoint::{Ep, Life},
     lane::Lane,
     requests::Piece,
+    trace,
 };
 use crate::{
     memory::Local,
@@ -82,7 +83,7 @@ impl Engine {
 
     fn await_express(&mut self, conn: ConnId, len: usize, into: Option<Local>) -> Started {
         let (ep, request) = (&mut self.endpoints[conn.into()], self.res.requests.open());
-        tracing::trace!(endpoint = %ep.id, ?request, len, "request posted");
+        trace::event!(TRACE, endpoint = %ep.id, ?request, len, "request posted");
         self.res.requests.mark_begun(request);
         ep.stream.await_reply(Piece { request, into }, len);
         if len > SNAPSHOT_LEN {

@@ -19,6 +19,7 @@ use super::{
     endpoint::{Ep, Life},
     lane::{LaneFlush, MAX_LANES},
     pending::Entry,
+    trace,
     worker_flush::{ParentId, WorkerFlushes},
 };
 use crate::{CloseMode, Error, FlushMode, Result};
@@ -90,7 +91,7 @@ impl Engine {
     pub(crate) fn flush_endpoint(&mut self, conn: ConnId, mode: FlushMode) -> Result<Started> {
         let request = self.res.requests.open();
         let ep = &mut self.endpoints[conn.into()];
-        tracing::trace!(endpoint = %ep.id, ?request, ?mode, "flush posted");
+        trace::event!(TRACE, endpoint = %ep.id, ?request, ?mode, "flush posted");
         ep.flush(mode, Waiter::Request(request), &mut self.res);
         self.advance_after_call(conn);
         self.conclude(request)

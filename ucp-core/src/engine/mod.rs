@@ -19,6 +19,7 @@ mod pending;
 mod requests;
 mod software_rma;
 mod target;
+mod trace;
 mod wireup;
 mod worker_flush;
 
@@ -188,7 +189,8 @@ impl Engine {
     /// Zero if there is nothing to follow up and no callback to run.
     #[inline(always)]
     pub(crate) fn chores(&self) -> usize {
-        self.target.due() | self.runnable.len() | self.res.retries.len() | self.callbacks_due()
+        let (callbacks, arrivals) = self.callbacks_due();
+        self.target.due() | self.runnable.len() | self.res.retries.len() | callbacks | arrivals
     }
 
     /// The second half of a poll: replies to peers and advances endpoints. Returns how many posts
@@ -251,12 +253,13 @@ impl Engine {
 
     #[inline]
     pub(crate) fn has_callbacks(&self) -> bool {
-        self.callbacks_due() > 0
+        self.callbacks_due() != (0, 0)
     }
 
+    /// How many callbacks of requests, and how many messages, are waiting for their turn.
     #[inline]
-    pub(crate) fn callbacks_due(&self) -> usize {
-        self.res.requests.callbacks_due() + self.inbox.arrivals()
+    pub(crate) fn callbacks_due(&self) -> (usize, usize) {
+        (self.res.requests.callbacks_due(), self.inbox.arrivals())
     }
 
     /// Whether something waits for a transport that can't say when it has room.

@@ -11,6 +11,7 @@ use super::{
     flush::Waiter,
     lane::LaneState,
     requests::Piece,
+    trace,
 };
 use crate::{Error, Result, TryError, key, wire::Label};
 
@@ -63,7 +64,7 @@ impl Engine {
         }
 
         let request = res.requests.open();
-        tracing::trace!(endpoint = %ep.id, ?request, action = ?first.action, len = first.bytes().len(), "request posted");
+        trace::event!(TRACE, endpoint = %ep.id, ?request, action = ?first.action, len = first.bytes().len(), "request posted");
         if matches!(first.action, Action::Message { .. }) && ep.stream.introduce() {
             let label = Label { handler: None, header_len: 0, len: self.address.len() };
             let introduction = res.requests.open();
@@ -166,7 +167,7 @@ impl Ep {
             // The call returns the error, so the operation is refused rather than lost.
             return res.requests.settle(request, Err(error.clone()));
         }
-        tracing::trace!(endpoint = %self.id, ?request, ahead = self.queue.len(), "request queued");
+        trace::event!(TRACE, endpoint = %self.id, ?request, ahead = self.queue.len(), "request queued");
         self.queue.push_back(Entry::Operation { op: op.into_queued(&mut res.spare), request });
     }
 

@@ -5,6 +5,7 @@ use std::{collections::VecDeque, mem, task::Waker};
 use slab::Slab;
 use uct_core::View;
 
+use super::trace;
 use crate::{Buffer, Error, Result, memory::Local};
 
 /// A request's slot. It is reused only after the request has ended and its owner has let go.
@@ -91,7 +92,7 @@ impl Requests {
         if slot.open > 0 {
             return;
         }
-        tracing::trace!(request = id.0, result = ?slot.result, "request ended");
+        trace::event!(TRACE, request = id.0, result = ?slot.result, "request ended");
         match &mut slot.owner {
             Owner::Present(None) => {}
             Owner::Present(callback) => self.callbacks.extend(callback.take()),

@@ -15,6 +15,7 @@ use super::{
     Resources,
     iface::{Iface, Waiting, accepted},
     inbox::{Inbox, Mailbox},
+    trace,
 };
 use crate::{
     Result,
@@ -118,6 +119,7 @@ impl Target {
             len,
         )?;
         (inbound.is_due && !inbound.refusing).then(|| {
+            order_messages();
             inbound.applied += 1;
             into
         })
@@ -186,13 +188,21 @@ impl Target {
                 Ok(true) => self.due.push_back(origin),
                 Ok(false) => {}
                 Err(error) => {
-                    tracing::debug!(%error, "evicting an incoming connection");
+                    trace::event!(DEBUG, %error, "evicting an incoming connection");
                     iface.transport.evict(origin.inbound);
                     res.requests.discard(self.remove(origin));
                 }
             }
         }
     }
+}
+
+/// The origin counts on messages taking effect in order, and doesn't say where its fences are. On
+/// aarch64 another thread could otherwise see a flag before its data; on x86-64 this is free.
+#[inline(always)]
+fn order_messages() {
+    // Pairs with the fences in `Region::read` and `Region::write`.
+    fence(Ordering::AcqRel);
 }
 
 impl Inbound {
@@ -209,6 +219,7 @@ impl Inbound {
         if self.refusing {
             return;
         }
+        order_messages();
         let command = Command::decode(header, payload).ok_or(Refusal::Nonsense);
         let outcome =
             command.and_then(|command| self.run(origin, command, payload, regions, inbox));
@@ -228,7 +239,7 @@ impl Inbound {
 
     #[cold]
     fn refuse(&mut self, number: u64, why: Refusal) {
-        tracing::debug!(number, ?why, "refusing a message, and all after it");
+        trace::event!(DEBUG, number, ?why, "refusing a message, and all after it");
         self.refusing = true;
         self.owed.push_back(Owed::Refusal { number, why });
     }
@@ -301,6 +312,7 @@ impl Inbound {
         if self.refusing {
             return false;
         }
+        order_messages();
         let remaining = part.total.saturating_sub(part.offset);
         let mut filled = None;
         let mut fill = |into: ViewMut<'_>| *filled.insert(fill(into).min(into.len()));
@@ -384,6 +396,7 @@ impl Inbound {
                 send(Reply::Refused { number, why }, View::EMPTY)?
             }
             Some(Owed::OpenGet { number, region, offset, len }) => {
+                order_messages();
                 let (number, chunk) = (*number, max_message.min(*len));
                 match regions.find(*region, Rights::READ, *offset, chunk) {
                     Ok(source) if send(Reply::Data { number }, source.view())? => {

@@ -13,6 +13,7 @@ use super::{
     endpoint::Ep,
     iface::Iface,
     lane::{Lane, LaneState, MAX_LANES},
+    trace,
 };
 use crate::{
     Error, LaneCounters, LaneInfo, LaneStatus, Result, address::Address, context::label,
@@ -141,7 +142,7 @@ impl Ep {
         let bytes = address.entries.iter().find(ours).map_or(&[][..], |entry| entry.bytes);
         match iface.transport.connect(self.conn, bytes) {
             Ok(outcome) => {
-                tracing::debug!(endpoint = %self.id, lane = iface.label(), rail = lane.is_rail, "lane picked");
+                trace::event!(DEBUG, endpoint = %self.id, lane = iface.label(), rail = lane.is_rail, "lane picked");
                 lane.state = if outcome == Connect::Ready {
                     LaneState::Ready
                 } else {
@@ -149,7 +150,7 @@ impl Ep {
                 };
             }
             Err(error) => {
-                tracing::debug!(endpoint = %self.id, lane = iface.label(), %error, "lane refused");
+                trace::event!(DEBUG, endpoint = %self.id, lane = iface.label(), %error, "lane refused");
                 lane.leave(&error.into());
                 self.needs_rewiring = true;
             }

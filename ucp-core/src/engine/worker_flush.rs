@@ -9,7 +9,7 @@ use std::{collections::VecDeque, mem, sync::Arc};
 
 use uct_core::{ConnId, Flush};
 
-use super::{Engine, RequestId, Requests, Started, flush::Waiter};
+use super::{Engine, RequestId, Requests, Started, flush::Waiter, trace};
 use crate::{Error, FlushMode, Result, gate::Beacon};
 
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +101,7 @@ impl Engine {
         let chain = &mut flushes.chains[mode as usize];
         let id = ParentId { mode, number: chain.ended + chain.parents.len() as u64 };
         let mut dirty = chain.dirty.take();
-        tracing::trace!(?request, ?mode, endpoints = dirty.len(), "worker flush posted");
+        trace::event!(TRACE, ?request, ?mode, endpoints = dirty.len(), "worker flush posted");
         // One child more than there are endpoints, so that the parent outlives this loop.
         let children = dirty.len() + 1;
         chain.parents.push_back(Parent {

@@ -72,13 +72,19 @@ impl fmt::Debug for Message<'_> {
 /// The right to run callbacks, given up also when one panics.
 struct Turn<'a>(&'a Shared);
 
+impl Turn<'_> {
+    fn end(state: &mut State) {
+        state.dispatching = false;
+        // Callbacks change what sleepers wait for, and may have left more callbacks.
+        state.work_done += 1;
+        state.sleepers.wake_all();
+    }
+}
+
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         if let Ok(mut state) = self.0.lock() {
-            state.dispatching = false;
-            // Callbacks change what sleepers wait for, and may have left more callbacks.
-            state.work_done += 1;
-            state.sleepers.wake_all();
+            Self::end(&mut state);
         }
     }
 }
@@ -123,27 +129,37 @@ impl Shared {
     #[inline(never)]
     pub(super) fn run_callbacks(self: &Arc<Self>, mut state: Guard<'_, State>) -> usize {
         state.dispatching = true;
-        let due = state.callbacks_due();
+        // Counted apart, so that callbacks that cause callbacks can't take the messages' places.
+        let (mut callbacks, mut arrivals) = state.callbacks_due();
         drop(state);
-        let _turn = Turn(self);
+        let turn = Turn(self);
         let mut ran = 0;
         while let Ok(mut state) = self.lock() {
-            if ran >= due && !state.has_shut_down() {
-                break;
+            if state.has_shut_down() {
+                (callbacks, arrivals) = state.callbacks_due();
             }
-            if let Some(callback) = state.requests().next_callback() {
+            if callbacks > 0
+                && let Some(callback) = state.requests().next_callback()
+            {
+                callbacks -= 1;
                 drop(state);
                 match callback {
                     Callback::Wake(waker) => waker.wake(),
                     Callback::Call(call) => call(),
                 }
-            } else if let Some((arrival, handler)) = state.next_arrival() {
+            } else if arrivals > 0
+                && let Some((arrival, handler)) = state.next_arrival()
+            {
+                arrivals -= 1;
                 drop(state);
                 let delivery = &mut Delivery { worker: self, arrival, handler };
                 if let Some(handler) = &mut delivery.handler {
                     handler(&mut Message { arrival: &mut delivery.arrival, worker: self });
                 }
             } else {
+                // Without unlocking, or a shutdown in between would leave its callbacks to this loop.
+                Turn::end(&mut state);
+                mem::forget(turn);
                 break;
             }
             ran += 1;

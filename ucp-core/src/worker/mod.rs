@@ -172,11 +172,14 @@ impl Worker {
 
     /// Makes progress until there has been something to do, or a [`signal`](Self::signal): spins
     /// briefly, then sleeps.
+    ///
+    /// Work of the progress thread counts as a signal. What your other threads did before this call
+    /// doesn't count, so with those use [`wait_until`](Self::wait_until).
     pub fn wait(&self, deadline: impl Into<Deadline>) -> Result<()> {
         let work = || self.0.lock().map_or(0, |engine| engine.work_done);
         let before = work();
         let happened = self.0.wait(deadline.into(), Wakeup::Announced, &mut || {
-            work() != before || self.0.take_signal()
+            self.0.take_signal() || work() != before
         })?;
         happened.then_some(()).ok_or_else(|| timed_out("anything happened"))
     }

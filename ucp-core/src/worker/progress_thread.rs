@@ -30,8 +30,7 @@ pub(super) fn start(worker: &Arc<Shared>) -> Result<()> {
         // A callback's panic has been printed by now, and peers still need serving.
         while panic::catch_unwind(AssertUnwindSafe(|| run(&shared, &stopped))).is_err() {}
     };
-    let handle = thread::Builder::new().name("rucx-progress".into()).spawn(body);
-    let handle = handle.map_err(|cause| uct_core::Error::os("start the progress thread", cause))?;
+    let handle = uct_core::os::spawn("rucx-progress", body)?;
     // Relaxed: see `Worker::promise_progress`.
     worker.drivers.fetch_add(1, Ordering::Relaxed);
     *worker.thread.lock() = Some(ProgressThread { stop, handle });
@@ -61,6 +60,10 @@ fn run(worker: &Arc<Shared>, stop: &AtomicBool) -> Result<()> {
             seen = polls();
             thread::park_timeout(PATIENCE);
         } else if worker.poll(Sleeping::Leave).work > 0 {
+            // The application may have looked just before this work, and be about to wait for it.
+            // Pairs with the swap in `take_signal`.
+            worker.signalled.store(true, Ordering::Release);
+            worker.wake_sleepers();
             last_work = Instant::now();
         } else if last_work.elapsed() < worker.spin {
             thread::yield_now();

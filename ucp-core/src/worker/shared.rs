@@ -209,13 +209,14 @@ impl Shared {
 
     pub(super) fn shut_down(self: &Arc<Self>) {
         let thread = self.thread.lock().take();
-        if let Some(thread) = thread {
-            thread.stop(self);
-        }
         let Ok(mut state) = self.enter() else { return };
         state.shut_down();
         state.sleepers.wake_all();
         drop(state);
+        // Only now, because a callback on it may be waiting for a request that just ended.
+        if let Some(thread) = thread {
+            thread.stop(self);
+        }
         // From inside a callback this runs none, and the loop that called it runs the rest.
         while self.poll(Sleeping::Wake).work > 0 {}
         drop(self.lock().map(|mut state| state.take_inbox()));

@@ -80,6 +80,12 @@ impl Shared {
             idle_since: None,
             polls_left: POLLS_PER_LOOK,
         };
+        // It may hold only once, and that may be in the look just before a sleep.
+        let mut held = false;
+        let is_over = &mut || {
+            held = held || is_over();
+            held
+        };
         loop {
             self.note_poll();
             let polled = self.poll(Sleeping::Leave);

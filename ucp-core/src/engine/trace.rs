@@ -1,0 +1,20 @@
+//! Trace events that can't leave the engine half way through a step.
+
+/// As `tracing::event!`. A subscriber is user code: its panic has been printed, and stops here.
+macro_rules! event {
+    ($level:ident, $($fields:tt)+) => {
+        if tracing::Level::$level <= tracing::level_filters::STATIC_MAX_LEVEL
+            && tracing::Level::$level <= tracing::level_filters::LevelFilter::current()
+        {
+            $crate::engine::trace::contain(|| tracing::event!(tracing::Level::$level, $($fields)+));
+        }
+    };
+}
+
+pub(super) use event;
+
+#[cold]
+#[inline(never)]
+pub(super) fn contain(emit: impl FnOnce()) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(emit));
+}

@@ -1,0 +1,98 @@
+//! Waits, callbacks and shutdown, where threads and the order of events matter.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use ucp_core::{Context, ErrorKind, FlushMode, Worker};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn context() -> Context {
+    let domains = uct_shm::domains(&uct_shm::Config::default()).unwrap();
+    Context::builder().domains(domains).build().unwrap()
+}
+
+fn with_progress_thread(context: &Context) -> Worker {
+    context.worker_builder().progress_thread(true).build().unwrap()
+}
+
+/// Has the next progress run `callback`.
+fn defer(worker: &Worker, callback: impl FnOnce() + Send + 'static) {
+    worker.start_flush(FlushMode::Remote).unwrap().on_complete(worker, |_| callback());
+}
+
+#[test]
+fn a_condition_that_holds_only_once_ends_the_wait() {
+    let worker = context().worker_builder().spin(Duration::ZERO).build().unwrap();
+    // Enough to reach the look that comes just before a sleep.
+    for holds_at in 1..100 {
+        let mut calls = 0;
+        let waited = worker.wait_until(PATIENCE, || {
+            calls += 1;
+            assert!(calls <= holds_at, "it was asked again after call {holds_at}, where it held");
+            calls == holds_at
+        });
+        assert_eq!(waited, Ok(()));
+    }
+}
+
+#[test]
+fn a_signal_ends_one_wait() {
+    let worker = context().worker().unwrap();
+    worker.signal();
+    assert_eq!(worker.wait(PATIENCE), Ok(()));
+    assert_eq!(worker.wait(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+#[test]
+fn a_wait_hears_of_what_the_progress_thread_did_just_before_it() {
+    let worker = with_progress_thread(&context());
+    let (ran, has_run) = mpsc::channel();
+    defer(&worker, move || ran.send(()).unwrap());
+    has_run.recv_timeout(PATIENCE).unwrap();
+    // As if this thread had looked at its flag, and was then held up.
+    thread::sleep(Duration::from_millis(50));
+    assert_eq!(worker.wait(PATIENCE / 6), Ok(()));
+}
+
+#[test]
+fn callbacks_that_cause_callbacks_do_not_starve_messages() {
+    fn chain(worker: Worker, stop: Arc<AtomicBool>) {
+        if !stop.load(SeqCst) {
+            defer(&worker.clone(), move || chain(worker, stop));
+        }
+    }
+
+    let context = context();
+    let (sender, receiver) = (context.worker().unwrap(), context.worker().unwrap());
+    let handled = Arc::new(AtomicBool::new(false));
+    let flag = handled.clone();
+    receiver.on_message(1, move |_| flag.store(true, SeqCst));
+    chain(receiver.clone(), handled.clone());
+    let endpoint = sender.connect(receiver.address()).unwrap();
+    endpoint.send(1, b"", b"hello", PATIENCE).unwrap();
+    (0..100).for_each(|_| _ = receiver.progress());
+    assert!(handled.load(SeqCst));
+}
+
+#[test]
+fn dropping_a_worker_ends_a_call_that_blocks_its_progress_thread() {
+    let context = context();
+    let (worker, stalled) = (with_progress_thread(&context), context.worker().unwrap());
+    let endpoint = worker.connect(stalled.address()).unwrap();
+    let (report, reports) = mpsc::channel();
+    defer(&worker, move || {
+        report.send(endpoint.send(1, b"", b"hello", PATIENCE)).unwrap();
+        report.send(endpoint.flush(PATIENCE / 6)).unwrap();
+    });
+    assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), Ok(()));
+    drop(worker);
+    assert_eq!(reports.try_recv().unwrap().unwrap_err().kind(), ErrorKind::Closed);
+}
