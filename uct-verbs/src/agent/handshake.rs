@@ -20,8 +20,9 @@ use crate::{
 
 /// The pause before a request is first repeated. It doubles, up to a tick.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-/// How many requests go out before the thread looks for answers.
+/// How many requests go out, and for how long, before the thread looks at its other work.
 const REQUESTS_PER_TURN: usize = 32;
+const TURN: Duration = Duration::from_millis(50);
 /// How often the kernel may fail to find a host, each time holding the thread up for a second.
 const LOOKUPS: u8 = 3;
 
@@ -43,7 +44,8 @@ struct Dial {
     failed_lookups: u8,
     pause: Duration,
     due: Instant,
-    deadline: Instant,
+    /// What is left of the timeout. Only pauses count, so a backlog here fails nobody.
+    patience: Duration,
 }
 
 struct Session {
@@ -62,11 +64,10 @@ impl Thread {
         terms: Terms,
         to: Address,
     ) {
-        let due = Instant::now();
-        let deadline = due + self.adapter.port.config.timeout;
+        let (due, patience) = (Instant::now(), self.adapter.port.config.timeout);
         let (destination, failed_lookups, pause) = (None, 0, FIRST_PAUSE);
         let dial =
-            Dial { station, pair, terms, to, destination, failed_lookups, pause, due, deadline };
+            Dial { station, pair, terms, to, destination, failed_lookups, pause, due, patience };
         self.sessions.dials.insert(session, dial);
     }
 
@@ -81,6 +82,9 @@ impl Thread {
             if let Err(error) = self.request(session, now) {
                 self.give_up(session, error);
             }
+            if now.elapsed() > TURN {
+                break;
+            }
         }
         self.sessions.dials.values().map(|dial| dial.due).min()
     }
@@ -93,7 +97,7 @@ impl Thread {
         let Address { contact, station } = dial.to;
         let problem = if dial.failed_lookups >= LOOKUPS {
             Some("that address isn't on the network".to_owned())
-        } else if now >= dial.deadline {
+        } else if dial.patience.is_zero() {
             let timeout = port.config.timeout;
             Some(format!(
                 "no answer in {timeout:?}; its process is gone, or the fabric drops packets"
@@ -122,7 +126,8 @@ impl Thread {
             };
         let (from, terms) = (self.socket.contact(), dial.terms);
         self.socket.send(destination, &Datagram::Request { session, from, station, terms });
-        dial.due = (Instant::now() + dial.pause).min(dial.deadline);
+        let pause = dial.pause.min(dial.patience);
+        (dial.due, dial.patience) = (Instant::now() + pause, dial.patience - pause);
         dial.pause = (2 * dial.pause).min(port.config.tick());
         Ok(())
     }

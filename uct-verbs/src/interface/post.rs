@@ -325,8 +325,8 @@ impl Interface {
         Ok(Lend::Accepted)
     }
 
-    /// The port's limit, kept well within the 32 bits of a length.
+    /// The port's limit, or less, so that pinning one piece overlaps with sending the last.
     pub(super) fn max_zero_copy(&self) -> usize {
-        self.station.adapter.port.attributes.max_msg_sz.min(1 << 30) as usize
+        self.station.adapter.port.attributes.max_msg_sz.min(16 << 20) as usize
     }
 }
