@@ -180,3 +180,20 @@ fn a_daemon_that_reuses_an_inherited_number_passes_it_on() {
     reader.set_read_timeout(PATIENCE).unwrap();
     assert_eq!(reader.read(&mut [0; 2]).unwrap(), 1);
 }
+
+#[test]
+fn a_child_with_no_descriptor_to_spare_still_lets_go_of_its_parents() {
+    let full = || {
+        let (ours, _theirs) = UnixStream::pair().unwrap();
+        let sockets = [ours.try_clone().unwrap(), ours].map(Private::new);
+        let limit = libc::rlimit { rlim_cur: 1024, rlim_max: 1024 };
+        // SAFETY: plain system calls, in a process of this test's own.
+        unsafe {
+            assert_eq!(libc::setrlimit(libc::RLIMIT_NOFILE, &limit), 0);
+            while libc::dup(sockets[0].as_raw_fd()) >= 0 {}
+        }
+        forked(|| sockets.iter().all(|socket| (&**socket).write(b"x").is_err()), || {});
+        true
+    };
+    forked(full, || {});
+}

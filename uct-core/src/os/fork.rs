@@ -156,10 +156,17 @@ extern "C" fn in_child() {
     // SAFETY: these calls take no pointers and are safe after a fork. Each number that is replaced
     // belongs to a `Private`, and stays open.
     unsafe {
-        let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
+        let open = || libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
+        let spare = open();
+        let mut inert = spare;
         for (_, entry) in entries {
             match entry {
                 Entry::Descriptor(fd) => {
+                    if inert < 0 {
+                        // Every number is taken, so the new descriptor gets this one.
+                        libc::close(*fd);
+                        inert = open();
+                    }
                     libc::dup3(inert, *fd, libc::O_CLOEXEC);
                     *entry = Entry::Inherited;
                 }
@@ -167,7 +174,7 @@ extern "C" fn in_child() {
                 Entry::Flag(flag) => flag.store(true, Ordering::Relaxed),
             }
         }
-        libc::close(inert);
+        libc::close(spare);
     }
     unlock();
 }
