@@ -304,8 +304,9 @@ impl Consumer {
             if is_due || self.next.records - self.returned.records >= RECORD_PIECE as u64 {
                 self.return_space(ring);
                 drained.returned_space = true;
+                // Small messages can lie behind a bulk space that is exactly full.
                 if self.next.records - start.records >= RECORD_SPACE as u64
-                    || self.next.bulk.wrapping_sub(start.bulk) >= BULK_SPACE as u64
+                    || self.next.bulk.wrapping_sub(start.bulk) > BULK_SPACE as u64
                 {
                     return Ok(drained);
                 }

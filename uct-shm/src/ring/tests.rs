@@ -109,3 +109,16 @@ fn a_damaged_record_is_an_error() {
         assert_eq!(drained.unwrap_err().kind(), ErrorKind::Protocol);
     }
 }
+
+#[test]
+fn one_drain_takes_the_small_message_behind_a_full_bulk_space() {
+    let (slot, payload) = (slot(), vec![0; MAX_PAYLOAD]);
+    let (ring, header) = (&slot.messages.ring, Header::default());
+    let (mut producer, mut consumer) = (Producer::default(), Consumer::default());
+    for lap in 0..4 {
+        let mut send = |len| producer.send(ring, header, payload[..len].into()).unwrap();
+        let sent = (0..).take_while(|_| send(MAX_PAYLOAD) == Post::Accepted).count();
+        assert_eq!(send(1), Post::Accepted);
+        assert_eq!(consumer.drain(ring, || true, |_, _| {}).unwrap().messages, sent + 1, "{lap}");
+    }
+}
