@@ -253,14 +253,24 @@ impl Ep {
                 withdrawn_rail = rail(LaneState::Withdrawn);
             }
         }
-        self.message_lane.map(Path::Messages).or(withdrawn_rail.map(Path::Device)).ok_or_else(
-            || {
-                Error::new(
-                    ErrorKind::Unsupported,
-                    "the operation needs messages, and no lane to the peer has them",
-                )
-            },
-        )
+        let path = self.message_lane.map(Path::Messages).or(withdrawn_rail.map(Path::Device));
+        path.ok_or_else(|| self.lacks_a_path(op, res))
+    }
+
+    /// Why an operation has no path: a lane that could have carried it has ended, or none could.
+    #[cold]
+    fn lacks_a_path(&self, op: &Op<'_>, res: &Resources) -> Error {
+        let key = op.key().filter(|_| !matches!(op.action, Action::Atomic { .. }));
+        let ended = self.lanes.iter().find_map(|lane| {
+            let iface = &res.ifaces[lane.iface];
+            let fits = iface.has_messages()
+                || key.is_some_and(|key| key.at_device(lane.remote_domain).is_some());
+            Some(lane.end.clone().filter(|_| fits)?.about(iface.label()))
+        });
+        ended.unwrap_or_else(|| {
+            let message = "the operation needs messages, and no lane to the peer has them";
+            Error::new(ErrorKind::Unsupported, message)
+        })
     }
 
     fn run_directly(&self, op: &Op<'_>, request: RequestId, res: &mut Resources) -> Result<bool> {
