@@ -348,8 +348,7 @@ fn a_local_flush_sends_off_what_the_transport_holds_back() {
 fn a_cancelling_flush_needs_no_peer_and_the_target_runs_nothing_further() {
     on_slow_mixes(|pair| {
         let pair = pair.connected();
-        let ports = || (0..pair.origin.context.domains().len()).map(|lane| pair.port(lane));
-        ports().for_each(|port| port.hold(Hold::Everything));
+        pair.ports().for_each(|port| port.hold(Hold::Everything));
         pair.path.fill(1);
         let get = pair.path.ep.start_get(vec![0; FLAG], &pair.path.key, 0).unwrap();
         let mut flush = pair.path.start_flush();
@@ -359,7 +358,7 @@ fn a_cancelling_flush_needs_no_peer_and_the_target_runs_nothing_further() {
         let failed = get.wait(Duration::ZERO).unwrap_err();
         assert_eq!(failed.error().kind(), ErrorKind::Cancelled);
         assert!(!pair.origin.node.is_lent(&failed.into_buffer().unwrap()));
-        ports().for_each(|port| port.release());
+        pair.ports().for_each(|port| port.release());
         pair.network.run_until_idle();
         assert!(pair.path.is_filled(0));
         assert_eq!(kind(pair.path.ep.flush(PATIENCE)), ErrorKind::Cancelled);

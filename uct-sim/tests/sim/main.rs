@@ -1,8 +1,12 @@
 //! The core's tests on the simulator, and the simulator's own.
 
 mod checker;
+mod confused;
 mod fence;
 mod flush;
+mod messages;
 mod network;
+mod peers;
+mod requests;
 mod support;
 mod worker_flush;

@@ -11,6 +11,7 @@ use ucp_core::{
     Context, Endpoint, Error, ErrorKind, FlushMode, Order, Region, RemoteKey, Request, Result,
     Rights, Value, Worker,
 };
+use uct_core::Domain;
 use uct_sim::{Model, Network, Node, Port};
 
 /// The deadline of every wait that must end, in virtual time.
@@ -30,8 +31,25 @@ pub(crate) struct Rank {
 impl Rank {
     pub(crate) fn new(network: &Rc<Network>) -> Self {
         let node = network.add_node();
-        let context =
-            Context::builder().domains(node.domains()).clock(network.clock()).build().unwrap();
+        Self::with_domains(network, node.domains(), node)
+    }
+
+    /// A rank that has only some of the lanes.
+    pub(crate) fn on_lanes(network: &Rc<Network>, lanes: &[usize]) -> Self {
+        let node = network.add_node();
+        Self::with_domains(
+            network,
+            lanes.iter().map(|&lane| node.port(lane).domain()).collect(),
+            node,
+        )
+    }
+
+    pub(crate) fn with_domains(
+        network: &Rc<Network>,
+        domains: Vec<Arc<dyn Domain>>,
+        node: Node,
+    ) -> Self {
+        let context = Context::builder().domains(domains).clock(network.clock()).build().unwrap();
         let worker = context.worker().unwrap();
         let rank = Self { worker, context, node, network: network.clone() };
         rank.resume();
@@ -135,6 +153,10 @@ impl Pair {
     /// The origin's port on a lane.
     pub(crate) fn port(&self, lane: usize) -> Port {
         self.origin.node.port(lane)
+    }
+
+    pub(crate) fn ports(&self) -> impl Iterator<Item = Port> {
+        (0..self.origin.context.domains().len()).map(|lane| self.port(lane))
     }
 
     /// Whether a request is still running once the network can do no more.

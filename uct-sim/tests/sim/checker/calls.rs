@@ -424,19 +424,20 @@ impl Runner<'_> {
     ) -> bool {
         let (peering, needs) = (&observer.peerings[ep], operation.needs());
         let lost_a_lane = peering.origin.has_lost(&peering.target);
+        let on_device = |&(region, right): &(usize, Rights)| {
+            right == Rights::ATOMIC && self.has_device_atomics[region]
+        };
         match error.kind() {
             ErrorKind::TimedOut => may_pass,
             ErrorKind::Revoked => needs.iter().any(|need| observer.is_retired(need.0)),
             ErrorKind::Unsupported => {
                 let mut offers = self.program.lanes.iter().map(|lane| lane.capabilities());
-                lost_a_lane || !offers.any(|offers| offers.max_message > 0 && !offers.loopback)
+                !offers.any(|offers| offers.max_message > 0 && !offers.loopback)
             }
-            ErrorKind::Unreachable => {
-                let on_device = |&(region, right): &(usize, _)| {
-                    right == Rights::ATOMIC && self.has_device_atomics[region]
-                };
-                needs.iter().any(on_device) && (lost_a_lane || self.program.loses_keys)
+            ErrorKind::Unreachable if self.program.loses_keys && needs.iter().any(on_device) => {
+                true
             }
+            ErrorKind::Unreachable | ErrorKind::PeerLost | ErrorKind::PeerClosed => lost_a_lane,
             _ => false,
         }
     }

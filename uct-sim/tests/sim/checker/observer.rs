@@ -151,8 +151,7 @@ impl Observer {
             ErrorKind::PeerLost
             | ErrorKind::PeerClosed
             | ErrorKind::Io
-            | ErrorKind::Unreachable
-            | ErrorKind::Unsupported => peering.origin.has_lost(&peering.target),
+            | ErrorKind::Unreachable => peering.origin.has_lost(&peering.target),
             kind => peering.provoked.contains(&kind),
         };
         let named = error.endpoint() == Some(peering.id);
