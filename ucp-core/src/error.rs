@@ -21,6 +21,7 @@ struct Details {
     losses: Vec<Error>,
     /// For a worker flush: how many losses its worker had recorded in all.
     losses_recorded: usize,
+    taken_back: bool,
 }
 
 impl Error {
@@ -34,6 +35,7 @@ impl Error {
             endpoint: None,
             losses: vec![],
             losses_recorded: 0,
+            taken_back: false,
         }))
     }
 
@@ -47,9 +49,16 @@ impl Error {
         self.0.endpoint
     }
 
-    /// For a worker flush, the error of each endpoint that lost an operation; otherwise empty.
+    /// For a worker flush, the error of each endpoint that lost an operation, up to the latest
+    /// 65,536; otherwise empty.
     pub fn losses(&self) -> &[Error] {
         &self.0.losses
+    }
+
+    /// Whether a blocking operation timed out before any of it had gone out, so that repeating it is
+    /// safe. After any other timeout it may still take effect.
+    pub fn was_taken_back(&self) -> bool {
+        self.0.taken_back
     }
 
     #[cold]
@@ -79,18 +88,35 @@ impl Error {
         error
     }
 
-    /// The result of a worker flush that found losses; `None` if there are none.
+    /// The result of a worker flush that found `count` losses, of which these were kept; `None` if
+    /// there are none.
     #[cold]
-    pub(crate) fn from_losses(losses: &[Error], losses_recorded: usize) -> Option<Self> {
+    pub(crate) fn from_losses(
+        losses: Vec<Error>,
+        count: usize,
+        losses_recorded: usize,
+    ) -> Option<Self> {
         const SPELLED_OUT: usize = 8;
-        let kind = losses.first()?.kind();
         let mut named: Vec<_> = losses.iter().take(SPELLED_OUT).map(Error::to_string).collect();
-        if losses.len() > SPELLED_OUT {
-            named.push(format!("and {} more", losses.len() - SPELLED_OUT));
+        if count > named.len() {
+            named.push(format!("and {} more", count - named.len()));
         }
-        let message = format!("operations were lost on {}", named.join("; "));
-        let losses = losses.to_vec();
-        Some(Self(Arc::new(Details { kind, message, endpoint: None, losses, losses_recorded })))
+        let mut error = Self::new(
+            losses.first()?.kind(),
+            format!("operations were lost on {}", named.join("; ")),
+        );
+        let details = Arc::make_mut(&mut error.0);
+        (details.losses, details.losses_recorded) = (losses, losses_recorded);
+        Some(error)
+    }
+
+    /// The error of a blocking call that was given up before any of it had gone out.
+    #[cold]
+    pub(crate) fn taken_back() -> Self {
+        let message = "the deadline passed before the operation could start; nothing was sent";
+        let mut error = Self::new(ErrorKind::TimedOut, message);
+        Arc::make_mut(&mut error.0).taken_back = true;
+        error
     }
 
     pub(crate) fn losses_recorded(&self) -> usize {

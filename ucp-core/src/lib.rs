@@ -36,3 +36,5 @@ pub use request::{Request, Value};
 pub use transfer::{Transfer, TransferError};
 pub use uct_core::{ErrorKind, Rights};
 pub use worker::{Armed, Message, ProgressPromise, Worker, WorkerBuilder};
+/// The version of `zerocopy` whose traits [`Region::load`] and [`Region::store`] ask for.
+pub use zerocopy;

@@ -14,7 +14,7 @@ pub struct Part {
 /// The receiver of a transport's reports. No method calls back into the transport.
 ///
 /// After `closed`, `failed` or `disconnect`, the only report that a connection still needs is
-/// `released`; the core ignores the rest.
+/// `released`; the core ignores the rest. Any method added to this trait will have a default.
 pub trait Events {
     /// A connection that was in progress, or withdrawn, takes operations.
     fn connected(&mut self, conn: ConnId);

@@ -109,13 +109,13 @@ impl Endpoint {
 
     /// Why the endpoint takes no more operations; `None` while it does.
     pub fn error(&self) -> Option<Error> {
-        self.worker.enter().map_or_else(Some, |engine| engine.endpoint_error(self.conn))
+        self.worker.inspect().map_or_else(Some, |engine| engine.endpoint_error(self.conn))
     }
 
     /// Each device of the worker, with why it was picked or refused and what it has carried. Those
     /// that reach the peer come first, cheapest first.
     pub fn lanes(&self) -> Result<Vec<LaneInfo>> {
-        self.worker.enter()?.lanes(self.conn)
+        self.worker.inspect()?.lanes(self.conn)
     }
 
     /// Has [`Worker::progress`](crate::Worker::progress) run `hook` once, when the endpoint fails or

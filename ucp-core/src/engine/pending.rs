@@ -109,11 +109,12 @@ impl Engine {
         let begun = res.requests.has_begun(request);
         let timed_out =
             |outcome| Error::new(ErrorKind::TimedOut, format!("the deadline passed {outcome}"));
-        let mut error = timed_out(if begun {
-            "before the reply came; the operation still runs, and its result is dropped"
-        } else {
-            "before the operation could start; nothing was sent"
-        });
+        let mut error = match begun {
+            true => timed_out(
+                "before the reply came; the operation still runs, and its result is dropped",
+            ),
+            false => Error::taken_back(),
+        };
         ep.stream.recall(request);
         ep.lanes.iter_mut().for_each(|lane| lane.recall(request));
 

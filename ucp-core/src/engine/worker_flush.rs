@@ -66,7 +66,7 @@ impl WorkerFlushes {
     }
 
     pub(super) fn record_loss(&mut self, error: Error) {
-        self.losses.list.push(error);
+        self.losses.record(error);
         self.beacon.set_quiet(false);
     }
 
@@ -164,8 +164,8 @@ impl Engine {
 /// The errors of endpoints that lost an operation, numbered in the order they did.
 #[derive(Default)]
 struct Losses {
-    list: Vec<Error>,
-    /// The number of the first in `list`.
+    list: VecDeque<Error>,
+    /// The number of the first in `list`. It passes `reported` only when the list overflows.
     forgotten: usize,
     reported: usize,
     /// The last error made, with its first loss, so that a run of flushes shares one.
@@ -173,6 +173,17 @@ struct Losses {
 }
 
 impl Losses {
+    /// A server that never flushes its worker would otherwise keep one for every client that died.
+    const MAX_KEPT: usize = 1 << 16;
+
+    fn record(&mut self, error: Error) {
+        if self.list.len() == Self::MAX_KEPT {
+            self.list.pop_front();
+            self.forgotten += 1;
+        }
+        self.list.push_back(error);
+    }
+
     fn recorded(&self) -> usize {
         self.forgotten + self.list.len()
     }
@@ -181,8 +192,9 @@ impl Losses {
         let recorded = self.recorded();
         let span = |(from, error): &(usize, Error)| (*from, error.losses_recorded());
         if self.latest.as_ref().map(span) != Some((first, recorded)) {
-            self.latest = Error::from_losses(&self.list[first - self.forgotten..], recorded)
-                .map(|error| (first, error));
+            let kept = self.list.range(first.saturating_sub(self.forgotten)..).cloned().collect();
+            self.latest =
+                Error::from_losses(kept, recorded - first, recorded).map(|error| (first, error));
         }
         self.latest.as_ref().map_or(Ok(()), |(_, error)| Err(error.clone()))
     }
@@ -239,5 +251,28 @@ impl DirtySet {
         if self.members.is_empty() {
             self.members = emptied;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uct_core::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn losses_past_the_limit_are_counted_and_the_latest_are_named() {
+        let mut losses = Losses::default();
+        for number in 0..Losses::MAX_KEPT + 3 {
+            losses.record(Error::new(ErrorKind::PeerLost, format!("peer {number}")));
+        }
+        let error = losses.since(0).unwrap_err();
+        assert_eq!(error.losses().len(), Losses::MAX_KEPT);
+        assert_eq!(error.losses()[0].to_string(), "peer 3");
+        assert!(error.to_string().ends_with(&format!("and {} more", Losses::MAX_KEPT + 3 - 8)));
+
+        losses.reported = error.losses_recorded();
+        losses.forget_reported();
+        assert_eq!((losses.since(losses.reported), losses.list.len()), (Ok(()), 0));
     }
 }

@@ -106,7 +106,7 @@ impl Worker {
     }
 
     /// A [`flush_cancel`](Endpoint::flush_cancel) of every endpoint with unfinished operations. It
-    /// fails as [`flush`](Self::flush) does, so its error names those that it cancelled.
+    /// fails as [`flush`](Self::flush) does, so its error names those that lost one by it.
     pub fn flush_cancel(&self, deadline: impl Into<Deadline>) -> Result<()> {
         self.flush_and_wait(FlushMode::Cancel, deadline.into())
     }
@@ -144,7 +144,8 @@ impl Worker {
     /// id, in place of any earlier handler. Set it before peers learn the address.
     ///
     /// Callbacks of all kinds run one at a time, with nothing locked, and may post operations. If one
-    /// blocks, operations move on, but other callbacks wait.
+    /// blocks, operations move on, but other callbacks wait. So reply with
+    /// [`start_send`](Endpoint::start_send): two handlers that block on each other's credit never end.
     pub fn on_message(&self, id: u16, handler: impl FnMut(&mut Message<'_>) + Send + 'static) {
         let handler = Box::new(handler);
         drop(self.0.lock().map(|mut engine| engine.set_handler(id, Some(handler))));

@@ -126,11 +126,19 @@ impl Shared {
     /// The engine, for any other call: it has heard of dead peers, and whoever sleeps will look again.
     #[inline]
     pub(crate) fn enter(&self) -> Result<Guard<'_, State>> {
+        let mut state = self.inspect()?;
+        state.sleepers.wake_all();
+        Ok(state)
+    }
+
+    /// The engine, only to look at, once it has heard of dead peers.
+    #[inline]
+    pub(crate) fn inspect(&self) -> Result<Guard<'_, State>> {
         let mut state = self.lock()?;
         if self.alarm.is_raised() {
             state.work_done += state.poll();
+            state.sleepers.wake_all();
         }
-        state.sleepers.wake_all();
         Ok(state)
     }
 
