@@ -224,11 +224,11 @@ impl Published {
         let name = if purpose == Purpose::Worker { "rucx-rings" } else { "rucx-regions" };
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         // Newer kernels may insist on a flag that older ones don't know.
-        let file = match fs::memfd_create(name, flags | MemfdFlags::NOEXEC_SEAL) {
+        let create = || match fs::memfd_create(name, flags | MemfdFlags::NOEXEC_SEAL) {
             Err(Errno::INVAL) => fs::memfd_create(name, flags),
             created => created,
         };
-        let file = Private::new(file.map_err(failure)?);
+        let file = Private::open(create).map_err(failure)?;
         fs::fchmod(&file, Mode::RUSR | Mode::WUSR).map_err(failure)?;
         fs::ftruncate(&file, len).map_err(failure)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL).map_err(failure)?;
