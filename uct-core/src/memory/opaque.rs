@@ -12,6 +12,8 @@ use crate::{Atomic, AtomicKind, Width};
 
 /// From this size on, a copy would push out more of the cache than it gains from it.
 const STREAM_FROM: usize = 8 << 20;
+/// From about this size on, the C library copies with `rep movsb`.
+const LONG_FROM: usize = 2 << 10;
 
 /// Defines a function that copies `size..=2 * size` bytes as one word or two overlapping ones.
 macro_rules! copy_words {
@@ -62,7 +64,7 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         if len == 8 {
             copy_8(from, to, 8);
         } else if len > 16 {
-            if len < STREAM_FROM { memmove(from, to, len) } else { stream(from, to, len) }
+            if len < LONG_FROM { memmove(from, to, len) } else { copy_long(from, to, len) }
         } else if len > 8 {
             copy_8(from, to, len);
         } else if len >= 4 {
@@ -88,40 +90,69 @@ unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// As [`copy`], with non-temporal stores where the processor has them.
+/// As [`copy`], for at least [`LONG_FROM`] bytes.
 #[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if len >= STREAM_FROM {
+            stream(from, to, len);
+        } else if (from.addr() ^ to.addr()).is_multiple_of(64) {
+            memmove(from, to, len);
+        } else {
+            // On AMD processors, `rep movsb` between ranges that are aligned differently runs at half
+            // speed when its bytes come from another core or from memory.
+            copy_vectors::<false>(from, to, len);
+        }
+    }
+}
+
+/// As [`copy`], with non-temporal stores where the processor has them.
+#[inline]
 pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { copy_vectors::<true>(from, to, len) }
+}
+
+/// As [`copy`], with a loop of vector moves where the processor has them.
+#[inline(never)]
+unsafe fn copy_vectors<const PAST_CACHE: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= 256 && from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx") {
         let head = to.align_offset(64);
         let body = (len - head) & !127;
+        macro_rules! copy_body {
+            ($store:literal, $finish:literal) => {
+                asm!(
+                    "2:",
+                    "vmovdqu ymm0, [rsi]",
+                    "vmovdqu ymm1, [rsi + 32]",
+                    "vmovdqu ymm2, [rsi + 64]",
+                    "vmovdqu ymm3, [rsi + 96]",
+                    concat!($store, " [rdi], ymm0"),
+                    concat!($store, " [rdi + 32], ymm1"),
+                    concat!($store, " [rdi + 64], ymm2"),
+                    concat!($store, " [rdi + 96], ymm3"),
+                    "add rsi, 128",
+                    "add rdi, 128",
+                    "sub rdx, 128",
+                    "jnz 2b",
+                    $finish,
+                    "vzeroupper",
+                    in("rsi") from.add(head),
+                    in("rdi") to.add(head),
+                    in("rdx") body,
+                    clobber_abi("C"),
+                    options(nostack),
+                )
+            };
+        }
         // SAFETY: head, body and tail tile the caller's ranges, which don't overlap. The body is a
         // non-zero multiple of 128 bytes at an aligned destination, and the processor has AVX.
         // `sfence` orders the non-temporal stores before later ones, as ordinary stores are.
         unsafe {
             memmove(from, to, head);
-            asm!(
-                "2:",
-                "vmovdqu ymm0, [rsi]",
-                "vmovdqu ymm1, [rsi + 32]",
-                "vmovdqu ymm2, [rsi + 64]",
-                "vmovdqu ymm3, [rsi + 96]",
-                "vmovntdq [rdi], ymm0",
-                "vmovntdq [rdi + 32], ymm1",
-                "vmovntdq [rdi + 64], ymm2",
-                "vmovntdq [rdi + 96], ymm3",
-                "add rsi, 128",
-                "add rdi, 128",
-                "sub rdx, 128",
-                "jnz 2b",
-                "sfence",
-                "vzeroupper",
-                in("rsi") from.add(head),
-                in("rdi") to.add(head),
-                in("rdx") body,
-                clobber_abi("C"),
-                options(nostack),
-            );
+            if PAST_CACHE { copy_body!("vmovntdq", "sfence") } else { copy_body!("vmovdqa", "") }
             memmove(from.add(head + body), to.add(head + body), len - head - body);
         }
         return;
@@ -171,9 +202,9 @@ mod tests {
     #[test]
     fn copies_match_memmove_at_every_small_size_and_overlap() {
         for copier in [copy, stream] {
-            for len in (0..40).chain([255, 256, 257, 383, 384, 1000]) {
-                for (from, to) in [(0, 1100), (1, 1163), (5, 8), (8, 5), (3, 3)] {
-                    let mut ours: Vec<u8> = (0..2200).map(|i| (i % 251) as u8).collect();
+            for len in (0..40).chain([255, 256, 257, 383, 384, 1000, 2047, 2048, 2300]) {
+                for (from, to) in [(0, 2432), (0, 2400), (1, 2463), (5, 8), (8, 5), (3, 3)] {
+                    let mut ours: Vec<u8> = (0..4800).map(|i| (i % 251) as u8).collect();
                     let mut expected = ours.clone();
                     expected.copy_within(from..from + len, to);
                     let base = ours.as_mut_ptr();
