@@ -152,7 +152,11 @@ unsafe fn copy_vectors<const PAST_CACHE: bool>(from: *const u8, to: *mut u8, len
         // `sfence` orders the non-temporal stores before later ones, as ordinary stores are.
         unsafe {
             memmove(from, to, head);
-            if PAST_CACHE { copy_body!("vmovntdq", "sfence") } else { copy_body!("vmovdqa", "") }
+            if PAST_CACHE {
+                copy_body!("vmovntdq", "sfence")
+            } else {
+                copy_body!("vmovdqa", "")
+            }
             memmove(from.add(head + body), to.add(head + body), len - head - body);
         }
         return;
