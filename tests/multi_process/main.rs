@@ -1,6 +1,28 @@
 //! The promises of rucx, checked between real processes through its public interface.
+//!
+//! A test is named `topic::path::behaviour`. Those under `rc::` need an RDMA device, and those under
+//! `privileged::` and `huge::` need root or much memory, so all three are ignored unless asked for.
 
 #[path = "../support/mod.rs"]
 mod support;
 
+mod atomics;
+mod bad_input;
+mod callbacks;
+mod close;
+mod deadlines;
+mod death;
+mod fence;
+mod flush;
 mod harness;
+mod lanes;
+mod lifetimes;
+mod messages;
+mod rma;
+
+use std::time::Duration;
+
+/// The deadline of a wait that can't end, and the time given for something wrong to happen.
+const MOMENT: Duration = Duration::from_millis(30);
+/// More than the rings or socket buffers to a stalled target hold.
+const OVERFLOW: usize = 32 << 20;

@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rucx::{Armed, Worker};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use ucp_core::{Armed, Worker};
 
 const BARRIER: &[u8] = b"\0barrier";
 /// Polls that find nothing before a serving worker sleeps.

@@ -12,15 +12,23 @@
 //! let mut target = target.spawn();
 //! let endpoint = worker.connect(&target.recv()).unwrap();
 //! ```
-#![allow(dead_code, unused_imports, reason = "each test binary uses its own part")]
+//!
+//! Most tests need only a [`Pair`]: a worker here, and a [`Target`] that runs what the test sends it.
+#![allow(dead_code, unused_imports, unused_macros, reason = "each test binary uses its own part")]
 
 mod link;
+mod pair;
+mod path;
 mod peer;
+mod target;
 
 use std::time::Duration;
 
 pub(crate) use link::Link;
-pub(crate) use peer::{Peer, Role, role};
+pub(crate) use pair::{Pair, cpu_time, kind, pattern};
+pub(crate) use path::{Path, on_paths};
+pub(crate) use peer::{Peer, Role, alone, alone_behind, role};
+pub(crate) use target::{Area, Host, Target};
 
 /// The deadline of every wait that is expected to end.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

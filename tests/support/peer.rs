@@ -15,6 +15,7 @@ use std::{
     },
     panic::{AssertUnwindSafe, catch_unwind},
     process::{self, Child, Command, ExitStatus, Stdio},
+    sync::OnceLock,
     thread,
     time::{Duration, Instant},
 };
@@ -30,15 +31,33 @@ use super::{Link, PATIENCE};
 const ROLE: &str = "TEST_ROLE";
 const PATIENCE_SECONDS: &str = "TEST_PATIENCE";
 
+/// Set once this process has been taken over by its role, which may then spawn peers of its own.
+static PLAYING: OnceLock<()> = OnceLock::new();
+
 /// Declares a role. In a process that was [spawned](Role::spawn) for it, this runs `body`, with the
 /// link to the test, and exits. All that comes before it in the test runs in that process too.
 pub(crate) fn role(name: &str, body: impl FnOnce(&Link)) -> Role {
     if env::var(ROLE).is_ok_and(|role| role == name) {
         let link = join_the_test();
+        PLAYING.set(()).expect("a role's body declares its own name again");
         process::exit(catch_unwind(AssertUnwindSafe(|| body(&link))).is_err().into());
     }
     let test = thread::current().name().expect("roles are declared on the test's thread").into();
     Role { name: name.into(), test, prefix: Vec::new(), env: Vec::new(), patience: PATIENCE }
+}
+
+/// Runs a whole test in a process of its own, for what the other tests would disturb or be hurt by.
+pub(crate) fn alone(body: impl FnOnce()) {
+    alone_behind(&[], body);
+}
+
+/// As [`alone`], behind a [`prefix`](Role::prefix).
+pub(crate) fn alone_behind(prefix: &[&str], body: impl FnOnce()) {
+    match env::var(ROLE) {
+        // The body declares the role that this process is looking for.
+        Ok(role) if role != "alone" => body(),
+        _ => role("alone", |_| body()).prefix(prefix).patience(5 * PATIENCE).spawn().finish(),
+    }
 }
 
 fn join_the_test() -> Link {
@@ -87,7 +106,8 @@ impl Role {
     /// Starts a process in this role, and returns when its body has begun. It dies with this thread.
     #[track_caller]
     pub(crate) fn spawn(&self) -> Peer {
-        assert!(env::var_os(ROLE).is_none(), "declare every role before spawning any");
+        let is_awaited = env::var_os(ROLE).is_some() && PLAYING.get().is_none();
+        assert!(!is_awaited, "declare every role before spawning any");
         let (ours, theirs) = UnixStream::pair().unwrap();
         let log = File::from(memfd_create("log", MemfdFlags::CLOEXEC).unwrap());
         let mut words = self.prefix.iter().cloned().chain([env::current_exe().unwrap().into()]);
