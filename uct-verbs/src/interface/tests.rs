@@ -1,14 +1,17 @@
 //! A confused peer, and a failing device: what only an interface's insides can bring about.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use uct_core::{
-    DeviceKey, Flush, FlushScope, Header, Post, Transport, View,
+    DeviceKey, Flush, FlushScope, Header, InboundId, Post, Transport, View,
     conformance::{Event, Recorder},
 };
 
 use super::*;
-use crate::{Config, port, station::Mail, wire::Frame};
+use crate::{Config, ibv::Pinned, port, station::Mail, sys, wire::Frame};
 
 const CONN: ConnId = ConnId(0);
 
@@ -64,7 +67,7 @@ impl Pair {
         for side in [&self.origin, &self.target] {
             assert_eq!((side.supplies.entries, side.speakers, side.lossy), (SEND_ENTRIES, 0, 0));
             assert!(side.numbers.is_empty() && side.dirty.is_empty() && side.sweeps.is_empty());
-            assert!(!side.station.has_wires());
+            assert!(!side.station.has_wires() && side.pending.is_empty());
         }
     }
 }
@@ -117,5 +120,74 @@ fn a_failed_adapter_fails_every_connection_and_flush_and_refuses_new_ones() {
     assert_eq!(heard, [Event::Failed(CONN, broken.clone()), Event::IfaceFlushed(Token(1))]);
     assert_eq!(pair.origin.flush_iface(FlushScope::Remote, None), Ok(Flush::InFlight));
     assert_eq!(pair.origin.connect(ConnId(1), &pair.target.address()), Err(broken));
+    pair.assert_nothing_is_left();
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn random_traffic_failures_and_disconnects_end_every_flush_and_leak_nothing() {
+    const CONNS: u32 = 6;
+    let mut pair = Pair::connected();
+    let access =
+        sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_READ;
+    let memory = Pinned::new(&pair.target.station.adapter.port.device, 1024, access).unwrap();
+    let key = DeviceKey { address: memory.remote().address, handle: memory.remote().key.into() };
+    let address = pair.target.address();
+    (1..CONNS).for_each(|conn| pair.origin.dial(ConnId(conn), &address).unwrap());
+
+    // The tokens that are out, with their connections.
+    let mut owed = HashSet::<(Option<ConnId>, Token)>::new();
+    let settle = |pair: &mut Pair, owed: &mut HashSet<_>| {
+        for event in pair.logs[0].take() {
+            match event {
+                Event::Completed(conn, token) | Event::Fetched(conn, token, _) => {
+                    assert!(owed.remove(&(Some(conn), token)));
+                }
+                Event::IfaceFlushed(token) => assert!(owed.remove(&(None, token))),
+                Event::Failed(conn, _) => owed.retain(|(owner, _)| *owner != Some(conn)),
+                _ => {}
+            }
+        }
+    };
+    let mut random = fastrand::Rng::with_seed(7);
+    for step in 0..6000 {
+        let (conn, token) = (ConnId(random.u32(..CONNS)), Token(step));
+        let inbound = InboundId(random.u32(..2 * CONNS));
+        let (Pair { origin, target, logs }, len) = (&mut pair, 1 << random.u8(..=10));
+        let bytes = View::from(&[1; 1024][..len]);
+        origin.batching = step / 500 % 2 == 1;
+        match random.u16(..400) {
+            0 => _ = origin.put_buffered(conn, bytes, key.at(1024)),
+            1 => target.evict(inbound),
+            roll if roll == 2 || origin.outgoing(conn).is_err() && roll < 100 => {
+                let _ = origin.disconnect(conn);
+                owed.retain(|(owner, _)| *owner != Some(conn));
+                origin.dial(conn, &address).unwrap();
+            }
+            3..10 if origin.flush_iface(FlushScope::Remote, Some(token)) == Ok(Flush::InFlight) => {
+                owed.insert((None, token));
+            }
+            10..30 if origin.flush(conn, FlushScope::Remote, token) == Ok(Flush::InFlight) => {
+                owed.insert((Some(conn), token));
+            }
+            30..60 if origin.get_buffered(conn, len, key, token) == Ok(Post::Accepted) => {
+                owed.insert((Some(conn), token));
+            }
+            60..70 => _ = origin.fence(conn),
+            70..80 => _ = origin.pending_add(Route::Outgoing(conn)),
+            80..90 => _ = origin.progress(&mut logs[0]),
+            90..100 => _ = target.progress(&mut logs[1]),
+            100..200 => _ = origin.put_buffered(conn, bytes, key),
+            200..300 => _ = origin.send(conn, Header::default(), bytes),
+            _ => _ = target.reply(inbound, Header::default(), bytes),
+        }
+        settle(&mut pair, &mut owed);
+    }
+    pair.until(|pair| {
+        settle(pair, &mut owed);
+        owed.is_empty().then_some(())
+    });
+    assert!(pair.logs[1].events().len() > 100, "hardly any message got through");
+    (1..CONNS).for_each(|conn| _ = pair.origin.disconnect(ConnId(conn)));
     pair.assert_nothing_is_left();
 }
