@@ -5,10 +5,12 @@
 //! of each other through two byte strings: a worker's address and a region's key.
 
 mod config;
+mod job;
 mod log;
 mod units;
 
 pub use config::{Config, DeviceReport, TransportReport};
+pub use job::Job;
 pub use ucp_core::*;
 /// What a transport of your own implements. [`Config::domain`] adds one.
 pub use uct_core as transport;

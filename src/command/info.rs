@@ -1,0 +1,117 @@
+//! `rucx info`: each transport with its devices, or why it is unavailable.
+
+use lexopt::{Arg, Parser};
+use rucx::{
+    DeviceReport, TransportReport,
+    transport::{AtomicKind, Capabilities, Width},
+};
+use serde_json::{Value, json};
+
+use super::{HELP, Result, output, settings};
+
+pub(super) fn run(mut arguments: Parser) -> Result<()> {
+    let mut as_json = false;
+    while let Some(argument) = arguments.next()? {
+        match argument {
+            Arg::Long("json") => as_json = true,
+            Arg::Short('h') | Arg::Long("help") => return output::print(HELP),
+            other => return Err(other.unexpected().into()),
+        }
+    }
+    let (survey, version) = (settings()?.survey()?, env!("CARGO_PKG_VERSION"));
+    let (ports, interfaces) = (uct_verbs::device_names(), uct_tcp::device_names());
+    if as_json {
+        let document = json!({
+            "version": version,
+            "transports": survey.iter().map(transport_json).collect::<Value>(),
+            "rdma_ports": ports,
+            "network_interfaces": interfaces,
+        });
+        return output::print(&format!("{document:#}"));
+    }
+    output::print(&format!("rucx {version}"))?;
+    for transport in &survey {
+        output::print(&transport_text(transport))?;
+    }
+    output::print(&format!(
+        "\nUCX_NET_DEVICES can name: {}\nTCP reaches other hosts only through interfaces named there.",
+        [ports, interfaces].concat().join(", ")
+    ))
+}
+
+fn is_available(transport: &TransportReport) -> bool {
+    transport.devices.iter().flatten().any(|device| device.capabilities.is_ok())
+}
+
+fn transport_text(transport: &TransportReport) -> String {
+    let state = if is_available(transport) { "available" } else { "unavailable" };
+    let details = match &transport.devices {
+        Ok(devices) => devices.iter().map(device_text).collect(),
+        Err(reason) => format!("\n  {reason}"),
+    };
+    format!("\n{}: {state}{details}", transport.name)
+}
+
+fn device_text(device: &DeviceReport) -> String {
+    let can = match &device.capabilities {
+        Ok(capabilities) => capabilities,
+        Err(reason) => return format!("\n  device {}: {reason}", device.name),
+    };
+    let by_messages = || "by messages, unless the region is mapped".to_owned();
+    let rma = match (can.max_buffered, can.max_zero_copy) {
+        (0, _) => by_messages(),
+        (buffered, 0) => format!("by the device, in pieces of {}", output::bytes(buffered)),
+        _ => format!(
+            "by the device: inline up to {}, zero-copy from {}",
+            output::bytes(can.max_short),
+            output::bytes(can.min_zero_copy)
+        ),
+    };
+    let atomics = match atomics(can).join(", ") {
+        none if none.is_empty() => by_messages(),
+        some => format!("by messages, or by the device if the region asks: {some}"),
+    };
+    format!(
+        "\n  device {}\n    put and get  {rma}\n    atomics      {atomics}\n    \
+         messages     in pieces of {}\n    ranked as    {} and {} (estimates)",
+        device.name,
+        output::bytes(can.max_message),
+        output::time(can.latency.as_nanos() as f64),
+        output::bandwidth(can.bandwidth as f64),
+    )
+}
+
+fn atomics(can: &Capabilities) -> Vec<String> {
+    let all = AtomicKind::ALL.iter().flat_map(|kind| [(*kind, Width::U32), (*kind, Width::U64)]);
+    all.filter(|(kind, width)| can.atomics.contains(*kind, *width))
+        .map(|(kind, width)| format!("{kind:?}{}", 8 * width.bytes()).to_lowercase())
+        .collect()
+}
+
+fn transport_json(transport: &TransportReport) -> Value {
+    let device_reason = || transport.devices.as_ref().ok()?.first()?.capabilities.as_ref().err();
+    let reason = transport.devices.as_ref().err().or_else(device_reason);
+    json!({
+        "name": transport.name,
+        "available": is_available(transport),
+        "reason": reason.filter(|_| !is_available(transport)).map(ToString::to_string),
+        "devices": transport.devices.iter().flatten().map(device_json).collect::<Value>(),
+    })
+}
+
+fn device_json(device: &DeviceReport) -> Value {
+    let capabilities = device.capabilities.as_ref().ok().map(|can| {
+        json!({
+            "latency_ns": can.latency.as_nanos() as u64,
+            "bytes_per_second": can.bandwidth,
+            "max_message": can.max_message,
+            "max_short": can.max_short,
+            "max_buffered": can.max_buffered,
+            "min_zero_copy": can.min_zero_copy,
+            "max_zero_copy": can.max_zero_copy,
+            "atomics": atomics(can),
+        })
+    });
+    let reason = device.capabilities.as_ref().err().map(ToString::to_string);
+    json!({ "name": device.name, "capabilities": capabilities, "reason": reason })
+}

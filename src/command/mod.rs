@@ -1,0 +1,96 @@
+//! Picks the subcommand, and turns its outcome into an exit status.
+
+mod info;
+mod output;
+mod perf;
+
+use std::{fmt, process::ExitCode};
+
+use lexopt::{Arg, Parser};
+
+const HELP: &str = "\
+One-sided communication over RDMA, shared memory and TCP.
+
+Usage:
+  rucx                  Start a second process, and time and check each kind of operation
+  rucx perf [OPTIONS]   Time the operations, sizes and transports of your choice
+  rucx info [--json]    Show each transport, or why it is unavailable
+
+Options:
+  -h, --help            Show this; `rucx perf --help` has the options of perf
+  -V, --version         Show the version
+
+UCX_TLS and UCX_NET_DEVICES choose transports and devices. RUCX_LOG=debug shows what happens.";
+
+/// Why the command stopped early.
+#[derive(Debug)]
+enum Stop {
+    Usage(String),
+    Failed(String),
+    /// Nobody reads the output any more, as after `| head`.
+    OutputClosed,
+}
+
+type Result<T, E = Stop> = std::result::Result<T, E>;
+
+impl Stop {
+    /// `action` completes "can't …".
+    fn cant(action: impl fmt::Display, cause: impl fmt::Display) -> Self {
+        Self::Failed(format!("can't {action}: {cause}"))
+    }
+}
+
+impl From<rucx::Error> for Stop {
+    fn from(error: rucx::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<rucx::TransferError> for Stop {
+    fn from(error: rucx::TransferError) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<lexopt::Error> for Stop {
+    fn from(error: lexopt::Error) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
+pub(crate) fn main() -> ExitCode {
+    let (message, status) = match run(Parser::from_env()) {
+        Ok(()) | Err(Stop::OutputClosed) => return ExitCode::SUCCESS,
+        Err(Stop::Failed(message)) => (message, 1),
+        Err(Stop::Usage(message)) => (message + "\nSee `rucx --help` and `rucx perf --help`.", 2),
+    };
+    output::note(&format!("rucx: {message}"));
+    ExitCode::from(status)
+}
+
+fn run(mut arguments: Parser) -> Result<()> {
+    match arguments.next()? {
+        None => perf::run(perf::Options::tour()),
+        Some(Arg::Short('h') | Arg::Long("help")) => output::print(HELP),
+        Some(Arg::Short('V') | Arg::Long("version")) => {
+            output::print(concat!("rucx ", env!("CARGO_PKG_VERSION")))
+        }
+        Some(Arg::Value(name)) => match name.to_str() {
+            Some("perf") => match perf::Options::parse(arguments)? {
+                Some(options) => perf::run(options),
+                None => output::print(&perf::help()),
+            },
+            Some("info") => info::run(arguments),
+            Some("help") => output::print(HELP),
+            _ => Err(Stop::Usage(format!("{name:?} is not a command; choose perf or info"))),
+        },
+        Some(other) => Err(other.unexpected().into()),
+    }
+}
+
+/// The settings of the environment, with warnings going to standard error.
+fn settings() -> Result<rucx::Config> {
+    let config = rucx::Config::from_env()?;
+    config.log_to_stderr();
+    Ok(config)
+}

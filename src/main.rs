@@ -1,0 +1,8 @@
+//! The `rucx` command.
+
+mod command;
+mod units;
+
+fn main() -> std::process::ExitCode {
+    command::main()
+}
