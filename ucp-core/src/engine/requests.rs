@@ -92,7 +92,7 @@ impl Requests {
         if slot.open > 0 {
             return;
         }
-        trace::event!(TRACE, request = id.0, result = ?slot.result, "request ended");
+        trace::event!(TRACE, request = ?id, result = ?slot.result, "request ended");
         match &mut slot.owner {
             Owner::Present(None) => {}
             Owner::Present(callback) => self.callbacks.extend(callback.take()),
