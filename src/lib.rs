@@ -7,6 +7,9 @@
 mod config;
 mod job;
 mod log;
+#[cfg(doctest)]
+#[path = "../tests/misuse/mod.rs"]
+mod misuse;
 mod units;
 
 pub use config::{Config, DeviceReport, TransportReport};

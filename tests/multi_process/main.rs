@@ -12,13 +12,20 @@ mod callbacks;
 mod close;
 mod deadlines;
 mod death;
+mod events;
 mod fence;
 mod flush;
+mod fork;
 mod harness;
+mod huge;
 mod lanes;
 mod lifetimes;
 mod messages;
+mod privileged;
+mod resources;
 mod rma;
+mod sleeping;
+mod threads;
 
 use std::time::Duration;
 

@@ -50,7 +50,7 @@ impl Echoes {
         Self::listen(&pair.worker)
     }
 
-    fn listen(worker: &Worker) -> Self {
+    pub(crate) fn listen(worker: &Worker) -> Self {
         let (sender, receiver) = mpsc::channel();
         worker.on_message(REPLY, move |message| {
             assert_eq!(message.id(), REPLY);

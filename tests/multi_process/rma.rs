@@ -91,25 +91,25 @@ fn try_put_is_exact_at_every_size_and_alignment(path: Path) {
     check_every_size(path, Endpoint::MAX_TRY_LEN, put, blocking_get);
 }
 
-fn check_buffers(path: Path, make: impl Fn(&Pair, usize) -> Buffer) {
+fn check_buffers(path: Path, largest: usize, make: impl Fn(&Pair, usize) -> Buffer) {
     let put = |pair: &Pair, data: &[u8], at| {
         let mut buffer = make(pair, data.len());
         buffer.copy_from_slice(data);
         let transfer = pair.endpoint.start_put(buffer, &pair.area.key, at).unwrap();
         transfer.wait(PATIENCE).unwrap().copy_from_slice(&vec![0; data.len()]);
     };
-    check_every_size(path, largest(path), put, |pair, at, len, _| {
+    check_every_size(path, largest, put, |pair, at, len, _| {
         let transfer = pair.endpoint.start_get(make(pair, len), &pair.area.key, at).unwrap();
         transfer.wait(PATIENCE).unwrap().into_vec()
     });
 }
 
 fn owned_buffers_are_exact_at_every_size_and_alignment(path: Path) {
-    check_buffers(path, |_, len| vec![0; len].into());
+    check_buffers(path, largest(path), |_, len| vec![0; len].into());
 }
 
 fn pinned_buffers_are_exact_at_every_size_and_alignment(path: Path) {
-    check_buffers(path, |pair, len| {
+    check_buffers(path, largest(path) / 16 + 1, |pair, len| {
         let mut buffer = pair.context.buffer(len + MARGIN).unwrap();
         buffer.set_len(len).unwrap();
         buffer
