@@ -38,6 +38,7 @@ const GET: u64 = 1;
 const ATOMIC: u64 = 2;
 const NUDGE: u64 = 3;
 const PIECE: u64 = 4;
+const PUTS: u64 = 5;
 
 const DATA: u64 = 0;
 const ACK: u64 = 1;
@@ -100,10 +101,47 @@ pub(crate) enum Command {
         atomic: Atomic,
         fetch: bool,
     },
+    /// The payload is a run of [`PackedPut`]s.
+    Puts {
+        region: RegionId,
+    },
     /// Does nothing but carry a request for an acknowledgement.
     Nudge,
     /// The payload is the next bytes of a public message.
     Piece(Label),
+}
+
+/// One of the puts that share a message: a word of offset and length, then the data, padded to words.
+#[derive(Clone, Copy)]
+pub(crate) struct PackedPut {
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+}
+
+impl PackedPut {
+    pub(crate) const HEADER: usize = 8;
+
+    #[inline(always)]
+    pub(crate) fn new(offset: usize, len: usize) -> Option<Self> {
+        (offset >> 56 == 0 && len >> 8 == 0).then_some(Self { offset, len })
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_header(header: [u8; Self::HEADER]) -> Self {
+        let word = usize::from_le_bytes(header);
+        Self { offset: word >> 8, len: word & 0xff }
+    }
+
+    #[inline(always)]
+    pub(crate) fn header(self) -> [u8; Self::HEADER] {
+        (self.offset << 8 | self.len).to_le_bytes()
+    }
+
+    /// The bytes that it takes in its message.
+    #[inline(always)]
+    pub(crate) fn size(self) -> usize {
+        Self::HEADER + ((self.len + 7) & !7)
+    }
 }
 
 /// The payload of a command that carries no data.
@@ -133,6 +171,7 @@ impl Command {
                 let flags = flag(atomic.width == Width::U64, WIDE) | flag(fetch, FETCH);
                 (ATOMIC | (atomic.kind as u64) << OPERATION_SHIFT | flags, region.0, offset)
             }
+            Self::Puts { region } => (PUTS, region.0, 0),
             Self::Nudge => (NUDGE, 0, 0),
             Self::Piece(Label { handler, header_len, len }) => {
                 let handler = handler.map_or(0, |id| u64::from(id) + 1);
@@ -148,7 +187,7 @@ impl Command {
     /// Whether the payload is the caller's bytes, rather than [`operands`](Self::operands).
     #[inline]
     pub(crate) fn carries_data(self) -> bool {
-        matches!(self, Self::Put { .. } | Self::Piece(_))
+        matches!(self, Self::Put { .. } | Self::Puts { .. } | Self::Piece(_))
     }
 
     /// How many of the caller's bytes it puts, gets or sends.
@@ -156,7 +195,7 @@ impl Command {
     pub(crate) fn bytes_moved(self, payload: View<'_>) -> usize {
         match self {
             Self::Get { len, .. } => len,
-            _ if self.carries_data() => payload.len(),
+            Self::Put { .. } | Self::Piece(_) => payload.len(),
             _ => 0,
         }
     }
@@ -199,6 +238,7 @@ impl Command {
                 let atomic = Atomic::new(kind, width, word(0)?, word(1).unwrap_or(0));
                 Self::Atomic { region, offset, atomic, fetch: tag & FETCH != 0 }
             }
+            PUTS => Self::Puts { region },
             NUDGE => Self::Nudge,
             PIECE => {
                 let handler = (subject >> 16).checked_sub(1).map(u16::try_from).transpose().ok()?;
@@ -311,6 +351,7 @@ mod tests {
             Command::Put { region, offset, streaming: true },
             Command::Get { region, offset, len: 5 << 30 },
             Command::Nudge,
+            Command::Puts { region },
             Command::Piece(Label { handler: None, header_len: 0, len: 70 }),
             Command::Piece(Label { handler: Some(u16::MAX), header_len: 8192, len: 5 << 30 }),
         ];

@@ -22,11 +22,10 @@ impl Endpoint {
 
     #[inline(never)]
     fn put_express(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
-        let command = Command::Put { region: key.facts.region, offset, streaming: false };
         !data.is_empty()
             && key.facts.contains(offset, data.len())
             && self.worker.enter_if_free().is_some_and(|mut engine| {
-                engine.post_express(self.conn, key.express.put, command, data)
+                engine.put_express(self.conn, key.express.put, key.facts.region, offset, data)
             })
     }
 

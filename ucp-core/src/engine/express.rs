@@ -63,7 +63,23 @@ impl Engine {
         command: Command,
         payload: View<'_>,
     ) -> bool {
-        self.send_express(conn, pass, command.header(false), payload, command.bytes_moved(payload))
+        self.end_burst();
+        let Some(ep) = self.endpoints.get_mut(conn.into()).map(|ep| &mut **ep) else {
+            return false;
+        };
+        if ep.express.open_to != pass || payload.len() > ep.express.max_len {
+            return false;
+        }
+        if !ep.send_express(command.header(false), payload, &mut self.res) {
+            self.advance(conn);
+            return false;
+        }
+        ep.fence_express(self.fence_epoch);
+        ep.stream.count_operation(command.bytes_moved(payload));
+        if !ep.express.announced {
+            ep.announce(&mut self.res);
+        }
+        true
     }
 
     /// The same for a get or a fetch, whose result goes `into` memory or becomes the request's value.
@@ -91,49 +107,27 @@ impl Engine {
         }
         Started::Pending(request)
     }
+}
 
+impl Ep {
+    /// Sends a message on the open express path. If that fails, the caller advances the endpoint.
     #[inline(always)]
-    fn send_express(
+    pub(super) fn send_express(
         &mut self,
-        conn: ConnId,
-        pass: u64,
         header: Header,
         payload: View<'_>,
-        bytes: usize,
+        res: &mut Resources,
     ) -> bool {
-        let Some(ep) = self.endpoints.get_mut(conn.into()).map(|ep| &mut **ep) else {
-            return false;
-        };
-        if ep.express.open_to != pass || payload.len() > ep.express.max_len {
-            return false;
-        }
-        let Some(iface) = self.res.ifaces.get_mut(ep.express.iface) else { return false };
-        match iface.transport.send(conn, header, payload) {
-            Ok(Post::Accepted) => {
-                ep.fence_express(self.fence_epoch);
-                ep.stream.count_operation(bytes);
-                if !ep.express.announced {
-                    ep.announce(&mut self.res);
-                }
-                true
-            }
-            Ok(Post::Full) => false,
+        let iface = &mut res.ifaces[self.express.iface];
+        match iface.transport.send(self.conn, header, payload) {
+            Ok(post) => post == Post::Accepted,
             Err(error) => {
-                self.fail_express(conn, error);
+                self.fail(iface.blame(error));
                 false
             }
         }
     }
 
-    #[cold]
-    fn fail_express(&mut self, conn: ConnId, error: uct_core::Error) {
-        let ep = &mut self.endpoints[conn.into()];
-        ep.fail(self.res.ifaces[ep.express.iface].blame(error));
-        self.advance(conn);
-    }
-}
-
-impl Ep {
     #[cold]
     fn announce(&mut self, res: &mut Resources) {
         self.gate.publish(false, None);

@@ -5,6 +5,7 @@
 //! to `events`, which only records; then each endpoint that heard something is advanced. `target`
 //! and `inbox` serve what peers send. Callbacks are queued here and run by the worker.
 
+mod burst;
 mod device_rma;
 mod endpoint;
 mod events;
@@ -29,8 +30,8 @@ use slab::Slab;
 use uct_core::{Alarm, Arm, ConnId, Setup};
 
 use self::{
-    endpoint::Ep, events::Sink, iface::Iface, inbox::Inbox, op::SpareVecs, target::Target,
-    worker_flush::WorkerFlushes,
+    burst::Burst, endpoint::Ep, events::Sink, iface::Iface, inbox::Inbox, op::SpareVecs,
+    target::Target, worker_flush::WorkerFlushes,
 };
 pub(crate) use self::{
     inbox::{Arrival, Handler},
@@ -53,6 +54,7 @@ pub(crate) struct Engine {
     res: Resources,
     target: Target,
     inbox: Inbox,
+    burst: Burst,
     /// Counts worker fences. An endpoint that finds it changed has been fenced.
     fence_epoch: u64,
     endpoints_made: u64,
@@ -115,6 +117,7 @@ impl Engine {
                 spare: SpareVecs::default(),
             },
             inbox: Inbox::new(max_message),
+            burst: Burst::default(),
             fence_epoch: 0,
             endpoints_made: 0,
             unopened,
@@ -163,6 +166,7 @@ impl Engine {
     /// The first half of a poll with no alarm: records what the transports report.
     #[inline(always)]
     pub(crate) fn gather(&mut self) -> usize {
+        self.end_burst();
         let (ifaces, mut sink) = self.sink(0);
         ifaces.iter_mut().fold(0, |work, iface| {
             let reported = iface.transport.progress(&mut sink);
@@ -273,6 +277,7 @@ impl Engine {
     }
 
     pub(crate) fn arm(&mut self) -> Armed {
+        self.end_burst();
         let mut armed = if self.res.retries.is_empty() { Armed::Ready } else { Armed::Briefly };
         if self.target.due() > 0 {
             return Armed::Busy;

@@ -4,11 +4,21 @@ use std::{borrow::Cow, sync::Arc};
 
 use uct_core::{Atomic, Rights, View};
 
-use crate::{RemoteKey, Result, context::ContextId, key::Key, memory::Local, wire::Label};
+use crate::{
+    RemoteKey, Result,
+    context::ContextId,
+    key::Key,
+    memory::Local,
+    wire::{Label, RegionId},
+};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Action {
     Put,
+    /// The packed puts of a burst.
+    Puts {
+        region: RegionId,
+    },
     Get,
     Atomic {
         atomic: Atomic,
@@ -34,7 +44,7 @@ pub(crate) enum Data<'a> {
 pub(crate) struct Op<'a> {
     pub(super) action: Action,
     pub(super) data: Data<'a>,
-    /// `None` for a public message.
+    /// `None` for a public message, and for a burst.
     key: Option<Cow<'a, Arc<Key>>>,
     pub(super) offset: usize,
     /// The bytes that have gone out.
@@ -59,7 +69,15 @@ impl<'a> Op<'a> {
 
     #[inline]
     pub(crate) fn message(label: Label, opens: bool, data: Data<'a>) -> Self {
-        let action = Action::Message { label, opens };
+        Self::keyless(Action::Message { label, opens }, data)
+    }
+
+    pub(super) fn puts(region: RegionId, packed: Data<'a>) -> Self {
+        Self::keyless(Action::Puts { region }, packed)
+    }
+
+    #[inline]
+    fn keyless(action: Action, data: Data<'a>) -> Self {
         Self { action, data, key: None, offset: 0, sent: 0, fenced: false, signal: false }
     }
 

@@ -67,14 +67,10 @@ impl Engine {
         trace::event!(TRACE, endpoint = %ep.id, ?request, action = ?first.action, len = first.bytes().len(), "request posted");
         if matches!(first.action, Action::Message { .. }) && ep.stream.introduce() {
             let label = Label { handler: None, header_len: 0, len: self.address.len() };
-            let introduction = res.requests.open();
-            ep.submit(
+            ep.submit_detached(
                 Op::message(label, false, Data::Transient((*self.address).into())),
-                introduction,
                 res,
             );
-            res.requests.settle(introduction, Ok(()));
-            drop(res.requests.detach(introduction, None));
         }
         first.fenced |= ep.fence.take(self.fence_epoch);
         ep.submit(first, request, res);
@@ -170,6 +166,14 @@ impl Ep {
         }
         trace::event!(TRACE, endpoint = %self.id, ?request, ahead = self.queue.len(), "request queued");
         self.queue.push_back(Entry::Operation { op: op.into_queued(&mut res.spare), request });
+    }
+
+    /// Submits an operation that no call is waiting for.
+    pub(super) fn submit_detached(&mut self, op: Op<'_>, res: &mut Resources) {
+        let request = res.requests.open();
+        self.submit(op, request, res);
+        res.requests.settle(request, Ok(()));
+        drop(res.requests.detach(request, None));
     }
 
     /// Works through the queue until an entry has to wait.

@@ -133,6 +133,11 @@ impl Stream {
     pub(super) fn count_operation(&mut self, bytes: usize) {
         self.sent += 1;
         self.last_operation = self.sent;
+        self.count_bytes(bytes);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_bytes(&mut self, bytes: usize) {
         self.bytes += bytes as u64;
     }
 
@@ -266,8 +271,7 @@ impl Ep {
                 return Ok(false);
             }
             let stream = &mut self.stream;
-            let moved = command.bytes_moved(payload);
-            stream.count_operation(moved);
+            stream.count_operation(command.bytes_moved(payload));
             stream.eager_asks -= u8::from(eager);
             res.requests.mark_begun(request);
             if wants_ack {
@@ -280,7 +284,7 @@ impl Ep {
             if let (Action::Message { label, opens: true }, 0) = (op.action, op.sent) {
                 stream.charged += wire::message_cost(label.len);
             }
-            op.sent += moved;
+            op.sent += data.len();
             if is_last {
                 if op.signal {
                     self.lanes[lane].push(res);
@@ -298,6 +302,9 @@ impl Ep {
             let has_credit =
                 !opens || op.sent > 0 || stream.charged - stream.handled < MESSAGE_WINDOW;
             return has_credit.then_some(Command::Piece(label));
+        }
+        if let Action::Puts { region } = op.action {
+            return Some(Command::Puts { region });
         }
         let (region, offset) = (op.key()?.facts.region, op.offset + op.sent);
         let command = match op.action {

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     Result,
     memory::{Hold, RegionTable},
-    wire::{Command, REPLY_WINDOW, Refusal, RegionId, Reply, SNAPSHOT_LEN},
+    wire::{Command, PackedPut, REPLY_WINDOW, Refusal, RegionId, Reply, SNAPSHOT_LEN},
 };
 
 /// The bytes of replies that one connection gets in one poll, before the others have their turn.
@@ -205,6 +205,21 @@ fn order_messages() {
     fence(Ordering::AcqRel);
 }
 
+/// Runs the puts of a burst, in order, up to the first bad one.
+#[inline(never)]
+fn apply_packed(packed: View<'_>, region: ViewMut<'_>) -> Result<(), Refusal> {
+    let mut at = 0;
+    while at < packed.len() {
+        let header = packed.get(at, PackedPut::HEADER).and_then(View::to_array);
+        let put = PackedPut::from_header(header.ok_or(Refusal::Nonsense)?);
+        let data = packed.get(at + PackedPut::HEADER, put.len).ok_or(Refusal::Nonsense)?;
+        order_messages();
+        region.get(put.offset, put.len).ok_or(Refusal::OutOfBounds)?.copy_from(data);
+        at += put.size();
+    }
+    Ok(())
+}
+
 impl Inbound {
     /// Runs one message.
     #[inline(always)]
@@ -261,6 +276,9 @@ impl Inbound {
             Command::Put { region, offset, streaming } => {
                 let into = regions.find(region, Rights::WRITE, offset, payload.len())?;
                 if streaming { into.stream_from(payload) } else { into.copy_from(payload) }
+            }
+            Command::Puts { region } => {
+                apply_packed(payload, regions.whole(region, Rights::WRITE)?)?
             }
             Command::Get { len: 0, .. } => return Err(Refusal::Nonsense),
             Command::Get { region, offset, len } => {

@@ -73,7 +73,17 @@ impl Hold<'_> {
         offset: usize,
         len: usize,
     ) -> Result<ViewMut<'_>, Refusal> {
-        self.guard.get_or_insert_with(|| self.table.0.read()).find(region, right, offset, len)
+        self.whole(region, right)?.get(offset, len).ok_or(Refusal::OutOfBounds)
+    }
+
+    /// All of a region, if a message may touch it.
+    #[inline(always)]
+    pub(crate) fn whole(
+        &mut self,
+        region: RegionId,
+        right: Rights,
+    ) -> Result<ViewMut<'_>, Refusal> {
+        self.guard.get_or_insert_with(|| self.table.0.read()).find(region, right)
     }
 
     /// As `find`, if this batch has used a region already.
@@ -85,19 +95,13 @@ impl Hold<'_> {
         offset: usize,
         len: usize,
     ) -> Option<ViewMut<'_>> {
-        self.guard.as_ref()?.find(region, right, offset, len).ok()
+        self.guard.as_ref()?.find(region, right).ok()?.get(offset, len)
     }
 }
 
 impl Slots {
     #[inline(always)]
-    fn find(
-        &self,
-        region: RegionId,
-        right: Rights,
-        offset: usize,
-        len: usize,
-    ) -> Result<ViewMut<'_>, Refusal> {
+    fn find(&self, region: RegionId, right: Rights) -> Result<ViewMut<'_>, Refusal> {
         let entry = self.entries.get(region.slot()).filter(|entry| entry.id == region);
         let entry = entry.ok_or(Refusal::Revoked)?;
         if !entry.rights.contains(right) {
@@ -106,6 +110,6 @@ impl Slots {
         if right == Rights::ATOMIC && entry.device_atomics {
             return Err(Refusal::AtomicDomain);
         }
-        entry.memory.get(offset, len).ok_or(Refusal::OutOfBounds)
+        Ok(entry.memory)
     }
 }

@@ -127,6 +127,7 @@ impl Shared {
     #[inline]
     pub(crate) fn enter(&self) -> Result<Guard<'_, State>> {
         let mut state = self.inspect()?;
+        state.end_burst();
         state.sleepers.wake_all();
         Ok(state)
     }

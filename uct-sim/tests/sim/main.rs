@@ -1,5 +1,6 @@
 //! The core's tests on the simulator, and the simulator's own.
 
+mod burst;
 mod checker;
 mod confused;
 mod fence;

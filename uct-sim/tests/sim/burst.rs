@@ -1,0 +1,132 @@
+//! Long runs of small puts, which share messages.
+
+use ucp_core::{ErrorKind, FlushMode, Rights, TryError};
+use uct_sim::Model;
+
+use crate::support::*;
+
+/// Long enough to share messages, and to end with some puts still held.
+const RUN: usize = 101;
+
+/// Pairs with messages only, deep enough that a run isn't queued.
+fn on_message_lanes(test: impl Fn(Pair)) {
+    for model in [rings(), Model::stream()] {
+        test(Pair::new([model.queue_depth(1024)]));
+    }
+}
+
+fn put_run(path: &Path) {
+    (0..RUN).for_each(|word| path.put(8 * word, word as u64 + 1));
+}
+
+fn has_run(path: &Path) -> bool {
+    (0..RUN).all(|word| path.word(8 * word) == word as u64 + 1)
+}
+
+#[test]
+fn a_run_takes_fewer_messages_and_a_flush_covers_all_of_it() {
+    on_message_lanes(|pair| {
+        put_run(&pair.path);
+        pair.origin.worker.flush(PATIENCE).unwrap();
+        assert!(has_run(&pair.path));
+        let counters = pair.path.ep.lanes().unwrap()[0].counters;
+        assert!(counters.messages < RUN as u64 / 2, "{counters:?}");
+        assert_eq!(counters.bytes, 8 * RUN as u64);
+    });
+}
+
+#[test]
+fn held_puts_leave_with_progress_or_arm_and_a_short_run_needs_neither() {
+    let sent = |pair: &Pair| pair.path.ep.lanes().unwrap()[0].counters.bytes;
+    for end in [
+        |pair: &Pair| _ = pair.origin.worker.progress(),
+        |pair: &Pair| _ = pair.origin.worker.arm(),
+    ] {
+        on_message_lanes(|pair| {
+            put_run(&pair.path);
+            assert!(sent(&pair) < 8 * RUN as u64);
+            end(&pair);
+            (0..32).for_each(|_| pair.path.put(FLAG, 1));
+            assert_eq!(sent(&pair), 8 * (RUN as u64 + 32));
+        });
+    }
+}
+
+#[test]
+fn puts_of_mixed_sizes_and_regions_land_in_program_order() {
+    for (name, lanes) in slow_mixes() {
+        let pair = Pair::new(lanes).in_program_order();
+        let (regions, random) = ([pair.heap(), pair.heap()], &mut fastrand::Rng::with_seed(7));
+        let (mut expected, mut which) = ([vec![0; LEN], vec![0; LEN]], 0);
+        for _ in 0..3000 {
+            which ^= usize::from(random.u8(..) < 2);
+            let len = if random.u8(..) < 2 { 300 } else { random.usize(1..=56) };
+            let (offset, data) = (random.usize(..500), vec![random.u8(1..); len]);
+            while pair.path.ep.try_put(&data, &regions[which].1, offset) == Err(TryError::Full) {
+                pair.path.ep.flush(PATIENCE).unwrap();
+            }
+            expected[which][offset..][..len].copy_from_slice(&data);
+        }
+        pair.path.ep.flush(PATIENCE).unwrap();
+        assert!(
+            regions.iter().zip(expected).all(|((region, _), bytes)| contents(region) == bytes),
+            "on {name}"
+        );
+    }
+}
+
+#[test]
+fn a_direct_flag_behind_a_fence_waits_for_the_puts_that_were_held() {
+    let pair = Pair::new([Model::mm().queue_depth(1024)]);
+    let (region, key) = pair.heap();
+    let heap = Path { ep: pair.path.ep.clone(), key, region };
+    put_run(&heap);
+    // Everything that has gone out is applied and acknowledged, unknown to the origin.
+    pair.origin.stall();
+    pair.network.run_until_idle();
+    pair.target.stall();
+    assert!(!has_run(&heap));
+    pair.path.ep.fence();
+    pair.path.put(FLAG, 1);
+    pair.origin.resume();
+    pair.network.run_until_idle();
+    assert_eq!(pair.path.word(FLAG), 0);
+
+    pair.target.resume();
+    pair.path.ep.flush(PATIENCE).unwrap();
+    assert!(has_run(&heap) && pair.path.word(FLAG) == 1);
+}
+
+#[test]
+fn held_puts_that_find_no_room_are_queued() {
+    for depth in 32..40 {
+        let pair = Pair::new([rings().queue_depth(depth)]);
+        put_run(&pair.path);
+        pair.path.ep.flush(PATIENCE).unwrap();
+        assert!(has_run(&pair.path), "at depth {depth}");
+    }
+}
+
+#[test]
+fn a_run_into_an_unregistered_region_fails_the_flush() {
+    on_message_lanes(|pair| {
+        let region = pair.target.context.register(vec![0; LEN], Rights::ALL).unwrap();
+        let path = Path { ep: pair.path.ep.clone(), key: pair.origin.key_to(&region), region };
+        put_run(&path);
+        pair.origin.stall();
+        pair.network.run_until_idle();
+        let memory = path.region.unregister().unwrap();
+        pair.origin.resume();
+        assert_eq!(kind(pair.origin.worker.flush(PATIENCE)), ErrorKind::Revoked);
+        assert_eq!(memory[8 * (RUN - 1)], 0);
+    });
+}
+
+#[test]
+fn a_cancel_reports_held_puts_as_lost() {
+    on_message_lanes(|pair| {
+        put_run(&pair.path);
+        pair.path.ep.start_flush(FlushMode::Cancel).unwrap();
+        assert_eq!(kind(pair.origin.worker.flush(PATIENCE)), ErrorKind::Cancelled);
+    });
+}
