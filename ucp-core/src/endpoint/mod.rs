@@ -1,5 +1,6 @@
 //! The handle to an endpoint: its flushes, its fence and its end. `rma` has its operations.
 
+mod direct;
 mod fast;
 mod lending;
 mod rma;
@@ -192,8 +193,10 @@ impl Endpoint {
         Ok(Request::new(&self.worker, started))
     }
 
+    /// Flushes, if that needs no more than a barrier. Public for `ucp-capi` only.
+    #[doc(hidden)]
     #[inline(always)]
-    fn flush_if_quiet(&self) -> bool {
+    pub fn flush_if_quiet(&self) -> bool {
         let quiet = self.gate.is_quiet();
         if quiet {
             self.gate.flush();

@@ -74,6 +74,14 @@ impl Worker {
         self.0.progress()
     }
 
+    /// As [`progress`](Self::progress), but callbacks stay due. Public for `ucp-capi` only.
+    #[doc(hidden)]
+    pub fn progress_without_callbacks(&self) {
+        if let Ok(mut state) = self.0.enter() {
+            state.work_done += state.poll();
+        }
+    }
+
     /// A [`fence`](Endpoint::fence) on every endpoint, in constant time.
     #[inline]
     pub fn fence(&self) {
@@ -121,8 +129,10 @@ impl Worker {
         self.post_flush(mode).map(|started| Request::new(&self.0, started))
     }
 
+    /// Flushes, if that needs no more than a barrier. Public for `ucp-capi` only.
+    #[doc(hidden)]
     #[inline(always)]
-    fn flush_if_quiet(&self) -> bool {
+    pub fn flush_if_quiet(&self) -> bool {
         let quiet = self.0.beacon.is_quiet() && !self.0.alarm.is_raised();
         if quiet {
             self.0.beacon.flush();

@@ -1,0 +1,294 @@
+//! Atomics, in all their forms.
+
+use std::{
+    ffi::{c_uint, c_void},
+    ptr,
+};
+
+use rucx::{AtomicOp, Deadline, RemoteKey, Request, Word};
+
+use crate::{
+    abi::*,
+    datatype::contiguous,
+    endpoint::Endpoint,
+    key::offset_of,
+    request::{self, Options},
+    status::{Failure, Result, given, not_null, pointer, status},
+};
+
+const WIDE: u64 = contiguous(8);
+const NARROW: u64 = contiguous(4);
+
+// The old fetching opcodes are the new ones under other names.
+const _: () = assert!(
+    UCP_ATOMIC_FETCH_OP_FADD == UCP_ATOMIC_OP_ADD
+        && UCP_ATOMIC_FETCH_OP_SWAP == UCP_ATOMIC_OP_SWAP
+        && UCP_ATOMIC_FETCH_OP_CSWAP == UCP_ATOMIC_OP_CSWAP
+        && UCP_ATOMIC_FETCH_OP_FAND == UCP_ATOMIC_OP_AND
+        && UCP_ATOMIC_FETCH_OP_FOR == UCP_ATOMIC_OP_OR
+        && UCP_ATOMIC_FETCH_OP_FXOR == UCP_ATOMIC_OP_XOR
+);
+
+/// The operation for an opcode. A compare-swap takes its new value from the place for its result.
+///
+/// # Safety
+///
+/// `result` is null, or points to a `T` that needn't be aligned.
+#[inline(always)]
+unsafe fn decode<T>(opcode: c_uint, operand: T, result: *const T) -> Option<AtomicOp<T>> {
+    Some(match opcode {
+        UCP_ATOMIC_OP_ADD => AtomicOp::Add(operand),
+        UCP_ATOMIC_OP_AND => AtomicOp::And(operand),
+        UCP_ATOMIC_OP_OR => AtomicOp::Or(operand),
+        UCP_ATOMIC_OP_XOR => AtomicOp::Xor(operand),
+        UCP_ATOMIC_OP_SWAP if !result.is_null() => AtomicOp::Swap(operand),
+        UCP_ATOMIC_OP_CSWAP if !result.is_null() => {
+            // SAFETY: the caller's promise.
+            AtomicOp::CompareSwap { expected: operand, new: unsafe { result.read_unaligned() } }
+        }
+        _ => return None,
+    })
+}
+
+/// One atomic, with its operands read.
+#[derive(Clone, Copy)]
+struct Atomic<'a, T> {
+    endpoint: &'a Endpoint,
+    op: AtomicOp<T>,
+    /// Null if nothing is fetched.
+    result: *mut T,
+    key: &'a RemoteKey,
+    offset: usize,
+}
+
+/// The word that an atomic is aimed at, as the caller names it.
+#[derive(Clone, Copy)]
+struct Target<'a>(Option<&'a Endpoint>, u64, Option<&'a RemoteKey>);
+
+impl<'a> Target<'a> {
+    /// # Safety
+    ///
+    /// `result` is null, or has room for a `T` until the atomic has ended.
+    #[inline(always)]
+    unsafe fn with<T>(self, op: Option<AtomicOp<T>>, result: *mut T) -> Result<Atomic<'a, T>> {
+        let (endpoint, key) = (given(self.0, "the endpoint")?, given(self.2, "the key")?);
+        let op =
+            op.ok_or_else(|| Failure::invalid("the opcode is unknown, or needs a reply buffer"))?;
+        endpoint.tick();
+        Ok(Atomic { endpoint, op, result, key, offset: offset_of(self.1, key) })
+    }
+
+    /// # Safety
+    ///
+    /// As for `with`.
+    #[inline(always)]
+    unsafe fn decode<T>(
+        self,
+        opcode: c_uint,
+        operand: T,
+        result: *mut c_void,
+    ) -> Result<Atomic<'a, T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.with(decode(opcode, operand, result.cast()), result.cast()) }
+    }
+
+    /// # Safety
+    ///
+    /// `result` is null, or has room for a `T`.
+    unsafe fn fetch_blocking<T: Word>(self, op: AtomicOp<T>, result: *mut T) -> Result<()> {
+        not_null(result, "the place for the result")?;
+        // SAFETY: the caller's promise, and the atomic ends within this call.
+        Ok(unsafe { self.with(Some(op), result) }?.start()?.wait(Deadline::NEVER)?)
+    }
+
+    /// Starts an atomic that only a flush will tell the end of.
+    #[inline(always)]
+    fn post<T: Word>(self, opcode: c_uint, operand: T) -> Result<()> {
+        // SAFETY: there is no result.
+        Ok(unsafe { self.decode(opcode, operand, ptr::null_mut()) }?.start().map(drop)?)
+    }
+}
+
+impl<T: Word> Atomic<'_, T> {
+    /// Runs it on mapped memory, if that is possible now.
+    #[inline(always)]
+    fn run_directly(self) -> bool {
+        let Self { endpoint, op, result, key, offset } = self;
+        if result.is_null() {
+            return endpoint.core.atomic_if_direct(op, key, offset);
+        }
+        // SAFETY: the promise made to `Target::with`.
+        let deliver = |old| unsafe { result.write_unaligned(old) };
+        endpoint.core.fetch_if_direct(op, key, offset).map(deliver).is_some()
+    }
+
+    #[inline(always)]
+    fn start(self) -> rucx::Result<Request> {
+        let Self { endpoint, op, result, key, offset } = self;
+        match result.is_null() {
+            true => endpoint.core.start_atomic(op, key, offset),
+            // SAFETY: the promise made to `Target::with`.
+            false => unsafe { endpoint.core.fetch_raw(op, result, key, offset) },
+        }
+    }
+
+    #[inline]
+    fn with_request(self, options: Options) -> Result<StatusPtr> {
+        let Self { endpoint, op, result, key, offset } = self;
+        match (options.is_now_or_never(), result.is_null()) {
+            (true, true) => endpoint.core.try_atomic(op, key, offset)?,
+            (true, false) => endpoint.run_now_or_never(|| self.run_directly())?,
+            // Nothing of the caller's is in use, and OpenSHMEM would never free a request.
+            (false, true) if !options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => drop(self.start()?),
+            (false, _) => return request::hand_over(endpoint.worker.get(), self.start()?, options),
+        }
+        request::ended(endpoint.worker.get(), options, None)
+    }
+}
+
+#[cold]
+fn wrong_size(size: usize) -> Failure {
+    Failure::invalid(format!("an atomic works on 4 or 8 bytes, not {size}"))
+}
+
+/// Only a 64-bit atomic on mapped memory is handled here, so that it needs no stack frame.
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
+    endpoint: Option<&Endpoint>,
+    opcode: c_uint,
+    operand: *const c_void,
+    count: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+    param: *const RequestParam,
+) -> StatusPtr {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let (Some(endpoint), Some(key), 1, false) = (endpoint, key, count, operand.is_null())
+            && let Some(options) = Options::without(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && options.datatype() == Some(WIDE)
+            && let result = options.reply_buffer().unwrap_or_default().cast::<u64>()
+            && let Some(op) = decode(opcode, operand.cast::<u64>().read_unaligned(), result)
+            && endpoint.calls.passes()
+            && (Atomic { endpoint, op, result, key, offset: offset_of(address, key) })
+                .run_directly()
+        {
+            return ptr::null_mut();
+        }
+        any_atomic(endpoint, opcode, operand, count, address, key, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn any_atomic(
+    endpoint: Option<&Endpoint>,
+    opcode: c_uint,
+    operand: *const c_void,
+    count: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+    param: *const RequestParam,
+) -> StatusPtr {
+    // SAFETY: the caller's promise.
+    pointer("ucp_atomic_op_nbx", move || unsafe {
+        let (options, target) = (Options::read(param)?, Target(endpoint, address, key));
+        not_null(operand, "the operand")?;
+        if count != 1 {
+            return Err(Failure::invalid(format!("an atomic works on one element, not {count}")));
+        }
+        let result = options.reply_buffer().unwrap_or_default();
+        match given(options.datatype(), "the datatype")? {
+            WIDE => target
+                .decode(opcode, operand.cast::<u64>().read_unaligned(), result)?
+                .with_request(options),
+            NARROW => target
+                .decode(opcode, operand.cast::<u32>().read_unaligned(), result)?
+                .with_request(options),
+            other => Err(wrong_size((other >> UCP_DATATYPE_SHIFT) as usize)),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_atomic_fetch_nb(
+    endpoint: Option<&Endpoint>,
+    opcode: c_uint,
+    operand: u64,
+    result: *mut c_void,
+    size: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+    callback: Option<SendCallback>,
+) -> StatusPtr {
+    let (options, target) = (Options::nb(callback), Target(endpoint, address, key));
+    // SAFETY: the caller's promise.
+    pointer("ucp_atomic_fetch_nb", move || unsafe {
+        not_null(result, "the place for the result")?;
+        match size {
+            8 => target.decode(opcode, operand, result)?.with_request(options),
+            4 => target.decode(opcode, operand as u32, result)?.with_request(options),
+            _ => Err(wrong_size(size)),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_atomic_post(
+    endpoint: Option<&Endpoint>,
+    opcode: c_uint,
+    operand: u64,
+    size: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+) -> Status {
+    status("ucp_atomic_post", move || {
+        let opcode = match opcode {
+            UCP_ATOMIC_POST_OP_ADD => UCP_ATOMIC_OP_ADD,
+            UCP_ATOMIC_POST_OP_AND => UCP_ATOMIC_OP_AND,
+            UCP_ATOMIC_POST_OP_OR => UCP_ATOMIC_OP_OR,
+            UCP_ATOMIC_POST_OP_XOR => UCP_ATOMIC_OP_XOR,
+            _ => return Err(Failure::invalid(format!("{opcode} is not an opcode"))),
+        };
+        match size {
+            8 => Target(endpoint, address, key).post(opcode, operand),
+            4 => Target(endpoint, address, key).post(opcode, operand as u32),
+            _ => Err(wrong_size(size)),
+        }
+    })
+}
+
+/// Exports the oldest forms for one width.
+macro_rules! oldest_forms {
+    ($int:ty, $add:ident, $fadd:ident, $swap:ident, $cswap:ident) => {
+        #[unsafe(no_mangle)]
+        pub(crate) extern "C" fn $add(
+            endpoint: Option<&Endpoint>,
+            operand: $int,
+            address: u64,
+            key: Option<&RemoteKey>,
+        ) -> Status {
+            status(stringify!($add), || Target(endpoint, address, key).post(UCP_ATOMIC_OP_ADD, operand))
+        }
+
+        oldest_forms!(fetching $int, $fadd(operand) = AtomicOp::Add(operand));
+        oldest_forms!(fetching $int, $swap(operand) = AtomicOp::Swap(operand));
+        oldest_forms!(fetching $int, $cswap(expected, new) = AtomicOp::CompareSwap { expected, new });
+    };
+    (fetching $int:ty, $name:ident($($operand:ident),*) = $op:expr) => {
+        #[unsafe(no_mangle)]
+        pub(crate) unsafe extern "C" fn $name(
+            endpoint: Option<&Endpoint>,
+            $($operand: $int,)*
+            address: u64,
+            key: Option<&RemoteKey>,
+            result: *mut $int,
+        ) -> Status {
+            let target = Target(endpoint, address, key);
+            // SAFETY: the caller's promise.
+            status(stringify!($name), || unsafe { target.fetch_blocking($op, result) })
+        }
+    };
+}
+
+oldest_forms!(u32, ucp_atomic_add32, ucp_atomic_fadd32, ucp_atomic_swap32, ucp_atomic_cswap32);
+oldest_forms!(u64, ucp_atomic_add64, ucp_atomic_fadd64, ucp_atomic_swap64, ucp_atomic_cswap64);

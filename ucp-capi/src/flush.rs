@@ -1,0 +1,178 @@
+//! Flush and fence, of an endpoint or a worker.
+//!
+//! The `_nbx` entry points hold only the case with nothing to wait for, so that they need no stack
+//! frame. Where threads share the worker, a flush takes its turn first: another thread may have seen
+//! an operation end, and not have run its callback yet.
+
+use std::{
+    ffi::c_uint,
+    ptr,
+    sync::atomic::{self, Ordering},
+};
+
+use rucx::{Deadline, FlushMode, Request};
+
+use crate::{
+    abi::*,
+    endpoint::Endpoint,
+    request::{self, Options},
+    status::{Failure, Result, given, pointer, status},
+    worker::{Ticker, Worker},
+};
+
+/// What can be flushed.
+trait Scope {
+    const NAME: &str;
+
+    fn worker(&self) -> &Worker;
+    fn ticker(&self) -> &Ticker;
+    fn start_flush(&self) -> rucx::Result<Request>;
+}
+
+impl Scope for Endpoint {
+    const NAME: &str = "the endpoint";
+
+    fn worker(&self) -> &Worker {
+        self.worker.get()
+    }
+
+    fn ticker(&self) -> &Ticker {
+        &self.calls
+    }
+
+    #[inline(always)]
+    fn start_flush(&self) -> rucx::Result<Request> {
+        self.core.start_flush(FlushMode::Remote)
+    }
+}
+
+impl Scope for Worker {
+    const NAME: &str = "the worker";
+
+    fn worker(&self) -> &Worker {
+        self
+    }
+
+    fn ticker(&self) -> &Ticker {
+        &self.flushes
+    }
+
+    #[inline(always)]
+    fn start_flush(&self) -> rucx::Result<Request> {
+        self.core.start_flush(FlushMode::Remote)
+    }
+}
+
+#[inline(always)]
+fn start(scope: &impl Scope) -> Result<Request> {
+    let _turn = scope.worker().serial.turn();
+    let flush = scope.start_flush()?;
+    if scope.ticker().is_picked() {
+        scope.worker().serve();
+    }
+    Ok(flush)
+}
+
+#[inline(always)]
+fn with_request<S: Scope>(scope: Option<&S>, options: Options) -> Result<StatusPtr> {
+    let scope = given(scope, S::NAME)?;
+    let mut flush = start(scope)?;
+    if options.is_now_or_never() && flush.test().is_none() {
+        return Err(Failure::expected(UCS_ERR_NO_RESOURCE));
+    }
+    request::hand_over(scope.worker(), flush, options)
+}
+
+fn blocking<S: Scope>(scope: Option<&S>) -> Result<()> {
+    Ok(start(given(scope, S::NAME)?)?.wait(Deadline::NEVER)?)
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_ep_flush_nbx(
+    endpoint: Option<&Endpoint>,
+    param: *const RequestParam,
+) -> StatusPtr {
+    #[inline(never)]
+    unsafe extern "C" fn rest(
+        endpoint: Option<&Endpoint>,
+        param: *const RequestParam,
+    ) -> StatusPtr {
+        // SAFETY: the caller's promise.
+        pointer("ucp_ep_flush_nbx", move || unsafe {
+            with_request(endpoint, Options::read(param)?)
+        })
+    }
+
+    // SAFETY: the caller's promise.
+    unsafe {
+        if Options::without(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL).is_some()
+            && endpoint
+                .is_some_and(|it| !it.is_shared && it.calls.passes() && it.core.flush_if_quiet())
+        {
+            return ptr::null_mut();
+        }
+        rest(endpoint, param)
+    }
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_worker_flush_nbx(
+    worker: Option<&Worker>,
+    param: *const RequestParam,
+) -> StatusPtr {
+    #[inline(never)]
+    unsafe extern "C" fn rest(worker: Option<&Worker>, param: *const RequestParam) -> StatusPtr {
+        // SAFETY: the caller's promise.
+        pointer("ucp_worker_flush_nbx", move || unsafe {
+            with_request(worker, Options::read(param)?)
+        })
+    }
+
+    // SAFETY: the caller's promise.
+    unsafe {
+        if Options::without(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL).is_some()
+            && worker.is_some_and(|it| {
+                !it.serial.is_locked() && it.flushes.passes() && it.core.flush_if_quiet()
+            })
+        {
+            return ptr::null_mut();
+        }
+        rest(worker, param)
+    }
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_ep_flush_nb(
+    endpoint: Option<&Endpoint>,
+    _reserved: c_uint,
+    callback: Option<SendCallback>,
+) -> StatusPtr {
+    pointer("ucp_ep_flush_nb", move || with_request(endpoint, Options::nb(callback)))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_worker_flush_nb(
+    worker: Option<&Worker>,
+    _reserved: c_uint,
+    callback: Option<SendCallback>,
+) -> StatusPtr {
+    pointer("ucp_worker_flush_nb", move || with_request(worker, Options::nb(callback)))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_ep_flush(endpoint: Option<&Endpoint>) -> Status {
+    status("ucp_ep_flush", move || blocking(endpoint))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_worker_flush(worker: Option<&Worker>) -> Status {
+    status("ucp_worker_flush", move || blocking(worker))
+}
+
+/// Every endpoint runs in program order, which is a fence before each operation already.
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_worker_fence(worker: Option<&Worker>) -> Status {
+    // For the program's own accesses through `ucp_rkey_ptr`. It pairs with the target's barriers.
+    atomic::fence(Ordering::AcqRel);
+    status("ucp_worker_fence", move || given(worker, "the worker").map(drop))
+}

@@ -1,0 +1,32 @@
+//! `libucp.so.0`: the RMA and active-message side of UCX's C API, on top of `rucx`.
+//!
+//! Each module exports the calls of one topic, and `abi` has the structs and constants that they
+//! share with C. `docs/coming-from-ucx.md` says what is refused and what differs.
+//!
+//! # Safety
+//!
+//! Every exported function has the contract that UCX's header gives it, which the comments here call
+//! *the caller's promise*: a handle is live, a pointer is valid for the fields that its mask names,
+//! a buffer lasts until its operation completes, and threads keep to their worker's thread mode.
+//! A null handle or pointer is always an error rather than a crash.
+#![expect(unsafe_code, reason = "the crate is a C interface")]
+
+mod abi;
+mod atomics;
+mod config;
+mod context;
+mod datatype;
+mod endpoint;
+mod flush;
+mod info;
+mod key;
+mod memory;
+mod messages;
+mod refused;
+mod request;
+mod rma;
+mod serial;
+mod status;
+mod text;
+mod wakeup;
+mod worker;

@@ -1,0 +1,120 @@
+//! `ucp_mem_h`, which is a boxed [`Region`].
+
+use std::{ffi::c_uint, ptr};
+
+use rucx::{Region, Rights};
+
+use crate::{
+    abi::*,
+    context::Context,
+    status::{Failure, Out, Result, given, not_null, status},
+};
+
+fn rights_for(prot: c_uint) -> Rights {
+    match (prot & UCP_MEM_MAP_PROT_REMOTE_READ != 0, prot & UCP_MEM_MAP_PROT_REMOTE_WRITE != 0) {
+        (true, true) => Rights::ALL,
+        (true, false) => Rights::READ,
+        (false, true) => Rights::WRITE,
+        (false, false) => Rights::NONE,
+    }
+}
+
+/// "Unknown" follows the last memory type, so its number has grown from header to header.
+fn check_memory_type(memory_type: c_uint, api_minor: c_uint) -> Result<()> {
+    let is_unknown = if api_minor < API_VERSION[1] {
+        memory_type > UCS_MEMORY_TYPE_ROCM_MANAGED
+    } else {
+        memory_type >= UCS_MEMORY_TYPE_UNKNOWN
+    };
+    if memory_type == UCS_MEMORY_TYPE_HOST || is_unknown {
+        return Ok(());
+    }
+    Err(Failure::unsupported(format!("rucx maps only host memory, not type {memory_type}")))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_mem_map(
+    context: Option<&Context>,
+    params: *const MemMapParams,
+    out: Out<'_, Box<Region>>,
+) -> Status {
+    status("ucp_mem_map", || {
+        let (context, out) =
+            (given(context, "the context")?, given(out, "the place for the handle")?);
+        not_null(params, "the parameters")?;
+        if field!(params.exported_memh_buffer if UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER)
+            .is_some_and(|buffer| !buffer.is_null())
+        {
+            return Err(Failure::unsupported("rucx has no exported memory handles"));
+        }
+        if let Some(memory_type) = field!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
+        {
+            check_memory_type(memory_type, context.api_minor)?;
+        }
+        let len = given(field!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH), "the length")?;
+        let address = field!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
+        let flags = field!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let rights =
+            field!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT).map_or(Rights::ALL, rights_for);
+
+        let builder = context.core.region_builder(rights);
+        let region = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
+            // SAFETY: the caller keeps the memory until it unmaps it.
+            (false, false) => unsafe { builder.register_raw(address, len) },
+            // SAFETY: there are no bytes. Programs expect such a region's address to be null.
+            (true, false) if len == 0 => unsafe { builder.register_raw(ptr::null_mut(), 0) },
+            (true, false) => builder.allocate(len),
+            // SAFETY: by these flags the caller gives up what is mapped there.
+            (true, true) => unsafe { builder.allocate_at(address, len) },
+            (false, true) => {
+                return Err(Failure::invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE"));
+            }
+        };
+        out.write(Box::new(region?));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_mem_unmap(_: *const Context, region: Option<Box<Region>>) -> Status {
+    status("ucp_mem_unmap", || given(region, "the memory handle").map(drop))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_mem_query(
+    region: Option<&Region>,
+    attr: *mut MemAttr,
+) -> Status {
+    status("ucp_mem_query", || {
+        let region = given(region, "the memory handle")?;
+        not_null(attr, "the attributes")?;
+        fill!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => region.as_ptr());
+        fill!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => region.len());
+        fill!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);
+        Ok(())
+    })
+}
+
+/// Regions are ready in full when they are mapped, so advice is only checked.
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_mem_advise(
+    _: *const Context,
+    region: Option<&Region>,
+    params: *const MemAdviseParams,
+) -> Status {
+    status("ucp_mem_advise", || {
+        let region = given(region, "the memory handle")?;
+        not_null(params, "the parameters")?;
+        let start =
+            given(field!(params.address if UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS), "the address")?;
+        let len = given(field!(params.length if UCP_MEM_ADVISE_PARAM_FIELD_LENGTH), "the length")?;
+        given(field!(params.advice if UCP_MEM_ADVISE_PARAM_FIELD_ADVICE), "the advice")?;
+        let offset = start.addr().checked_sub(region.as_ptr().addr());
+        match offset.and_then(|offset| offset.checked_add(len)) {
+            Some(end) if end <= region.len() => Ok(()),
+            _ => {
+                Err(Failure::invalid(format!("{len} bytes at {start:p} aren't all in {region:?}")))
+            }
+        }
+    })
+}

@@ -1,0 +1,48 @@
+//! A worker's lock in `UCS_THREAD_MODE_MULTI`, which costs a branch in the other modes.
+//!
+//! The core is thread-safe by itself. This guards what the C layer keeps beside it, and is held
+//! while C callbacks run, because programs count on those to exclude each other.
+
+use std::cell::{RefCell, RefMut};
+
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+
+pub(crate) struct Serial<T> {
+    lock: Option<ReentrantMutex<()>>,
+    value: RefCell<T>,
+}
+
+/// One thread's turn at the value. Turns nest, since callbacks call the library.
+pub(crate) struct Turn<'a, T> {
+    value: &'a RefCell<T>,
+    _guard: Option<ReentrantMutexGuard<'a, ()>>,
+}
+
+impl<T> Serial<T> {
+    /// For threads that take turns by themselves.
+    pub(crate) fn unlocked(value: T) -> Self {
+        Self { lock: None, value: RefCell::new(value) }
+    }
+
+    pub(crate) fn locked(value: T) -> Self {
+        Self { lock: Some(ReentrantMutex::new(())), value: RefCell::new(value) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_locked(&self) -> bool {
+        self.lock.is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn turn(&self) -> Turn<'_, T> {
+        Turn { value: &self.value, _guard: self.lock.as_ref().map(ReentrantMutex::lock) }
+    }
+}
+
+impl<T> Turn<'_, T> {
+    /// The value. Let go of it before any C code runs.
+    #[inline(always)]
+    pub(crate) fn state(&self) -> RefMut<'_, T> {
+        self.value.borrow_mut()
+    }
+}

@@ -1,0 +1,234 @@
+//! `ucp_worker_h`: its life, its address and its progress.
+
+use std::{
+    ffi::c_uint,
+    hash::{DefaultHasher, Hasher},
+    mem::{self, ManuallyDrop},
+    ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering},
+    },
+};
+
+use crate::{
+    abi::*,
+    context::Context,
+    endpoint::Endpoints,
+    messages::{self, Inbox},
+    request::{self, Pool},
+    serial::Serial,
+    status::{Failure, Out, given, guard, not_null, status},
+    text,
+    wakeup::UserPoller,
+};
+
+pub(crate) struct Worker {
+    /// Dropped first and in place, since the last callbacks run meanwhile and use the rest.
+    pub(crate) core: ManuallyDrop<rucx::Worker>,
+    pub(crate) serial: Serial<State>,
+    pub(crate) flushes: Ticker,
+    pub(crate) context: Arc<Context>,
+    pub(crate) thread_mode: c_uint,
+    pub(crate) name: String,
+    pub(crate) user_poller: Option<UserPoller>,
+}
+
+/// What the C layer keeps for a worker.
+pub(crate) struct State {
+    pub(crate) requests: Pool,
+    pub(crate) endpoints: Endpoints,
+    pub(crate) inbox: Inbox,
+}
+
+/// A worker, for the closures that its core runs and for what it owns.
+#[derive(Clone, Copy)]
+pub(crate) struct WorkerRef(*const Worker);
+
+// SAFETY: threads reach a worker's state only in turns, by its lock or by the caller's promise.
+unsafe impl Send for WorkerRef {}
+
+impl WorkerRef {
+    /// # Safety
+    ///
+    /// The worker outlives every use of the value.
+    #[inline(always)]
+    pub(crate) unsafe fn new(worker: &Worker) -> Self {
+        Self(worker)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get<'a>(self) -> &'a Worker {
+        // SAFETY: the promise made to `new`.
+        unsafe { &*self.0 }
+    }
+}
+
+/// Counts calls that needed no progress, to pick one in 256.
+///
+/// A program may spin on an atomic or a flush and never call progress, while the peer that it waits
+/// for needs this process to serve it first. The picked calls do that, with [`Worker::serve`].
+#[derive(Default)]
+pub(crate) struct Ticker(AtomicU8);
+
+impl Ticker {
+    /// Counts a call, unless it is the one to pick; then the caller goes on to `is_picked`.
+    #[inline(always)]
+    pub(crate) fn passes(&self) -> bool {
+        // Relaxed, here and below: threads that race lose a count.
+        let Some(count) = self.0.load(Ordering::Relaxed).checked_add(1) else { return false };
+        self.0.store(count, Ordering::Relaxed);
+        true
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_picked(&self) -> bool {
+        let count = self.0.load(Ordering::Relaxed).wrapping_add(1);
+        self.0.store(count, Ordering::Relaxed);
+        count == 0
+    }
+}
+
+impl Worker {
+    /// Serves peers from inside a call where the program expects no callback.
+    ///
+    /// It leaves that to progress while a callback is owed. Otherwise a flush could report an
+    /// operation complete, with the callback still to come.
+    #[cold]
+    pub(crate) fn serve(&self) {
+        let turn = self.serial.turn();
+        if !turn.state().requests.owes_callbacks() {
+            self.core.progress_without_callbacks();
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_worker_create(
+    context: *const Context,
+    params: *const WorkerParams,
+    out: Out<'_, *mut Worker>,
+) -> Status {
+    status("ucp_worker_create", || {
+        not_null(context, "the context")?;
+        not_null(params, "the parameters")?;
+        let out = given(out, "the place for the worker")?;
+        // SAFETY: the handle is a live `Arc`'s pointer.
+        let context = Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(context) }));
+        let thread_mode = field!(params.thread_mode if UCP_WORKER_PARAM_FIELD_THREAD_MODE)
+            .unwrap_or(UCS_THREAD_MODE_SINGLE);
+        if thread_mode > UCS_THREAD_MODE_MULTI {
+            return Err(Failure::invalid(format!("{thread_mode} is not a thread mode")));
+        }
+        let alignment = field!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT);
+        let state = State {
+            requests: Pool::new(context.requests),
+            endpoints: Endpoints::default(),
+            inbox: Inbox::new(alignment.unwrap_or(1))?,
+        };
+        let name = field!(params.name if UCP_WORKER_PARAM_FIELD_NAME);
+        let core = context.core.worker()?;
+        // SAFETY: the caller's promise.
+        let user_poller = unsafe { UserPoller::join(params, &core) }?;
+        let is_shared = thread_mode == UCS_THREAD_MODE_MULTI || context.may_have_progress_thread;
+        let worker = Box::into_raw(Box::new(Worker {
+            core: ManuallyDrop::new(core),
+            serial: if is_shared { Serial::locked(state) } else { Serial::unlocked(state) },
+            flushes: Ticker::default(),
+            context,
+            thread_mode,
+            // SAFETY: the caller's promise.
+            name: unsafe { text::name_or_default(name, "worker") },
+            user_poller,
+        }));
+        // SAFETY: the worker is freed only after its core, which holds the reference.
+        messages::listen(unsafe { WorkerRef::new(&*worker) });
+        out.write(worker);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_worker_destroy(handle: *mut Worker) {
+    status("ucp_worker_destroy", || {
+        // SAFETY: the caller's promise.
+        let worker = given(unsafe { handle.as_ref() }, "the worker")?;
+        if let Some(poller) = &worker.user_poller {
+            poller.leave(&worker.core);
+        }
+        // SAFETY: the original is never dropped. The core is kept alive by this copy while the
+        // callbacks of cancelled requests run, and nothing uses the original after them.
+        drop(unsafe { ptr::read(&*worker.core) });
+        let endpoints = mem::take(&mut worker.serial.turn().state().endpoints);
+        drop(endpoints);
+        // SAFETY: the handle came from `Box::into_raw`, and the caller gives it up.
+        drop(unsafe { Box::from_raw(handle) });
+        Ok(())
+    });
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
+    let progress = || {
+        let worker = given(worker, "the worker")?;
+        // Other threads see an operation complete only once its callback has run.
+        let _turn = worker.serial.turn();
+        Ok(worker.core.progress().min(c_uint::MAX as usize) as c_uint)
+    };
+    guard("ucp_worker_progress", progress).unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_worker_query(
+    worker: Option<&Worker>,
+    attr: *mut WorkerAttr,
+) -> Status {
+    status("ucp_worker_query", || {
+        let worker = given(worker, "the worker")?;
+        not_null(attr, "the attributes")?;
+        let address = worker.core.address();
+        fill!(attr.thread_mode if UCP_WORKER_ATTR_FIELD_THREAD_MODE => worker.thread_mode);
+        fill!(attr.address if UCP_WORKER_ATTR_FIELD_ADDRESS => text::copy_for_caller(address)?);
+        fill!(attr.address_length if UCP_WORKER_ATTR_FIELD_ADDRESS => address.len());
+        fill!(attr.max_am_header if UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => messages::MAX_HEADER);
+        fill!(attr.name if UCP_WORKER_ATTR_FIELD_NAME => text::to_name(&worker.name));
+        fill!(attr.max_debug_string if UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING => request::MAX_INFO);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_worker_get_address(
+    worker: Option<&Worker>,
+    out: Out<'_, *mut u8>,
+    out_len: Out<'_, usize>,
+) -> Status {
+    status("ucp_worker_get_address", || {
+        let address = given(worker, "the worker")?.core.address();
+        given(out_len, "the place for the length")?.write(address.len());
+        given(out, "the place for the address")?.write(text::copy_for_caller(address)?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_worker_release_address(_: *const Worker, address: *mut u8) {
+    // SAFETY: it came from `copy_for_caller`, or is null.
+    unsafe { libc::free(address.cast()) };
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn ucp_worker_address_query(
+    address: *const u8,
+    attr: *mut WorkerAddressAttr,
+) -> Status {
+    status("ucp_worker_address_query", || {
+        not_null(attr, "the attributes")?;
+        // A worker has one address, and no other worker has the same.
+        let mut hasher = DefaultHasher::new();
+        // SAFETY: the caller's promise.
+        hasher.write(unsafe { text::packed(address, "the address") }?);
+        fill!(attr.worker_uid if UCP_WORKER_ADDRESS_ATTR_FIELD_UID => hasher.finish());
+        Ok(())
+    })
+}

@@ -1,0 +1,65 @@
+//! The direct path by itself, for `ucp-capi`. These calls are hidden, and not part of the stable API.
+//!
+//! Each does all of an operation by loads and stores, or nothing, and calls no other function for a
+//! word. A C entry point that tries one first then needs no stack frame.
+#![expect(unsafe_code, reason = "takes the caller's pointers")]
+
+use uct_core::{View, ViewMut};
+
+use super::Endpoint;
+use crate::{AtomicOp, RemoteKey, Word};
+
+#[doc(hidden)]
+impl Endpoint {
+    /// # Safety
+    ///
+    /// The bytes are readable during the call.
+    #[inline(always)]
+    pub unsafe fn put_if_direct(
+        &self,
+        data: *const u8,
+        len: usize,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        let data = unsafe { View::from_raw(data, len) };
+        self.gate.admits(key.direct.put) && self.gate.put(data, &key.mapping, offset).is_some()
+    }
+
+    /// # Safety
+    ///
+    /// The bytes are writable during the call, and no reference to them is in use.
+    #[inline(always)]
+    pub unsafe fn get_if_direct(
+        &self,
+        into: *mut u8,
+        len: usize,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        self.get_directly(unsafe { ViewMut::from_raw(into, len) }, key, offset)
+    }
+
+    #[inline(always)]
+    pub fn atomic_if_direct<T: Word>(
+        &self,
+        op: AtomicOp<T>,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> bool {
+        self.gate.admits(key.direct.atomic)
+            && self.gate.atomic(op.untyped(), &key.mapping, offset).is_some()
+    }
+
+    #[inline(always)]
+    pub fn fetch_if_direct<T: Word>(
+        &self,
+        op: AtomicOp<T>,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> Option<T> {
+        self.fetch_directly(op.untyped(), key, offset).map(T::from_bits)
+    }
+}
