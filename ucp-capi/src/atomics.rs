@@ -151,7 +151,7 @@ fn wrong_size(size: usize) -> Failure {
     Failure::invalid(format!("an atomic works on 4 or 8 bytes, not {size}"))
 }
 
-/// Only a 64-bit atomic on mapped memory is handled here, so that it needs no stack frame.
+/// Only the common 64-bit atomics on mapped memory are handled here, so that they stay short.
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
     endpoint: Option<&Endpoint>,
@@ -167,13 +167,24 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
         if let (Some(endpoint), Some(key), 1, false) = (endpoint, key, count, operand.is_null())
             && let Some(options) = Options::without(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
             && options.datatype() == Some(WIDE)
-            && let result = options.reply_buffer().unwrap_or_default().cast::<u64>()
-            && let Some(op) = decode(opcode, operand.cast::<u64>().read_unaligned(), result)
             && endpoint.calls.passes()
-            && (Atomic { endpoint, op, result, key, offset: offset_of(address, key) })
-                .run_directly()
         {
-            return ptr::null_mut();
+            let result = options.reply_buffer().unwrap_or_default().cast::<u64>();
+            let (operand, offset) =
+                (operand.cast::<u64>().read_unaligned(), offset_of(address, key));
+            // With the opcode a constant, each is straight-line code.
+            macro_rules! run {
+                ($opcode:expr) => {
+                    opcode == $opcode
+                        && match decode($opcode, operand, result) {
+                            Some(op) => Atomic { endpoint, op, result, key, offset }.run_directly(),
+                            None => false,
+                        }
+                };
+            }
+            if run!(UCP_ATOMIC_OP_ADD) || run!(UCP_ATOMIC_OP_CSWAP) || run!(UCP_ATOMIC_OP_SWAP) {
+                return ptr::null_mut();
+            }
         }
         any_atomic(endpoint, opcode, operand, count, address, key, param)
     }

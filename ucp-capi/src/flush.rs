@@ -172,7 +172,13 @@ pub(crate) extern "C" fn ucp_worker_flush(worker: Option<&Worker>) -> Status {
 /// Every endpoint runs in program order, which is a fence before each operation already.
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_worker_fence(worker: Option<&Worker>) -> Status {
+    #[cold]
+    #[inline(never)]
+    extern "C" fn refuse() -> Status {
+        status("ucp_worker_fence", || given(None, "the worker"))
+    }
+
     // For the program's own accesses through `ucp_rkey_ptr`. It pairs with the target's barriers.
     atomic::fence(Ordering::AcqRel);
-    status("ucp_worker_fence", move || given(worker, "the worker").map(drop))
+    if worker.is_some() { UCS_OK } else { refuse() }
 }

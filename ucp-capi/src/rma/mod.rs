@@ -169,8 +169,8 @@ impl Call<'_> {
         }
         // SAFETY: the caller's promise.
         let transfer = match unsafe { Data::new(self.buffer, self.count, datatype) }? {
-            // SAFETY: the caller's promise.
             Data::Contiguous(local) => {
+                // SAFETY: the caller's promise.
                 unsafe { Transfer::new(self.direction, local, self.address, self.key) }?
             }
             Data::Pieces(pieces) => {
