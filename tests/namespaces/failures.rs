@@ -7,7 +7,7 @@ use std::{
 
 use rucx::{Endpoint, Error, ErrorKind, Worker};
 
-use crate::{LEN, Origin, TIMEOUT, noise, support::PATIENCE, target};
+use crate::{LEN, Origin, TIMEOUT, noise, support::PATIENCE, target, two_hosts};
 
 /// What a loaded machine may add to a stated time.
 const SLACK: Duration = Duration::from_secs(3);
@@ -106,11 +106,7 @@ fn a_killed_peer_fails_its_endpoints_and_no_others() {
 #[test]
 #[ignore = "needs root"]
 fn a_peer_that_leaves_in_order_is_closed_and_not_lost() {
-    let target = target();
-    let mut origin = Origin::new();
-    let far = origin.lan.host();
-    let mut remote = origin.meet(&far.cast(&target));
-    remote.exercise();
+    let (origin, _far, mut remote) = two_hosts(&[]);
     remote.process.finish();
     let error = failure(&origin.worker, &remote.endpoint, Instant::now() + PATIENCE);
     assert_eq!(error.kind(), ErrorKind::PeerClosed);
@@ -148,11 +144,7 @@ fn a_stalled_peer_is_waited_for_past_the_timeout_and_holds_up_no_other() {
 #[test]
 #[ignore = "needs root"]
 fn a_partition_from_a_peer_that_has_long_been_stalled_is_noticed_in_time() {
-    let target = target();
-    let mut origin = Origin::new();
-    let far = origin.lan.host();
-    let stalled = origin.meet(&far.cast(&target));
-    stalled.exercise();
+    let (origin, far, stalled) = two_hosts(&[]);
     stalled.process.stop();
     stalled.endpoint.start_put(vec![1; LEN], &stalled.key, 0).unwrap();
     assert_eq!(stalled.endpoint.flush(STALL).unwrap_err().kind(), ErrorKind::TimedOut);
@@ -164,11 +156,7 @@ fn a_partition_from_a_peer_that_has_long_been_stalled_is_noticed_in_time() {
 #[test]
 #[ignore = "needs root"]
 fn two_ends_that_both_stop_with_full_sockets_go_on_afterwards() {
-    let target = target();
-    let mut origin = Origin::new();
-    let far = origin.lan.host();
-    let remote = origin.meet(&far.cast(&target).env("RUCX_TIMEOUT", "4s"));
-    remote.exercise();
+    let (_origin, _far, remote) = two_hosts(&[("RUCX_TIMEOUT", "4s")]);
 
     // The origin doesn't poll, so the reply fills one direction; then the put fills the other.
     let get = remote.endpoint.start_get(vec![0; LEN], &remote.key, 0).unwrap();
@@ -187,11 +175,7 @@ fn two_ends_that_both_stop_with_full_sockets_go_on_afterwards() {
 #[test]
 #[ignore = "needs root"]
 fn a_target_with_replies_to_send_waits_for_an_origin_that_computes() {
-    let target = target();
-    let mut origin = Origin::new();
-    let far = origin.lan.host();
-    let remote = origin.meet(&far.cast(&target).env("RUCX_TIMEOUT", "4s"));
-    remote.exercise();
+    let (_origin, _far, remote) = two_hosts(&[("RUCX_TIMEOUT", "4s")]);
     let get = remote.endpoint.start_get(vec![0; LEN], &remote.key, 0).unwrap();
     thread::sleep(STALL);
     get.wait(PATIENCE).unwrap();

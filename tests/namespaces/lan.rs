@@ -128,6 +128,15 @@ impl Host {
         ]
     }
 
+    /// A program that runs on this host, and dies with it.
+    #[cfg(feature = "command")]
+    pub(crate) fn command(&self, program: &str) -> Command {
+        let [nsenter, options @ ..] = self.prefix();
+        let mut command = Command::new(nsenter);
+        command.args(options).arg(program);
+        command
+    }
+
     /// A role that is played on this host.
     pub(crate) fn cast(&self, role: &Role) -> Role {
         role.prefix(self.prefix()).env("UCX_NET_DEVICES", "eth0")

@@ -4,6 +4,8 @@
 
 mod failures;
 mod lan;
+#[cfg(feature = "command")]
+mod perf;
 mod reach;
 #[path = "../support/mod.rs"]
 mod support;
@@ -43,14 +45,11 @@ struct Origin {
 
 impl Origin {
     fn new() -> Self {
-        Self::with(Config::default().net_devices("eth0"))
-    }
-
-    fn with(config: Config) -> Self {
+        let config = Config::default().net_devices("eth0").timeout(TIMEOUT);
         let mut lan = Lan::new();
         let host = lan.host();
         host.enter();
-        Self { worker: config.timeout(TIMEOUT).open().unwrap().worker().unwrap(), host, lan }
+        Self { worker: config.open().unwrap().worker().unwrap(), host, lan }
     }
 
     /// Starts a target, and makes an endpoint to it.
@@ -60,6 +59,18 @@ impl Origin {
         let key = self.worker.context().unpack_key(&process.recv()).unwrap();
         Remote { endpoint: self.worker.connect(&address).unwrap(), address, key, process }
     }
+}
+
+/// An origin, and a target on a second host with these settings. They have been seen to work.
+fn two_hosts(settings: &[(&str, &str)]) -> (Origin, Host, Remote) {
+    let target = target();
+    let mut origin = Origin::new();
+    let far = origin.lan.host();
+    let target =
+        settings.iter().fold(far.cast(&target), |role, (name, value)| role.env(name, value));
+    let remote = origin.meet(&target);
+    remote.exercise();
+    (origin, far, remote)
 }
 
 struct Remote {

@@ -12,7 +12,7 @@ use crate::{
     lan::Lan,
     noise,
     support::{PATIENCE, role},
-    target, transports,
+    target, transports, two_hosts,
 };
 
 #[test]
@@ -92,11 +92,7 @@ fn by_default_no_port_is_open_to_other_hosts_and_the_error_says_what_to_set() {
 #[test]
 #[ignore = "needs root"]
 fn garbage_at_our_port_disturbs_no_peer_old_or_new() {
-    let target = target();
-    let mut origin = Origin::new();
-    let far = origin.lan.host();
-    let mut remote = origin.meet(&far.cast(&target).env("UCX_TCP_PORT_RANGE", "7000-7000"));
-    remote.exercise();
+    let (origin, far, mut remote) = two_hosts(&[("UCX_TCP_PORT_RANGE", "7000-7000")]);
 
     let knock = || TcpStream::connect((far.ipv4(), 7000)).unwrap();
     let silent: Vec<_> = (0..200).map(|_| knock()).collect();
@@ -156,7 +152,7 @@ fn sixty_four_processes_on_eight_hosts_exchange_all_to_all() {
         let mut received = vec![0; COUNTER];
         region.read(0, &mut received).unwrap();
         assert!(received.chunks(BLOCK).enumerate().all(|(from, got)| got == block(from, me)));
-        assert_eq!(region.load::<u64>(COUNTER).unwrap(), (0..RANKS as u64).sum());
+        assert_eq!(region.load::<u64>(COUNTER).unwrap(), (0..RANKS as u64).sum::<u64>());
     });
 
     let mut lan = Lan::new();
