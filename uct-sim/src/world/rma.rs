@@ -83,7 +83,7 @@ pub(super) struct Rma {
     tokens: usize,
     /// Nothing that is posted now leaves before this time.
     pub(super) fenced_until: u64,
-    operations: BTreeMap<u64, Operation>,
+    operations: BTreeMap<u64, Box<Operation>>,
     groups: FlushGroups<Waiter>,
     /// A write that will complete before it is visible has no probe behind it.
     needs_probe: bool,
@@ -105,7 +105,7 @@ impl Rma {
 
     pub(super) fn land(&mut self, number: u64) {
         if let Some(Operation { applied: true, loan: Some(loan), data, .. }) =
-            self.operations.get(&number)
+            self.operations.get(&number).map(Box::as_ref)
         {
             // SAFETY: the loan lasts while the operation holds it, and only gets land.
             unsafe { loan.memory() }.copy_from(data[..].into());
@@ -225,7 +225,7 @@ impl World {
             && model.lie != Some(Lie::EarlyFlush);
         operation.group = Some(rma.groups.join());
         let number = self.agenda.fresh_id();
-        rma.operations.insert(number, operation);
+        rma.operations.insert(number, Box::new(operation));
         self.ifaces[link.origin.iface].unflushed.insert(id);
         number
     }

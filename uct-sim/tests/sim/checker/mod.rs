@@ -29,7 +29,7 @@ fn run(program: &Program, mut trace: Option<&mut String>) -> Verdict {
         let Some(trace) = &mut trace else { return };
         network.record_trace();
         network.take_trace().iter().for_each(|line| writeln!(trace, "{line}").unwrap());
-        writeln!(trace, "{action:x?}").unwrap();
+        writeln!(trace, "{action:?}").unwrap();
     };
     // After a panic the core is in no state to be dropped.
     let mut runner = ManuallyDrop::new(Runner::new(program));
@@ -81,7 +81,7 @@ fn explain(program: Program) -> String {
         "{trace}\nlanes:\n  {}\nranks of workers: {workers:?}\n{regions:?}\n{endpoints:?}\n\
          actions:\n  {}\n{problem}\nreplay with SIM_SEEDS={seed}",
         list(lanes.iter().map(|lane| format!("{lane:?}")).collect()),
-        list(actions.iter().map(|action| format!("{action:x?}")).collect()),
+        list(actions.iter().map(|action| format!("{action:?}")).collect()),
     )
 }
 
