@@ -35,3 +35,8 @@ pub use fault::{Fault, Hold, Lie};
 pub use model::{Model, Order};
 pub use network::{MAX_LANES, Network};
 pub use node::{Counters, Node, Port};
+
+/// Runs the manual's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/simulator.md")]
+struct Manual;
