@@ -79,7 +79,8 @@ fn assign_roles(lanes: &mut [Lane], ifaces: &[Iface]) -> Option<usize> {
     for lane in lanes {
         let iface = &ifaces[lane.iface];
         let same_transport = rma.is_some_and(|rma| rma.domain.name() == iface.domain.name());
-        lane.is_rail = same_transport && iface.has_rma() && lane.is_usable();
+        // A rail stays one, because it may be the only path of an operation that was accepted.
+        lane.is_rail = (lane.is_rail || same_transport && iface.has_rma()) && lane.is_usable();
     }
     messages
 }

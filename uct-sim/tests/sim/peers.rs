@@ -200,6 +200,20 @@ fn an_operation_whose_only_lane_does_not_connect_gets_that_lanes_error() {
 }
 
 #[test]
+fn a_rail_keeps_its_operations_when_its_sibling_fails_and_another_transport_is_cheapest() {
+    let slow = Model::ugni_rdma().latency(Duration::from_micros(9));
+    let pair = Pair::unconnected(0, [Model::ugni_rdma(), Model::cuda_copy(), slow.queue_depth(1)]);
+    pair.port(0).inject(Fault::LateConnectError, 1);
+    pair.target.node.port(0).inject(Fault::RegisterError, 1);
+    pair.target.node.port(1).inject(Fault::RegisterError, 1);
+    let path = pair.origin.path_to(&pair.target);
+    path.put(FLAG, 1);
+    path.fill(1);
+    path.ep.flush(PATIENCE).unwrap();
+    assert!(path.is_filled(1));
+}
+
+#[test]
 fn memory_that_can_not_be_mapped_or_pinned_is_reached_by_messages() {
     let pair = Pair::new([Model::mm()]);
     pair.port(0).inject(Fault::UnpackError, 1);
