@@ -166,9 +166,11 @@ impl Gate {
     /// Makes this endpoint's direct stores visible to every observer.
     #[inline(always)]
     pub(crate) fn flush(&self) {
-        let stored = self.flags.stored.load(Relaxed);
-        self.flags.stored.store(0, Relaxed);
-        if !STORES_KEEP_ORDER || stored & UNFENCED != 0 {
+        if self.flags.stored.load(Relaxed) != 0 {
+            // On x86-64 the exchange is the full barrier.
+            self.flags.stored.swap(0, SeqCst);
+        }
+        if !STORES_KEEP_ORDER {
             fence(SeqCst);
         }
     }

@@ -13,15 +13,22 @@ use crate::{
 
 impl Endpoint {
     #[inline(always)]
-    pub(super) fn put_at_once(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
-        match self.gate.admits(key.direct.put) {
-            true => self.gate.put(data, &key.mapping, offset).is_some(),
-            false => self.put_express(data, key, offset),
-        }
+    pub(super) fn put_directly(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
+        self.gate.admits(key.direct.put) && self.gate.put(data, &key.mapping, offset).is_some()
+    }
+
+    /// The commonest case of `put_express`, in a form that makes no call and so saves no registers.
+    #[inline(always)]
+    pub(super) fn put_word_in_burst(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
+        data.len() == 8
+            && key.facts.contains(offset, 8)
+            && self.worker.enter_if_free().is_some_and(|mut engine| {
+                engine.hold_in_burst(self.conn, key.express.put, key.facts.region, offset, data)
+            })
     }
 
     #[inline(never)]
-    fn put_express(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
+    pub(super) fn put_express(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
         !data.is_empty()
             && key.facts.contains(offset, data.len())
             && self.worker.enter_if_free().is_some_and(|mut engine| {

@@ -31,22 +31,40 @@ impl Endpoint {
         offset: usize,
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
-        if self.put_at_once(data.into(), key, offset) {
+        if self.put_directly(data.into(), key, offset) {
             Ok(())
         } else {
-            self.put_by_queue(data, key, offset, deadline.into())
+            self.put_indirectly(data, key, offset, &deadline.into())
         }
     }
 
     #[inline(never)]
-    fn put_by_queue(
+    fn put_indirectly(
         &self,
         data: &[u8],
         key: &RemoteKey,
         offset: usize,
-        deadline: Deadline,
+        deadline: &Deadline,
     ) -> Result<()> {
-        self.run_borrowing(data.into(), deadline, |data| rma::put(data, key, offset))
+        if self.put_word_in_burst(data.into(), key, offset) {
+            Ok(())
+        } else {
+            self.put_on_lane(data, key, offset, deadline)
+        }
+    }
+
+    #[inline(never)]
+    fn put_on_lane(
+        &self,
+        data: &[u8],
+        key: &RemoteKey,
+        offset: usize,
+        deadline: &Deadline,
+    ) -> Result<()> {
+        if self.put_express(data.into(), key, offset) {
+            return Ok(());
+        }
+        self.run_borrowing(data.into(), *deadline, |data| rma::put(data, key, offset))
     }
 
     /// Fills `into` from `offset` in the key's region.
@@ -241,14 +259,18 @@ impl Endpoint {
     ) -> Result<Request> {
         // SAFETY: the caller's promise.
         let data = unsafe { Local::lent(data, len) };
-        if self.put_at_once(data.memory().view(), key, offset) {
+        let bytes = data.memory().view();
+        if self.put_directly(bytes, key, offset) || self.put_word_in_burst(bytes, key, offset) {
             return Ok(Request::done(0));
         }
-        self.start_put_by_queue(data, key, offset)
+        self.start_put_on_lane(data, key, offset)
     }
 
     #[inline(never)]
-    fn start_put_by_queue(&self, data: Local, key: &RemoteKey, offset: usize) -> Result<Request> {
+    fn start_put_on_lane(&self, data: Local, key: &RemoteKey, offset: usize) -> Result<Request> {
+        if self.put_express(data.memory().view(), key, offset) {
+            return Ok(Request::done(0));
+        }
         self.start(rma::put(Data::Local(data), key, offset))
     }
 

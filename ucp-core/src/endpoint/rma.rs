@@ -88,20 +88,32 @@ impl Endpoint {
     #[inline(always)]
     pub fn try_put(&self, data: &[u8], key: &RemoteKey, offset: usize) -> Result<(), TryError> {
         check_try_len(data)?;
-        if self.put_at_once(data.into(), key, offset) {
+        if self.put_directly(data.into(), key, offset) {
             Ok(())
         } else {
-            self.try_put_by_queue(data, key, offset)
+            self.try_put_indirectly(data, key, offset)
         }
     }
 
     #[inline(never)]
-    fn try_put_by_queue(
+    fn try_put_indirectly(
         &self,
         data: &[u8],
         key: &RemoteKey,
         offset: usize,
     ) -> Result<(), TryError> {
+        if self.put_word_in_burst(data.into(), key, offset) {
+            Ok(())
+        } else {
+            self.try_put_on_lane(data, key, offset)
+        }
+    }
+
+    #[inline(never)]
+    fn try_put_on_lane(&self, data: &[u8], key: &RemoteKey, offset: usize) -> Result<(), TryError> {
+        if self.put_express(data.into(), key, offset) {
+            return Ok(());
+        }
         self.try_post(put(Data::Transient(data.into()), key, offset))
     }
 

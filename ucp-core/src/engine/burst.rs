@@ -73,25 +73,15 @@ impl Engine {
         offset: usize,
         data: View<'_>,
     ) -> bool {
-        self.burst.hold(conn, pass, region, offset, data).is_some()
-            || self.put_past_burst(conn, pass, region, offset, data)
-    }
-
-    #[inline(never)]
-    fn put_past_burst(
-        &mut self,
-        conn: ConnId,
-        pass: u64,
-        region: RegionId,
-        offset: usize,
-        data: View<'_>,
-    ) -> bool {
+        if self.hold_in_burst(conn, pass, region, offset, data) {
+            return true;
+        }
         let continues =
             (self.burst.conn, self.burst.region) == (conn, region) && data.len() <= MAX_LEN;
         if continues
             && self.burst.held_len > 0
             && self.send_held()
-            && self.burst.hold(conn, pass, region, offset, data).is_some()
+            && self.hold_in_burst(conn, pass, region, offset, data)
         {
             return true;
         }
@@ -103,6 +93,19 @@ impl Engine {
             self.burst.open_to = if count >= BURST_FROM { pass } else { 0 };
         }
         sent
+    }
+
+    /// The same, but only into a burst that has room.
+    #[inline(always)]
+    pub(crate) fn hold_in_burst(
+        &mut self,
+        conn: ConnId,
+        pass: u64,
+        region: RegionId,
+        offset: usize,
+        data: View<'_>,
+    ) -> bool {
+        self.burst.hold(conn, pass, region, offset, data).is_some()
     }
 
     /// Sends off what is held. The next put leaves at once again.
