@@ -3,16 +3,32 @@
 //! [`init`] opens a [`Context`] with every transport that this host has. From it come [`Region`]s,
 //! memory that peers may reach, and [`Worker`]s, whose [`Endpoint`]s put, get and flush. Peers learn
 //! of each other through two byte strings: a worker's address and a region's key.
+//!
+//! ```
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+//!
+//! The default feature `command` builds the `rucx` command, and a library needs none of it. The
+//! feature `tokio` adds a driver for that runtime.
 
 mod config;
+mod flush;
+#[cfg(fuzzing)]
+pub mod fuzz;
+#[cfg(all(test, not(fuzzing)))]
+#[expect(unreachable_pub, reason = "public when fuzzing")]
+mod fuzz;
 mod job;
 mod log;
 #[cfg(doctest)]
 #[path = "../tests/misuse/mod.rs"]
 mod misuse;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod units;
 
 pub use config::{Config, DeviceReport, TransportReport};
+pub use flush::flush_all;
 pub use job::Job;
 pub use ucp_core::*;
 /// What a transport of your own implements. [`Config::domain`] adds one.
@@ -22,4 +38,15 @@ pub use uct_core as transport;
 /// [`open`](Config::open).
 pub fn init() -> Result<Context> {
     Config::from_env()?.open()
+}
+
+/// Compiles and runs the manual's examples.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../docs/settings.md")]
+    struct Settings;
+    #[doc = include_str!("../docs/embedding.md")]
+    struct Embedding;
+    #[doc = include_str!("../docs/troubleshooting.md")]
+    struct Troubleshooting;
 }

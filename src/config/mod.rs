@@ -2,6 +2,8 @@
 
 mod devices;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod transports;
 mod variables;
 
@@ -273,5 +275,26 @@ impl<'a> List<'a> {
             None if names(text).next().is_none() => Ok(Self::Unset),
             None => Ok(Self::Only(names(text).collect())),
         }
+    }
+}
+
+/// Reads `input` as lines of `NAME=VALUE`, and as the value of each variable.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn fuzz(input: &[u8]) {
+    use std::os::unix::ffi::OsStringExt;
+
+    let lines = input.split(|byte| *byte == b'\n').map(|line| {
+        let mut parts = line.splitn(2, |byte| *byte == b'=').map(<[u8]>::to_vec);
+        [(); 2].map(|()| OsString::from_vec(parts.next().unwrap_or_default())).into()
+    });
+    let _ = Config::default().with_variables(lines);
+
+    let text = String::from_utf8_lossy(input);
+    for name in Config::variables() {
+        let refusal = Config::default().set(name, &text).err();
+        assert!(refusal.is_none_or(|error| error.kind() == ErrorKind::InvalidInput));
+    }
+    if let Ok(list) = List::parse(&text) {
+        let _ = Devices::choose(&list, &["mlx5_0:1".into()], &["lo".into(), "eth0".into()]);
     }
 }
