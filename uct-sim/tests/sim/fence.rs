@@ -257,3 +257,16 @@ fn a_fence_outlasts_the_operation_behind_it_that_is_taken_back() {
     pair.path.ep.flush(PATIENCE).unwrap();
     assert_eq!([pair.path.word(0), pair.path.word(FLAG)], [0, 1]);
 }
+
+#[test]
+fn a_direct_store_waits_for_no_message_on_its_own_side_of_the_fence() {
+    let pair = Pair::new([Model::mm()]);
+    let (_heap, key) = pair.heap();
+    pair.path.ep.try_put(&[1], &key, 0).unwrap();
+    pair.network.run_until_idle();
+    pair.target.stall();
+    pair.origin.worker.fence();
+    pair.path.ep.try_put(&[2], &key, 0).unwrap();
+    pair.path.put(FLAG, 1);
+    assert_eq!(pair.path.word(FLAG), 1);
+}

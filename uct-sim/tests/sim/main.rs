@@ -10,4 +10,5 @@ mod network;
 mod peers;
 mod requests;
 mod support;
+mod target;
 mod worker_flush;

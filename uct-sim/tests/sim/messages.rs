@@ -141,3 +141,16 @@ fn a_reply_or_a_signal_spares_a_flush_its_own_message() {
     assert_eq!(traffic(Model::ugni_smsg(), get), (300, 100));
     assert_eq!(traffic(Model::ugni_smsg(), signal), (200, 100));
 }
+
+#[test]
+fn a_message_larger_than_the_window_needs_no_credit_once_it_has_begun() {
+    let pair = Pair::new([Model::stream()]);
+    let heard = Log::new();
+    let write = heard.writer();
+    pair.target.worker.on_message(1, move |message| write(message.data().len()));
+    for header in [&[][..], &[1]] {
+        pair.path.ep.send(1, header, &vec![0; 2 << 20], PATIENCE).unwrap();
+    }
+    pair.network.run_until_idle();
+    assert_eq!(heard.take(), [2 << 20; 2]);
+}

@@ -208,3 +208,29 @@ fn a_cancelling_worker_flush_names_the_busy_endpoints_and_spares_the_rest() {
         assert_eq!(paths[0].ep.error(), None);
     });
 }
+
+#[test]
+fn a_loss_outlasts_a_worker_flush_whose_result_nobody_took() {
+    let pair = Pair::new([Model::rc()]);
+    pair.path.put(0, 1);
+    pair.target.crash();
+    drop(pair.origin.worker.start_flush(FlushMode::Remote));
+    pair.network.run_until_idle();
+    pair.origin.worker.progress();
+    assert_eq!(named(pair.origin.worker.flush(PATIENCE)), [pair.path.ep.id()]);
+}
+
+#[test]
+fn only_a_remote_worker_flush_saves_direct_stores_from_counting_as_lost() {
+    for (mode, losses) in [(FlushMode::Remote, 0), (FlushMode::Local, 1)] {
+        let pair = Pair::new([Model::mm()]);
+        let (_heap, key) = pair.heap();
+        pair.path.ep.try_put(&[1], &key, 0).unwrap();
+        pair.network.run_until_idle();
+        pair.path.put(0, 1);
+        pair.origin.worker.start_flush(mode).unwrap().wait(PATIENCE).unwrap();
+        pair.target.crash();
+        pair.network.run_until_idle();
+        assert_eq!(named(pair.origin.worker.flush(PATIENCE)).len(), losses, "{mode:?}");
+    }
+}

@@ -1,0 +1,14 @@
+//! The handshakes and framing of the network transports.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    rucx_fuzz::one_of(
+        &[
+            uct_tcp::fuzz::handshake,
+            uct_tcp::fuzz::frames,
+            uct_verbs::fuzz::handshake,
+            uct_verbs::fuzz::frame,
+        ],
+        bytes,
+    );
+});
