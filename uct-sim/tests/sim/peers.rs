@@ -55,6 +55,28 @@ fn a_dead_peer_gives_an_error_as_soon_as_the_transport_has_noticed() {
 }
 
 #[test]
+fn a_cut_link_fails_every_request_on_it_and_spares_the_targets_other_peers() {
+    on_slow_mixes(|pair| {
+        let (pair, soon) = (pair.connected(), Duration::from_millis(1));
+        let neighbour = Rank::new(&pair.network);
+        let spared = neighbour.path_to(&pair.target);
+        spared.fill(2);
+        pair.ports().for_each(|port| port.hold(Hold::Completions));
+        pair.path.fill(1);
+        let get = pair.path.ep.start_get(vec![0; 8], &pair.path.key, FLAG).unwrap();
+        let worker_flush = pair.origin.worker.start_flush(Default::default()).unwrap();
+        let flushes = [pair.path.start_flush(), worker_flush];
+        pair.ports().for_each(|port| port.break_connections());
+        pair.ports().for_each(|port| port.release());
+
+        assert_eq!(get.wait(soon).unwrap_err().error().kind(), ErrorKind::PeerLost);
+        assert_eq!(flushes.map(|mut flush| kind(flush.wait(soon))), [ErrorKind::PeerLost; 2]);
+        spared.ep.flush(PATIENCE).unwrap();
+        assert!(spared.is_filled(2));
+    });
+}
+
+#[test]
 fn a_loop_of_puts_and_flushes_on_mapped_memory_notices_a_crash() {
     let pair = Pair::new([Model::mm()]);
     pair.origin.stall();
