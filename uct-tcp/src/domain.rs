@@ -13,7 +13,7 @@ use crate::{
     Config,
     host::Host,
     liveness::Timeout,
-    porter::{self, Porter},
+    porter::{self, Porter, Vacancy},
     transport::Tcp,
 };
 
@@ -39,7 +39,7 @@ struct TcpDomain {
     host: Arc<Host>,
     ports: RangeInclusive<u16>,
     timeout: Timeout,
-    porter: Mutex<Weak<Porter>>,
+    porter: Mutex<Option<(Weak<Porter>, Vacancy)>>,
     lineage: Lineage,
 }
 
@@ -47,11 +47,15 @@ impl TcpDomain {
     fn porter(&self) -> Result<Arc<Porter>> {
         porter::refuse_fork(self.lineage)?;
         let mut current = self.porter.lock();
-        if let Some(porter) = current.upgrade() {
-            return Ok(porter);
+        if let Some((porter, vacancy)) = &*current {
+            if let Some(porter) = porter.upgrade() {
+                return Ok(porter);
+            }
+            // Another thread may still be dropping it.
+            vacancy.wait();
         }
         let porter = Arc::new(Porter::start(&self.host, &self.ports, self.timeout)?);
-        *current = Arc::downgrade(&porter);
+        *current = Some((Arc::downgrade(&porter), porter.vacancy.clone()));
         Ok(porter)
     }
 }

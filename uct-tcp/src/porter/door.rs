@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     net::SocketAddr,
     ops::RangeInclusive,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -52,8 +53,12 @@ impl Stranger {
     }
 }
 
+/// Is set once a door's ports are free for another.
+pub(crate) type Vacancy = Arc<OnceLock<()>>;
+
 pub(super) struct Door {
     listeners: Vec<Socket>,
+    pub(super) vacancy: Vacancy,
     /// By order of arrival.
     strangers: BTreeMap<u64, Stranger>,
     arrivals: u64,
@@ -81,7 +86,9 @@ impl Door {
             addresses.push(address);
         }
         let (strangers, reserve) = (BTreeMap::new(), Some(Bell::new()?));
-        let door = Self { listeners, strangers, arrivals: 0, reserve, paused_until: None, timeout };
+        let (vacancy, paused_until) = Default::default();
+        let door =
+            Self { listeners, vacancy, strangers, arrivals: 0, reserve, paused_until, timeout };
         Ok((door, addresses))
     }
 
@@ -90,10 +97,17 @@ impl Door {
     }
 
     pub(super) fn close(&mut self, epoll: &Epoll) {
-        self.listeners.drain(..).for_each(|listener| epoll.remove(listener));
+        self.listeners.iter().for_each(|listener| epoll.remove(listener));
+        self.vacate();
         while let Some((_, stranger)) = self.strangers.pop_first() {
             epoll.remove(stranger.socket);
         }
+    }
+
+    fn vacate(&mut self) {
+        // Closing isn't enough: a child that is about to `exec` may hold the same socket.
+        self.listeners.drain(..).for_each(|listener| listener.shut_down());
+        let _ = self.vacancy.set(());
     }
 
     pub(super) fn accept(&mut self, listener: u64, epoll: &Epoll, desk: &Desk) {
@@ -213,6 +227,13 @@ impl Door {
 
     fn next_deadline(&self) -> Option<Instant> {
         self.strangers.first_key_value().map(|(_, oldest)| oldest.deadline)
+    }
+}
+
+/// If the thread panics, nobody is left waiting for the ports.
+impl Drop for Door {
+    fn drop(&mut self) {
+        self.vacate();
     }
 }
 

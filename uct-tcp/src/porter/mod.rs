@@ -28,6 +28,7 @@ use uct_core::{
 use self::{dial::Dialer, door::Door, farewell::Farewells};
 pub(crate) use self::{
     dial::{Order, Ticket},
+    door::Vacancy,
     farewell::Farewell,
     mailbox::{Letter, Mailbox},
 };
@@ -63,6 +64,7 @@ struct Errands {
 #[derive(Debug)]
 pub(crate) struct Porter {
     pub(crate) listeners: Vec<SocketAddr>,
+    pub(crate) vacancy: Vacancy,
     pub(crate) lineage: Lineage,
     desk: Arc<Desk>,
     thread: Option<JoinHandle<()>>,
@@ -81,6 +83,7 @@ impl Porter {
             .add(&desk.bell, Topic::Errands.token(0), EventFlags::IN)
             .map_err(|cause| Error::os("watch an eventfd", cause))?;
         let (door, listeners) = Door::open(host, ports, timeout, &epoll)?;
+        let vacancy = door.vacancy.clone();
         let rounds = Rounds {
             desk: desk.clone(),
             epoll,
@@ -89,7 +92,7 @@ impl Porter {
             farewells: Farewells::new(timeout.0),
         };
         let thread = os::spawn("rucx-tcp", || rounds.run())?;
-        Ok(Self { listeners, lineage: Lineage::current(), desk, thread: Some(thread) })
+        Ok(Self { listeners, vacancy, lineage: Lineage::current(), desk, thread: Some(thread) })
     }
 
     /// Starts to let in peers that know the returned credentials.
@@ -155,6 +158,7 @@ impl Drop for Porter {
             return mem::forget(thread);
         }
         self.ask(Errand::Retire);
+        self.vacancy.wait();
         if self.desk.errands.lock().farewells == 0 {
             let _ = thread.join();
         }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use uct_core::{ErrorKind, Setup, SystemClock};
+use uct_core::{ErrorKind, Header, Post, Setup, SystemClock};
 use uct_tcp::{Config, Family};
 
 use crate::side::{CONN, Side, StandIn, config, domain};
@@ -40,6 +40,31 @@ fn a_taken_port_is_passed_over_and_a_full_range_is_an_error() {
     let mut target = Side::of(&*domain(&config().ports(first..=first + 500)));
     assert!((first + 1..=first + 500).contains(&target.port()));
     Side::new().join(CONN, &mut target);
+}
+
+#[test]
+fn a_port_is_free_again_once_the_last_worker_is_dropped() {
+    // Below the ports that the system hands out, so that no other test takes it in between.
+    let range = domain(&config().ports(fastrand::u16(20_000..30_000)..=30_999));
+    let port = Side::of(&*range).port();
+    let domain = domain(&config().ports(port..=port));
+    for _ in 0..20 {
+        // Replies that nobody reads keep the porter's thread alive after its worker.
+        let mut target = Side::of(&*domain);
+        let (_origin, inbound) = target.let_in();
+        let reply = vec![0; 1 << 20];
+        while target.transport.reply(inbound, Header::default(), reply[..].into())
+            == Ok(Post::Accepted)
+        {}
+        drop(target);
+        assert_eq!(Side::of(&*domain).port(), port);
+    }
+    // Nor does a worker miss it while another thread is dropping the last.
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| (0..200).for_each(|_| assert_eq!(Side::of(&*domain).port(), port)));
+        }
+    });
 }
 
 #[test]
