@@ -12,7 +12,6 @@
 //! feature `tokio` adds a driver for that runtime.
 
 mod config;
-mod flush;
 #[cfg(fuzzing)]
 pub mod fuzz;
 #[cfg(all(test, not(fuzzing)))]
@@ -28,7 +27,6 @@ pub mod tokio;
 mod units;
 
 pub use config::{Config, DeviceReport, TransportReport};
-pub use flush::flush_all;
 pub use job::Job;
 pub use ucp_core::*;
 /// What a transport of your own implements. [`Config::domain`] adds one.

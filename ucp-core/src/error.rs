@@ -110,6 +110,21 @@ impl Error {
         Some(error)
     }
 
+    /// One error for the failures of several subjects, with the kind of the first and the losses of
+    /// all; `None` if there are none.
+    #[cold]
+    pub(crate) fn of_each(failures: impl Iterator<Item = (String, Self)>) -> Option<Self> {
+        let (mut kind, mut messages, mut losses) = (None, Vec::new(), Vec::new());
+        for (subject, error) in failures {
+            kind.get_or_insert(error.kind());
+            messages.push(format!("{subject}: {error}"));
+            losses.extend(error.losses().iter().map(|loss| loss.clone().about(&subject)));
+        }
+        let mut error = Self::new(kind?, messages.join("; "));
+        Arc::make_mut(&mut error.0).losses = losses;
+        Some(error)
+    }
+
     /// The error of a blocking call that was given up before any of it had gone out.
     #[cold]
     pub(crate) fn taken_back() -> Self {

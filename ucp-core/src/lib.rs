@@ -35,6 +35,6 @@ pub use memory::{Buffer, Region, RegionBuilder};
 pub use request::{Request, Value};
 pub use transfer::{Transfer, TransferError};
 pub use uct_core::{ErrorKind, Rights};
-pub use worker::{Armed, Message, ProgressPromise, Worker, WorkerBuilder};
+pub use worker::{Armed, Message, ProgressPromise, Worker, WorkerBuilder, flush_all};
 /// The version of `zerocopy` whose traits [`Region::load`] and [`Region::store`] ask for.
 pub use zerocopy;

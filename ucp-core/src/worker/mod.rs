@@ -2,6 +2,7 @@
 
 mod builder;
 mod callbacks;
+mod flush_all;
 mod progress_thread;
 mod shared;
 mod sleep;
@@ -17,7 +18,7 @@ use uct_core::ErrorKind;
 
 pub(crate) use self::shared::Shared;
 use self::wait::Wakeup;
-pub use self::{builder::WorkerBuilder, callbacks::Message, sleep::Armed};
+pub use self::{builder::WorkerBuilder, callbacks::Message, flush_all::flush_all, sleep::Armed};
 use crate::{
     Context, Deadline, Endpoint, Error, FlushMode, Order, Request, Result, engine::Started,
     gate::order_direct_path,
