@@ -1,16 +1,18 @@
 //! Waits, callbacks and shutdown, where threads and the order of events matter.
 
 use std::{
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
         mpsc,
     },
+    task::{self, Wake, Waker},
     thread,
     time::Duration,
 };
 
-use ucp_core::{Context, ErrorKind, FlushMode, Worker};
+use ucp_core::{Context, Endpoint, ErrorKind, FlushMode, Request, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -95,4 +97,49 @@ fn dropping_a_worker_ends_a_call_that_blocks_its_progress_thread() {
     assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), Ok(()));
     drop(worker);
     assert_eq!(reports.try_recv().unwrap().unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[derive(Default)]
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+/// A flush that waits for `stalled`, and its endpoint.
+fn stuck_flush(worker: &Worker, stalled: &Worker) -> (Request, Endpoint) {
+    let endpoint = worker.connect(stalled.address()).unwrap();
+    endpoint.try_send(1, b"", b"hello").unwrap();
+    (endpoint.start_flush(FlushMode::Remote).unwrap(), endpoint)
+}
+
+#[test]
+fn a_future_that_ended_after_the_last_progress_is_woken_when_its_driver_leaves() {
+    let context = context();
+    let (worker, stalled) = (context.worker().unwrap(), context.worker().unwrap());
+    let (mut flush, endpoint) = stuck_flush(&worker, &stalled);
+    let (promise, woken) = (worker.promise_progress(), Arc::new(Woken::default()));
+    let waker = Waker::from(woken.clone());
+    assert!(Pin::new(&mut flush).poll(&mut task::Context::from_waker(&waker)).is_pending());
+
+    endpoint.start_flush(FlushMode::Cancel).unwrap();
+    assert!(!woken.0.load(SeqCst));
+    drop(promise);
+    assert!(woken.0.load(SeqCst));
+    assert_eq!(flush.test().unwrap().unwrap_err().kind(), ErrorKind::Cancelled);
+}
+
+#[test]
+fn a_waker_that_is_set_after_the_worker_was_dropped_is_woken() {
+    let context = context();
+    let (worker, stalled) = (with_progress_thread(&context), context.worker().unwrap());
+    let (mut flush, _endpoint) = stuck_flush(&worker, &stalled);
+    // As in a future that has just looked, when another thread drops the worker.
+    assert_eq!(flush.test(), None);
+    drop(worker);
+    let woken = Arc::new(Woken::default());
+    assert!(flush.set_waker(&woken.clone().into()));
+    assert!(woken.0.load(SeqCst));
 }

@@ -276,8 +276,8 @@ impl Engine {
         self.res.ifaces.iter().filter_map(|iface| iface.transport.descriptor())
     }
 
+    /// The caller has ended the burst.
     pub(crate) fn arm(&mut self) -> Armed {
-        self.end_burst();
         let mut armed = if self.res.retries.is_empty() { Armed::Ready } else { Armed::Briefly };
         if self.target.due() > 0 {
             return Armed::Busy;

@@ -130,13 +130,17 @@ impl Requests {
         mem::replace(&mut self.slots[id.0].owner, Owner::Gone { _buffer: buffer }).into_callback()
     }
 
-    /// The wakers of all requests that haven't ended.
+    /// Every waker that hasn't been woken, whether its request has ended or not.
     pub(crate) fn wakers(&self) -> Vec<Waker> {
-        let waker = |slot: &Slot| match &slot.owner {
-            Owner::Present(Some(Callback::Wake(waker))) => Some(waker.clone()),
-            _ => None,
+        let running = self.slots.iter().filter_map(|(_, slot)| match &slot.owner {
+            Owner::Present(callback) => callback.as_ref(),
+            Owner::Gone { .. } => None,
+        });
+        let waker = |callback: &Callback| match callback {
+            Callback::Wake(waker) => Some(waker.clone()),
+            Callback::Call(_) => None,
         };
-        self.slots.iter().filter_map(|(_, slot)| waker(slot)).collect()
+        running.chain(&self.callbacks).filter_map(waker).collect()
     }
 
     pub(crate) fn defer(&mut self, callback: Callback) {

@@ -109,6 +109,12 @@ impl Shared {
     /// whether it will.
     pub(crate) fn notify(&self, request: Option<RequestId>, callback: Callback) -> bool {
         let Ok(mut state) = self.lock() else { return false };
+        if let (Callback::Wake(waker), true) = (&callback, state.has_shut_down()) {
+            // Every request has ended, and no progress will follow.
+            drop(state);
+            waker.wake_by_ref();
+            return true;
+        }
         let replaced = match request {
             Some(request) => state.requests().notify(request, callback),
             None => {

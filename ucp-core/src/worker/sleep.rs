@@ -92,6 +92,8 @@ impl Shared {
 
     fn arm(&self, state: &mut State, sleeper: &Arc<Sleeper>) -> Result<Armed> {
         state.sleepers.remove(sleeper);
+        // First, because sending what is held can fail an endpoint, and so make callbacks due.
+        state.end_burst();
         if state.has_callbacks() && !state.dispatching {
             return Ok(Armed::Busy);
         }

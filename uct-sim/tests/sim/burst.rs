@@ -1,7 +1,7 @@
 //! Long runs of small puts, which share messages.
 
-use ucp_core::{ErrorKind, FlushMode, Rights, TryError};
-use uct_sim::Model;
+use ucp_core::{Armed, ErrorKind, FlushMode, Rights, TryError};
+use uct_sim::{Fault, Model};
 
 use crate::support::*;
 
@@ -50,6 +50,21 @@ fn held_puts_leave_with_progress_or_arm_and_a_short_run_needs_neither() {
             assert_eq!(sent(&pair), 8 * (RUN as u64 + 32));
         });
     }
+}
+
+#[test]
+fn a_worker_does_not_sleep_on_a_failure_that_arming_caused() {
+    on_message_lanes(|pair| {
+        let failures = Log::new();
+        let write = failures.writer();
+        pair.path.ep.on_failure(move |error| write(error.endpoint()));
+        while pair.origin.worker.progress() > 0 {}
+        put_run(&pair.path);
+        pair.port(0).inject(Fault::PostError, 1);
+        assert_eq!(pair.origin.worker.arm(), Ok(Armed::Busy));
+        pair.origin.worker.progress();
+        assert_eq!(failures.take(), [Some(pair.path.ep.id())]);
+    });
 }
 
 #[test]
