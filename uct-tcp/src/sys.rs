@@ -6,7 +6,7 @@ use std::{
     mem::{self, MaybeUninit},
     net::SocketAddr,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -20,6 +20,9 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// The most that [`Socket::discard_input`] reads in one call.
 const DISCARD: usize = 1 << 20;
+
+/// After this long without input, a reset may have waited behind the next.
+const PAUSE: Duration = Duration::from_micros(100);
 
 /// Where frames come from.
 pub(crate) trait Source {
@@ -210,6 +213,22 @@ impl Source for &Socket {
 pub(crate) struct Peeking<'a> {
     pub(crate) socket: &'a Socket,
     pub(crate) peeked: &'a mut usize,
+    /// When input last came, on a connection whose origin gives up its messages by a reset.
+    pub(crate) last_input: Option<&'a mut Instant>,
+}
+
+impl Peeking<'_> {
+    /// A read shows a reset only after the input before it. Asking each time would cost a call.
+    #[inline]
+    fn heed_reset(&mut self) -> Result<(), Errno> {
+        let Some(last) = &mut self.last_input else { return Ok(()) };
+        let before = mem::replace(*last, Instant::now());
+        if **last - before >= PAUSE && self.socket.was_reset() {
+            Err(Errno::CONNRESET)
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Source for Peeking<'_> {
@@ -217,10 +236,11 @@ impl Source for Peeking<'_> {
     fn read(&mut self, place: ViewMut<'_>, spill: &mut [u8]) -> Result<usize, Errno> {
         self.socket.consume(self.peeked)?;
         if !place.is_empty() {
+            self.heed_reset()?;
             return self.socket.read(place, spill);
         }
         (*self.peeked, _) = net::recv(self.socket, spill, RecvFlags::PEEK)?;
-        Ok(*self.peeked)
+        self.heed_reset().map(|()| *self.peeked)
     }
 }
 

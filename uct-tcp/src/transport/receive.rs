@@ -53,6 +53,8 @@ pub(super) struct Heat {
     hot: Option<Route>,
     /// How many bytes in its socket have been delivered already.
     peeked: usize,
+    /// When it last had input, if it is an incoming link.
+    last_input: Option<Instant>,
     /// The link that was read last, and how many times in a row.
     streak: Option<(Route, u32)>,
     /// How many times in a row the hot link had nothing.
@@ -150,7 +152,8 @@ impl Tcp {
     fn read(&mut self, route: Route, events: &mut dyn Events) -> bool {
         let Some(link) = self.links.get(route) else { return false };
         let received = if self.heat.hot == Some(route) {
-            let source = Peeking { socket: &link.socket, peeked: &mut self.heat.peeked };
+            let (peeked, last_input) = (&mut self.heat.peeked, self.heat.last_input.as_mut());
+            let source = Peeking { socket: &link.socket, peeked, last_input };
             link.inbox.receive(source, &mut self.scratch, route, events)
         } else {
             link.inbox.receive(&link.socket, &mut self.scratch, route, events)
@@ -175,6 +178,7 @@ impl Tcp {
         if let (None, Some(link)) = (self.heat.hot, self.links.get(route)) {
             self.epoll.remove(&link.socket);
             self.heat.hot = Some(route);
+            self.heat.last_input = matches!(route, Route::Incoming(_)).then(Instant::now);
         }
     }
 

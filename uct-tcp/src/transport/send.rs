@@ -90,7 +90,11 @@ impl Tcp {
         let Some(link) = self.links.get(route) else { return };
         let needs_vigil = link.vigil.is_none() && !link.peer.ip().is_loopback();
         match link.outbox.write(&link.socket, tail, &mut self.spares) {
-            Err(cause) => link.give_up(cause),
+            Err(cause) => {
+                link.give_up(cause);
+                // The way through epoll is the one that heeds a reset that this write has taken.
+                self.cool();
+            }
             Ok(()) if !link.outbox.is_empty() => self.block(route),
             Ok(()) if link.flow == Flow::Holding => link.flow = Flow::Clear,
             Ok(()) => {}

@@ -159,6 +159,35 @@ fn the_target_runs_no_backlog_of_a_connection_that_was_given_up() {
 }
 
 #[test]
+fn nor_does_it_if_that_connection_was_hot_when_it_stopped_polling() {
+    // A reply that fails takes the socket's error, so that a read no longer finds it.
+    for replies_first in [false, true] {
+        let (mut origin, mut target) = (Side::new(), Side::new());
+        let inbound = origin.join(CONN, &mut target);
+        let mut send = || {
+            origin.progress();
+            let sent = origin.transport.send(CONN, Header::default(), View::EMPTY);
+            assert_eq!(sent, Ok(Post::Accepted));
+        };
+        let deadline = std::time::Instant::now() + PATIENCE;
+        for _ in 0..40 {
+            send();
+            while target.recorder.take().is_empty() {
+                target.progress();
+                assert!(std::time::Instant::now() < deadline, "the message didn't come");
+            }
+        }
+        send();
+        assert_eq!(origin.transport.disconnect(CONN), Disconnect::Released);
+        std::thread::sleep(Duration::from_millis(200));
+        if replies_first {
+            let _ = target.transport.reply(inbound, Header::default(), View::EMPTY);
+        }
+        assert_eq!(target.report(), Event::Lost(inbound));
+    }
+}
+
+#[test]
 fn messages_of_an_origin_that_left_in_order_are_all_delivered() {
     let (mut origin, mut target) = (Side::new(), Side::new());
     let inbound = origin.join(CONN, &mut target);
