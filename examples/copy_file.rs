@@ -57,19 +57,20 @@ fn copy(source: &Path, destination: &Path) -> Result<()> {
     if about.is_dir() {
         return Err(format!("{source:?} is a directory").into());
     }
-    match fs::metadata(destination) {
+    let mode = match fs::metadata(destination) {
         Ok(old) if (old.dev(), old.ino()) == (about.dev(), about.ino()) => {
             return Err(format!("{source:?} and {destination:?} are the same file").into());
         }
         Ok(old) if old.is_dir() => return Err(format!("{destination:?} is a directory").into()),
         Ok(old) if !old.is_file() => return Err(format!("{destination:?} is no plain file").into()),
-        _ => {}
-    }
+        // As with `cp`, a private file stays private.
+        Ok(old) => old.mode(),
+        Err(_) => about.mode(),
+    };
     let cant_write = |cause| format!("can't write {destination:?}: {cause}");
     let behind_links = fs::canonicalize(destination).unwrap_or_else(|_| destination.into());
     let path = behind_links.with_file_name(format!(".copy_file-{}", process::id()));
-    let output =
-        File::options().write(true).create_new(true).mode(about.mode() & 0o777).open(&path);
+    let output = File::options().write(true).create_new(true).mode(mode & 0o777).open(&path);
     let (output, draft) = (output.map_err(cant_write)?, Draft(path));
 
     let len = send(input, output)?;

@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::{self, Write},
-    os::unix::fs::symlink,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
 };
 
@@ -72,6 +72,17 @@ fn copy_file_copies_any_length_exactly() {
         }
     }
     assert_eq!(scratch.names(), ["from", "to"]);
+}
+
+#[test]
+fn copy_file_keeps_a_private_destination_private() {
+    let scratch = Scratch::new("modes");
+    for (name, mode) in [("from", 0o644), ("to", 0o600)] {
+        fs::write(scratch.0.join(name), name).unwrap();
+        fs::set_permissions(scratch.0.join(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    scratch.copy("from", "to").succeeds();
+    assert_eq!(fs::metadata(scratch.0.join("to")).unwrap().permissions().mode() & 0o777, 0o600);
 }
 
 #[test]
