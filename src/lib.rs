@@ -26,7 +26,9 @@ mod misuse;
 pub mod tokio;
 mod units;
 
-pub use config::{Config, DeviceReport, TransportReport};
+pub use config::Config;
+#[doc(hidden)]
+pub use config::{DeviceReport, TransportReport};
 pub use job::Job;
 pub use ucp_core::*;
 /// What a transport of your own implements. [`Config::domain`] adds one.

@@ -91,7 +91,8 @@ impl Config {
         Ok(self)
     }
 
-    /// The names that [`set`](Self::set) takes.
+    /// The names that [`set`](Self::set) takes. Public for `ucp-capi` only.
+    #[doc(hidden)]
     pub fn variables() -> impl Iterator<Item = &'static str> {
         variables::names()
     }
@@ -163,7 +164,9 @@ impl Config {
     /// Prints the process's `tracing` events to standard error from now on, down to the level of
     /// `RUCX_LOG`, or else `warn`. It does nothing if the process has a subscriber already.
     ///
-    /// [`open`](Self::open) does this by itself if `RUCX_LOG` was set.
+    /// [`open`](Self::open) does this by itself if `RUCX_LOG` was set. Public for the command and
+    /// `ucp-capi` only.
+    #[doc(hidden)]
     pub fn log_to_stderr(&self) {
         crate::log::install(self.log.unwrap_or(LevelFilter::WARN));
     }

@@ -29,7 +29,8 @@ pub struct DeviceReport {
 
 impl Config {
     /// Tries every transport with these settings, as a worker would, and reports on each. It fails
-    /// only if the list of transports or of devices is wrong.
+    /// only if the list of transports or of devices is wrong. Public for the command only.
+    #[doc(hidden)]
     pub fn survey(&self) -> Result<Vec<TransportReport>> {
         let (selection, devices) = self.choices()?;
         let builtin = Builtin::ALL.map(|transport| {

@@ -160,7 +160,9 @@ impl ContextBuilder {
         self
     }
 
-    /// Sets what every [`Context::worker`] and [`Context::worker_builder`] starts from.
+    /// Sets what every [`Context::worker`] and [`Context::worker_builder`] starts from. Public for
+    /// `rucx` only.
+    #[doc(hidden)]
     pub fn worker_defaults(
         mut self,
         defaults: impl Fn(WorkerBuilder) -> WorkerBuilder + Send + Sync + 'static,

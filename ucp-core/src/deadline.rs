@@ -18,7 +18,9 @@ impl Deadline {
     /// Wait as long as it takes. A peer that dies still ends the wait.
     pub const NEVER: Self = Self(Limit::Never);
 
-    /// The instant this comes to for a wait that begins at `now()`; `None` for never.
+    /// The instant this comes to for a wait that begins at `now()`; `None` for never. Public for
+    /// `rucx` only.
+    #[doc(hidden)]
     pub fn instant(self, now: impl FnOnce() -> Instant) -> Option<Instant> {
         match self.0 {
             Limit::Never => None,
