@@ -34,7 +34,8 @@ pub(super) fn run(mut arguments: Parser) -> Result<()> {
         output::print(&transport_text(transport))?;
     }
     output::print(&format!(
-        "\nUCX_NET_DEVICES can name: {}\nTCP reaches other hosts only through interfaces named there.",
+        "\nWith shm, a region that rucx allocated on this host is mapped, and needs no messages.\n\
+         UCX_NET_DEVICES can name: {}\nTCP reaches other hosts only through interfaces named there.",
         [ports, interfaces].concat().join(", ")
     ))
 }
@@ -57,7 +58,7 @@ fn device_text(device: &DeviceReport) -> String {
         Ok(capabilities) => capabilities,
         Err(reason) => return format!("\n  device {}: {reason}", device.name),
     };
-    let by_messages = || "by messages, unless the region is mapped".to_owned();
+    let by_messages = || "by messages, which the target runs as it makes progress".to_owned();
     let rma = match (can.max_buffered, can.max_zero_copy) {
         (0, _) => by_messages(),
         (buffered, 0) => format!("by the device, in pieces of {}", output::bytes(buffered)),

@@ -81,7 +81,10 @@ fn run(mut arguments: Parser) -> Result<()> {
                 None => output::print(&perf::help()),
             },
             Some("info") => info::run(arguments),
-            Some("help") => output::print(HELP),
+            Some("help") => match arguments.next()? {
+                Some(Arg::Value(topic)) if topic == "perf" => output::print(&perf::help()),
+                _ => output::print(HELP),
+            },
             _ => Err(Stop::Usage(format!("{name:?} is not a command; choose perf or info"))),
         },
         Some(other) => Err(other.unexpected().into()),

@@ -104,7 +104,7 @@ fn devices_are_checked_only_when_a_network_is_used() {
 #[test]
 fn a_setting_that_a_transport_refuses_is_not_passed_over() {
     let error = environment(&[("RUCX_TIMEOUT", "1s")]).unwrap().open().unwrap_err();
-    assert!(error.to_string().contains("TCP timeout"), "{error}");
+    assert!(error.to_string().contains("(RUCX_TIMEOUT) is 1s, and must be from 3s"), "{error}");
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn variables_reach_their_transports() {
         ("UCX_IB_GID_INDEX", "3"),
         ("UCX_IB_SL", "Auto"),
         ("UCX_IB_TRAFFIC_CLASS", "106"),
-        ("UCX_TCP_AF_PRIO", "inet6, INET"),
+        ("UCX_TCP_AF_PRIO", "inet6 INET,"),
         ("UCX_TCP_PORT_RANGE", "7000 - 7099"),
         ("RUCX_TIMEOUT", "1.5m"),
         ("RUCX_BATCHING", "Yes"),

@@ -108,7 +108,10 @@ fn rc_number(
 
 fn families(value: &str) -> Result<Vec<Family>, String> {
     let known = [("inet", Family::V4), ("inet6", Family::V6)];
-    value.split(',').map(|name| one_of(name.trim(), &known)).collect()
+    match List::parse(value) {
+        Ok(List::Only(names)) => names.into_iter().map(|name| one_of(name, &known)).collect(),
+        _ => Err(expected("inet, inet6 or both, best first")),
+    }
 }
 
 fn ports(value: &str) -> Result<RangeInclusive<u16>, String> {

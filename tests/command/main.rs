@@ -11,6 +11,7 @@ use program::rucx;
 fn help_and_version_are_printed() {
     assert!(rucx("--help").succeeds().contains("rucx info [--json]"));
     assert!(rucx("perf --help").succeeds().contains("signal-lat"));
+    assert_eq!(rucx("help perf").succeeds(), rucx("perf -h").succeeds());
     assert_eq!(rucx("-V").succeeds().trim(), concat!("rucx ", env!("CARGO_PKG_VERSION")));
 }
 

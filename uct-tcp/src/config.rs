@@ -83,7 +83,10 @@ impl Config {
     pub(crate) fn check(&self) -> Result<()> {
         let (first, last) = (*self.ports.start(), *self.ports.end());
         let problem = if !TIMEOUTS.contains(&self.timeout) {
-            format!("the TCP timeout is {:?}, and must be in {TIMEOUTS:?}", self.timeout)
+            format!(
+                "the TCP timeout (RUCX_TIMEOUT) is {:?}, and must be from 3s to 1h",
+                self.timeout
+            )
         } else if self.families.is_empty() {
             "TCP needs IPv4, IPv6 or both, and was given neither".to_owned()
         } else if first > last || (first == 0 && last != 0) {

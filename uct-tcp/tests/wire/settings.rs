@@ -17,8 +17,8 @@ fn the_default_is_loopback_only() {
 #[test]
 fn wrong_settings_are_refused_with_the_cause() {
     for (config, cause) in [
-        (config().timeout(Duration::from_millis(2999)), "3s..=3600s"),
-        (config().timeout(Duration::MAX), "3s..=3600s"),
+        (config().timeout(Duration::from_millis(2999)), "from 3s to 1h"),
+        (config().timeout(Duration::MAX), "from 3s to 1h"),
         (config().families([]), "neither"),
         (config().ports(0..=9), "0-9"),
         (config().ports(std::ops::RangeInclusive::new(9, 8)), "9-8"),

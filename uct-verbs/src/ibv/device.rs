@@ -41,7 +41,7 @@ impl DeviceList {
         let raw = raw.ok_or_else(|| match io::Error::last_os_error() {
             cause if cause.raw_os_error() == Some(libc::ENOSYS) => Error::new(
                 ErrorKind::Unsupported,
-                "this host has no RDMA device: the kernel's ib_uverbs module isn't loaded",
+                "this host has no RDMA device; if it has an adapter, run `modprobe ib_uverbs`",
             ),
             cause => Error::os("list the RDMA devices", cause),
         })?;
