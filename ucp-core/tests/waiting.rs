@@ -9,7 +9,7 @@ use std::{
     },
     task::{self, Wake, Waker},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use ucp_core::{Context, Endpoint, ErrorKind, FlushMode, Request, Worker};
@@ -142,4 +142,17 @@ fn a_waker_that_is_set_after_the_worker_was_dropped_is_woken() {
     let woken = Arc::new(Woken::default());
     assert!(flush.set_waker(&woken.clone().into()));
     assert!(woken.0.load(SeqCst));
+}
+
+#[test]
+fn a_long_wait_for_a_flag_takes_long_naps() {
+    let (worker, start) = (context().worker().unwrap(), Instant::now());
+    let (mut late_looks, end) = (0, Duration::from_secs(2));
+    let waited = worker.wait_until(end, || {
+        late_looks += usize::from(start.elapsed() > end * 3 / 4);
+        false
+    });
+    assert_eq!(waited.unwrap_err().kind(), ErrorKind::TimedOut);
+    // Two for each nap. At 5 ms they would be 200, and take about a hundredth of a core.
+    assert!((1..100).contains(&late_looks), "{late_looks} looks in the last half second");
 }

@@ -170,7 +170,7 @@ impl Worker {
     /// Makes progress until `condition` holds: spins briefly, then sleeps.
     ///
     /// A peer's direct store or RDMA write wakes nobody, so the sleep is in naps, which grow with the
-    /// wait to at most 5 ms.
+    /// wait: to 5 ms in its first 300 ms, and then to at most 20 ms.
     #[inline]
     pub fn wait_until(
         &self,

@@ -20,7 +20,9 @@ const POLLS_PER_LOOK: u32 = 16;
 /// After this long with nothing to do, the peer may be waiting for this very processor.
 const YIELD_AFTER: Duration = Duration::from_micros(5);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
-const LONGEST_NAP: Duration = Duration::from_millis(5);
+/// Naps grow quickly up to this, and then slowly, until waking costs well under 1% of a core.
+const LONG_NAP: Duration = Duration::from_millis(5);
+const LONGEST_NAP: Duration = Duration::from_millis(20);
 /// How far a virtual clock may move while a transport is being retried.
 const RETRY_STEP: Duration = Duration::from_micros(1);
 
@@ -147,7 +149,7 @@ impl Pace<'_> {
         }
         let idle = now - *self.idle_since.get_or_insert(now);
         if idle > self.worker.spin {
-            let nap = (idle / 8).clamp(SHORTEST_NAP, LONGEST_NAP);
+            let nap = (idle / 8).clamp(SHORTEST_NAP, (idle / 64).clamp(LONG_NAP, LONGEST_NAP));
             let left = until.map(|until| until - now);
             let limit = match self.wakeup {
                 Wakeup::Announced => left,
