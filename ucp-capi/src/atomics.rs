@@ -5,7 +5,7 @@ use std::{
     ptr,
 };
 
-use rucx::{AtomicOp, Deadline, RemoteKey, Request, Word};
+use rucx::{AtomicOp, RemoteKey, Request, Word};
 
 use crate::{
     abi::*,
@@ -98,7 +98,8 @@ impl<'a> Target<'a> {
     unsafe fn fetch_blocking<T: Word>(self, op: AtomicOp<T>, result: *mut T) -> Result<()> {
         not_null(result, "the place for the result")?;
         // SAFETY: the caller's promise, and the atomic ends within this call.
-        Ok(unsafe { self.with(Some(op), result) }?.start()?.wait(Deadline::NEVER)?)
+        let atomic = unsafe { self.with(Some(op), result) }?;
+        atomic.endpoint.worker.get().wait(atomic.start()?)
     }
 
     /// Starts an atomic that only a flush will tell the end of.

@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use rucx::{CloseMode, Deadline, LaneStatus, Order};
+use rucx::{CloseMode, LaneStatus, Order};
 
 use crate::{
     abi::*,
@@ -44,6 +44,12 @@ pub(crate) struct Endpoints(BTreeMap<Arc<[u8]>, Vec<Arc<Endpoint>>>);
 impl Endpoints {
     pub(crate) fn count(&self) -> usize {
         self.0.values().map(Vec::len).sum()
+    }
+
+    pub(crate) fn forget_handlers(&self) {
+        for endpoint in self.0.values().flatten() {
+            endpoint.handler.update(|handler| ErrHandler { cb: None, ..handler });
+        }
     }
 
     fn remove(&mut self, endpoint: &Endpoint) -> Option<Arc<Endpoint>> {
@@ -294,7 +300,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
         let force = options.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0;
         let mode = if force { CloseMode::Force } else { CloseMode::Flush };
         let (worker, closing) = Endpoint::close(endpoint, mode)?;
-        request::hand_over(worker, closing, options)
+        request::hand_over_last(worker, closing, options)
     })
 }
 
@@ -307,7 +313,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nb(
     pointer("ucp_ep_close_nb", || {
         // SAFETY: the caller's promise.
         let (worker, closing) = unsafe { Endpoint::close(endpoint, mode) }?;
-        request::hand_over(worker, closing, Options::nb(None))
+        request::hand_over_last(worker, closing, Options::nb(None))
     })
 }
 
@@ -321,7 +327,7 @@ pub(crate) unsafe extern "C" fn ucp_disconnect_nb(endpoint: *const Endpoint) -> 
 pub(crate) unsafe extern "C" fn ucp_ep_destroy(endpoint: *const Endpoint) {
     status("ucp_ep_destroy", || {
         // SAFETY: the caller's promise.
-        let (_, mut closing) = unsafe { Endpoint::close(endpoint, CloseMode::Flush) }?;
-        Ok(closing.wait(Deadline::NEVER)?)
+        let (worker, closing) = unsafe { Endpoint::close(endpoint, CloseMode::Flush) }?;
+        worker.wait(closing)
     });
 }

@@ -10,7 +10,7 @@ use std::{
     sync::atomic::{self, Ordering},
 };
 
-use rucx::{Deadline, FlushMode, Request};
+use rucx::{FlushMode, Request};
 
 use crate::{
     abi::*,
@@ -80,11 +80,12 @@ fn with_request<S: Scope>(scope: Option<&S>, options: Options) -> Result<StatusP
     if options.is_now_or_never() && flush.test().is_none() {
         return Err(Failure::expected(UCS_ERR_NO_RESOURCE));
     }
-    request::hand_over(scope.worker(), flush, options)
+    request::hand_over_last(scope.worker(), flush, options)
 }
 
 fn blocking<S: Scope>(scope: Option<&S>) -> Result<()> {
-    Ok(start(given(scope, S::NAME)?)?.wait(Deadline::NEVER)?)
+    let scope = given(scope, S::NAME)?;
+    scope.worker().wait(start(scope)?)
 }
 
 #[unsafe(no_mangle)]

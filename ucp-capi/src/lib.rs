@@ -27,6 +27,8 @@ mod request;
 mod rma;
 mod serial;
 mod status;
+#[cfg(test)]
+mod tests;
 mod text;
 mod wakeup;
 mod worker;

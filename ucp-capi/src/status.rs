@@ -121,7 +121,7 @@ pub(crate) fn as_pointer(status: Status) -> StatusPtr {
 pub(crate) fn given<T>(argument: Option<T>, what: &str) -> Result<T> {
     #[cold]
     fn missing(what: &str) -> Failure {
-        Failure::invalid(format!("{what} is missing or NULL"))
+        Failure::invalid(format!("the call lacks {what}, or has NULL there"))
     }
     argument.ok_or_else(|| missing(what))
 }

@@ -9,7 +9,11 @@ use std::{
         Arc,
         atomic::{AtomicU8, Ordering},
     },
+    thread,
+    time::Duration,
 };
+
+use rucx::{Deadline, FlushMode};
 
 use crate::{
     abi::*,
@@ -18,10 +22,13 @@ use crate::{
     messages::{self, Inbox},
     request::{self, Pool},
     serial::Serial,
-    status::{Failure, Out, given, guard, not_null, status},
+    status::{Failure, Out, Result, given, guard, not_null, status},
     text,
     wakeup::UserPoller,
 };
+
+/// The longest that destroying a worker waits for its peers.
+const LINGER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Worker {
     /// Dropped first and in place, since the last callbacks run meanwhile and use the rest.
@@ -101,6 +108,38 @@ impl Worker {
             self.core.progress_without_callbacks();
         }
     }
+
+    /// The wait of a blocking call. It ends after the callbacks of operations that ended earlier.
+    pub(crate) fn wait(&self, mut operation: rucx::Request) -> Result<()> {
+        // With a lock, callbacks run only during a turn, and a sleep would keep the turn from others.
+        while self.serial.is_locked() && operation.test().is_none() {
+            if ucp_worker_progress(Some(self)) == 0 {
+                thread::yield_now();
+            }
+        }
+        let outcome = operation.wait(Deadline::NEVER);
+        let turn = self.serial.turn();
+        if turn.state().requests.owes_callbacks() {
+            self.core.progress();
+        }
+        Ok(outcome?)
+    }
+
+    /// Gives peers a moment to take what the program was told had been sent, which dropping the core
+    /// would cancel. It doesn't while an operation has a buffer, since that may have been freed.
+    fn take_leave(&self) {
+        // So may the arguments of the handlers.
+        {
+            let turn = self.serial.turn();
+            turn.state().inbox.forget_handlers();
+            turn.state().endpoints.forget_handlers();
+        }
+        if self.core.start_flush(FlushMode::Local).is_ok_and(|mut flush| flush.test().is_some())
+            && let Err(error) = self.core.flush(LINGER)
+        {
+            tracing::info!(target: "libucp", "ucp_worker_destroy: {error}");
+        }
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -156,6 +195,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_destroy(handle: *mut Worker) {
         if let Some(poller) = &worker.user_poller {
             poller.leave(&worker.core);
         }
+        worker.take_leave();
         // SAFETY: the original is never dropped. The core is kept alive by this copy while the
         // callbacks of cancelled requests run, and nothing uses the original after them.
         drop(unsafe { ptr::read(&*worker.core) });

@@ -159,6 +159,7 @@ constants! {
         [new] UCP_OP_ATTR_FIELD_REMOTE_COUNT = 1 << 11,
         UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16,
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,
+        UCP_OP_ATTR_FLAG_MULTI_SEND = 1 << 19,
     }
     u64 {
         UCP_REQUEST_ATTR_FIELD_INFO_STRING = 1 << 0,

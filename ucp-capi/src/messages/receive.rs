@@ -54,6 +54,10 @@ impl Inbox {
             alignment: alignment.max(1),
         })
     }
+
+    pub(crate) fn forget_handlers(&mut self) {
+        self.handlers.clear();
+    }
 }
 
 /// Has the core give this worker's active messages to its handlers.

@@ -6,6 +6,8 @@ use std::{
     slice,
 };
 
+use rucx::FlushMode;
+
 use super::{CHANNEL, MAX_HEADER, Trailer};
 use crate::{
     abi::*,
@@ -59,17 +61,26 @@ fn send(
     // SAFETY: the loop has written those bytes.
     let frame = unsafe { room[..len].assume_init_ref() };
 
+    // A transport may hold a message back for company, and its sender may never call again. A local
+    // flush sends it off. It can fail only with the endpoint, which later calls report.
+    let send_off = || {
+        if !options.has(UCP_OP_ATTR_FLAG_MULTI_SEND) {
+            drop(endpoint.core.start_flush(FlushMode::Local));
+        }
+    };
     let worker = endpoint.worker.get();
     if options.is_now_or_never() {
         if long.len() > rucx::Endpoint::MAX_TRY_LEN {
             return Err(Failure::expected(UCS_ERR_NO_RESOURCE));
         }
         endpoint.core.try_send(CHANNEL, frame, long)?;
+        send_off();
         return request::ended(worker, options, None);
     }
     // SAFETY: the caller's promise, or the request keeps the bytes.
     let mut operation =
         unsafe { endpoint.core.send_raw(CHANNEL, frame, long.as_ptr(), long.len()) }?;
+    send_off();
     if !staging.is_empty() && operation.test().is_none() {
         return request::running(worker, operation, staging, options);
     }

@@ -1,8 +1,8 @@
 //! Requests: a header of ours, just before the pointer that the caller gets.
 //!
-//! An operation that ends within its call has none. One that nobody needs to be told about is asked
-//! when the caller checks it. Any other is *watched*: the core wakes it from progress, through a
-//! waker that is the request's own address.
+//! An operation that ends within its call has none. One that nobody needs to be told about, and that
+//! can overtake no callback, is asked when the caller checks it. Any other is *watched*: the core
+//! wakes it from progress, through a waker that is the request's own address.
 
 mod options;
 mod pool;
@@ -81,6 +81,21 @@ pub(crate) fn hand_over(
     }
 }
 
+/// As [`hand_over`], for a flush or a close. Once that has ended the program frees what callbacks
+/// use, so it mustn't end before the callbacks of operations that it has just cancelled.
+#[inline(always)]
+pub(crate) fn hand_over_last(
+    worker: &Worker,
+    operation: rucx::Request,
+    options: Options,
+) -> Result<StatusPtr> {
+    let turn = worker.serial.turn();
+    if turn.state().requests.owes_callbacks() && !options.is_now_or_never() {
+        return running(worker, operation, Vec::new(), options);
+    }
+    hand_over(worker, operation, options)
+}
+
 /// What a call returns for an operation that has succeeded, with its length if it is a receive.
 #[inline(always)]
 pub(crate) fn ended(
@@ -106,7 +121,7 @@ fn ended_request(worker: &Worker, options: Options, received: Option<usize>) -> 
     Ok(request)
 }
 
-/// A request for an operation that hasn't ended, and may read `staging` until it has.
+/// A request that isn't complete yet. Its operation may read `staging` until it has ended.
 #[inline(never)]
 pub(crate) fn running(
     worker: &Worker,
@@ -126,10 +141,15 @@ pub(crate) fn running(
     // SAFETY: `make` wrote it, and this is the worker's turn.
     let header = unsafe { &mut *Header::of(request) };
     header.callback = options.callback(None);
-    if header.callback.is_some() || header.owner == Owner::Caller || !staging.is_empty() {
+    let owes_callbacks = turn.state().requests.owes_callbacks();
+    if header.callback.is_some()
+        || header.owner == Owner::Caller
+        || !staging.is_empty()
+        || owes_callbacks
+    {
         // SAFETY: the header lasts until the wake that finds the operation ended, which is the last.
         let waker = unsafe { Waker::new(request.cast(), &WAKER) };
-        header.is_watched = operation.set_waker(&waker);
+        header.is_watched = operation.set_waker(&waker) || worker.core.wake_after_callbacks(&waker);
         turn.state().requests.callbacks_owed +=
             usize::from(header.is_watched && header.callback.is_some());
     }

@@ -7,7 +7,7 @@ mod scattered;
 
 use std::ffi::c_void;
 
-use rucx::{Deadline, RemoteKey, Request};
+use rucx::{RemoteKey, Request};
 
 use crate::{
     abi::*,
@@ -200,8 +200,8 @@ impl Call<'_> {
 
     unsafe fn blocking(self) -> Result<()> {
         // SAFETY: the caller's promise.
-        let Some(mut operation) = unsafe { self.start_bytes() }? else { return Ok(()) };
-        Ok(operation.wait(Deadline::NEVER)?)
+        let Some(operation) = unsafe { self.start_bytes() }? else { return Ok(()) };
+        given(self.endpoint, "the endpoint")?.worker.get().wait(operation)
     }
 }
 

@@ -83,6 +83,13 @@ impl Worker {
         }
     }
 
+    /// Has progress wake `waker`, after the callbacks that are due, and says whether it will. Public
+    /// for `ucp-capi` only.
+    #[doc(hidden)]
+    pub fn wake_after_callbacks(&self, waker: &std::task::Waker) -> bool {
+        self.0.notify(None, crate::engine::Callback::Wake(waker.clone()))
+    }
+
     /// A [`fence`](Endpoint::fence) on every endpoint, in constant time.
     #[inline]
     pub fn fence(&self) {

@@ -1,0 +1,163 @@
+//! Thread modes.
+
+use std::{
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    },
+    thread,
+};
+
+use super::fixture::*;
+
+tests! {
+    once: [a_worker_has_the_thread_mode_that_was_asked_for],
+    every: [
+        threads_share_a_worker_in_multi_mode,
+        threads_take_turns_in_serialized_mode,
+        each_thread_may_have_a_worker_that_the_target_never_connects_to,
+    ],
+    served: [
+        callbacks_exclude_each_other_in_multi_mode,
+        a_progress_thread_serves_a_target_that_never_calls_progress,
+    ],
+}
+
+const THREADS: u64 = 4;
+const ROUNDS: u64 = 300;
+
+/// Runs `body` on each of the threads, with its number, while the target is served.
+unsafe fn on_threads(pair: &Pair, body: impl Fn(&Pair, u64)) {
+    let shared = &Shared((pair, body));
+    pair.served(|| {
+        thread::scope(|scope| {
+            for number in 0..THREADS {
+                scope.spawn(move || shared.get().1(shared.get().0, number));
+            }
+        });
+    });
+}
+
+unsafe fn increment(pair: &Pair, ep: Handle, param: &RequestParam) -> StatusPtr {
+    ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, bytes_of(&1_u64), 1, pair.at(0), pair.key, param)
+}
+
+unsafe fn a_worker_has_the_thread_mode_that_was_asked_for() {
+    let mut library = c!(LibAttr { field_mask: UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL });
+    ok(ucp_lib_query(&mut library));
+    assert_eq!(library.max_thread_level, UCS_THREAD_MODE_MULTI);
+    for mode in [UCS_THREAD_MODE_SINGLE, UCS_THREAD_MODE_SERIALIZED, UCS_THREAD_MODE_MULTI] {
+        let node = Node::new(Setup::from(Path::Heap).thread_mode(mode));
+        let mut attr =
+            c!(WorkerAttr { field_mask: UCP_WORKER_ATTR_FIELD_THREAD_MODE, thread_mode: 9 });
+        ok(ucp_worker_query(node.worker, &mut attr));
+        assert_eq!(attr.thread_mode, mode);
+        let wrong = Setup::from(Path::Heap).thread_mode(3).worker;
+        assert_eq!(ucp_worker_create(node.context, &wrong, &mut null_mut()), UCS_ERR_INVALID_PARAM);
+    }
+}
+
+unsafe fn threads_share_a_worker_in_multi_mode(path: Path) {
+    let pair = Pair::unconnected(Setup::from(path).thread_mode(UCS_THREAD_MODE_MULTI), 64);
+    let (tickets, address) = (AtomicU64::new(0), pair.target.address());
+    on_threads(&pair, |pair, number| {
+        let (worker, slot) = (pair.origin.worker, 8 + 8 * number as usize);
+        for round in 0..ROUNDS {
+            let ep = if round % 30 == 0 { pair.origin.connect(&address) } else { pair.ep };
+            let mut ticket = 0_u64;
+            let fetch = increment(pair, ep, &fetching(8, room_of(&mut ticket)));
+            let put = ucp_put_nb(ep, bytes_of(&round), 8, pair.at(slot), pair.key, Some(note));
+            ok(match round % 3 {
+                _ if ep != pair.ep => wait(&[worker], ucp_ep_close_nbx(ep, PLAIN)),
+                0 => ucp_worker_flush(worker),
+                1 => ucp_ep_flush(ep),
+                _ => wait(&[worker], ucp_worker_flush_nbx(worker, PLAIN)),
+            });
+            assert_eq!(pair.memory.word(slot), round);
+            assert_eq!([fetch, put].map(|request| wait(&[worker], request)), [UCS_OK; 2]);
+            tickets.fetch_add(ticket, SeqCst);
+        }
+    });
+    let drawn = THREADS * ROUNDS;
+    assert_eq!((pair.memory.word(0), tickets.into_inner()), (drawn, drawn * (drawn - 1) / 2));
+}
+
+/// Each callback frees its request, perhaps before the call that made it has returned.
+unsafe fn callbacks_exclude_each_other_in_multi_mode(path: Path) {
+    #[derive(Default)]
+    struct Count(AtomicBool, AtomicU64);
+    unsafe extern "C" fn count(request: Handle, status: Status, count: Handle) {
+        let Count(is_inside, count) = &*count.cast();
+        assert!(status == UCS_OK && !is_inside.swap(true, SeqCst));
+        ucp_request_free(request);
+        is_inside.store(false, SeqCst);
+        count.fetch_add(1, SeqCst);
+    }
+    let pair = Pair::new(Setup::from(path).thread_mode(UCS_THREAD_MODE_MULTI), 8);
+    let total = Count::default();
+    on_threads(&pair, |pair, number| {
+        let param = RequestParam {
+            cb: count as *const _,
+            user_data: bytes_of(&total) as Handle,
+            datatype: contiguous(8),
+            ..noted(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        };
+        let mut word = 0_u64;
+        for _ in 0..ROUNDS {
+            let bytes = RequestParam { datatype: contiguous(1), ..param };
+            let get = ucp_get_nbx(pair.ep, room_of(&mut word), 8, pair.at(0), pair.key, &bytes);
+            assert_eq!([get, increment(pair, pair.ep, &param)].map(status_of), [UCS_INPROGRESS; 2]);
+            ok(match number % 2 {
+                0 => ucp_ep_flush(pair.ep),
+                _ => wait(&[pair.origin.worker], ucp_ep_flush_nbx(pair.ep, PLAIN)),
+            });
+        }
+    });
+    assert_eq!(
+        (pair.memory.word(0), total.1.into_inner()),
+        (THREADS * ROUNDS, 2 * THREADS * ROUNDS)
+    );
+}
+
+unsafe fn threads_take_turns_in_serialized_mode(path: Path) {
+    let pair = Pair::unconnected(Setup::from(path).thread_mode(UCS_THREAD_MODE_SERIALIZED), 8);
+    let turn = Mutex::new(());
+    on_threads(&pair, |pair, _| {
+        for _ in 0..ROUNDS {
+            let mut old = 0_u64;
+            let fetch = {
+                let _turn = turn.lock();
+                increment(pair, pair.ep, &fetching(8, room_of(&mut old)))
+            };
+            let _turn = turn.lock();
+            ok(wait(&[pair.origin.worker], fetch));
+        }
+    });
+    assert_eq!(pair.memory.word(0), THREADS * ROUNDS);
+}
+
+unsafe fn each_thread_may_have_a_worker_that_the_target_never_connects_to(path: Path) {
+    let pair = Pair::unconnected(path, 8);
+    let (address, packed) = (pair.target.address(), pair.memory.packed_key());
+    on_threads(&pair, |pair, _| {
+        let params = Setup::from(path).worker;
+        let worker = made(|out| ucp_worker_create(pair.origin.context, &params, out));
+        let ep = made(|out| ucp_ep_create(worker, &to(&address), out));
+        let key = Key::new(ep, &packed);
+        (0..ROUNDS).for_each(|_| ok(ucp_atomic_add64(ep, 1, pair.at(0), key.0)));
+        ok(ucp_worker_flush(worker));
+        ucp_worker_destroy(worker);
+    });
+    assert_eq!(pair.memory.word(0), THREADS * ROUNDS);
+}
+
+unsafe fn a_progress_thread_serves_a_target_that_never_calls_progress(path: Path) {
+    let setup = Setup { settings: &[("RUCX_PROGRESS_THREAD", "on")], ..path.into() };
+    let pair = Pair::unconnected(setup, 8);
+    for round in 0..100 {
+        let mut old = u64::MAX;
+        let fetch = increment(&pair, pair.ep, &fetching(8, room_of(&mut old)));
+        ok(wait(&[pair.origin.worker], fetch));
+        assert_eq!(old, round);
+    }
+}

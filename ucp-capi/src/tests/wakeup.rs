@@ -1,0 +1,141 @@
+//! Idleness, and sleeping until there is work.
+
+use std::{
+    os::fd::{AsRawFd, BorrowedFd},
+    thread,
+    time::Duration,
+};
+
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+
+use super::fixture::*;
+
+tests! {
+    every: [
+        an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet,
+        a_signal_ends_a_sleep_or_forbids_the_next,
+    ],
+    served: [
+        both_sides_may_sleep_between_their_polls,
+        a_worker_reports_to_the_callers_epoll_set,
+    ],
+}
+
+unsafe fn drain(worker: Handle) {
+    while ucp_worker_progress(worker) != 0 {}
+}
+
+/// The loop of the header's example, up to its sleep.
+unsafe fn arm(worker: Handle) {
+    loop {
+        drain(worker);
+        match ucp_worker_arm(worker) {
+            UCS_ERR_BUSY => {}
+            status => return ok(status),
+        }
+    }
+}
+
+unsafe fn wakes_within(worker: Handle, limit: Duration) -> bool {
+    let fd = BorrowedFd::borrow_raw(made(|out| ucp_worker_get_efd(worker, out)));
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit.try_into().unwrap())) == Ok(1)
+}
+
+/// Open MPI loops until progress returns zero.
+unsafe fn an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet(path: Path) {
+    let pair = Pair::new(path, 8);
+    for worker in [pair.origin.worker, pair.target.worker] {
+        arm(worker);
+        // What connecting left behind may wake it once.
+        wakes_within(worker, Duration::from_millis(20));
+        arm(worker);
+        assert!(!wakes_within(worker, Duration::from_millis(20)));
+        assert!((0..1000).all(|_| ucp_worker_progress(worker) == 0));
+    }
+}
+
+unsafe fn a_signal_ends_a_sleep_or_forbids_the_next(path: Path) {
+    let node = Shared(Node::new(path));
+    let worker = node.0.worker;
+    ok(ucp_worker_signal(worker));
+    assert_eq!(ucp_worker_arm(worker), UCS_ERR_BUSY);
+    drain(worker);
+    ok(ucp_worker_arm(worker));
+    ok(ucp_worker_signal(worker));
+    assert!(wakes_within(worker, Duration::ZERO));
+    arm(worker);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_millis(20));
+            ok(ucp_worker_signal(node.get().worker));
+        });
+        ok(ucp_worker_wait(worker));
+    });
+}
+
+/// A lost wake-up hangs this. The huge put and get have to wait for room too.
+unsafe fn both_sides_may_sleep_between_their_polls(path: Path) {
+    unsafe fn sleep_until(worker: Handle, condition: impl Fn() -> bool) {
+        while !condition() {
+            if ucp_worker_progress(worker) == 0 {
+                ok(ucp_worker_wait(worker));
+            }
+        }
+    }
+    let shared = Shared(Pair::unconnected(path, HUGE + 8));
+    let (data, mut back) = (pattern(HUGE, 0), vec![0; HUGE]);
+    thread::scope(|scope| {
+        scope
+            .spawn(|| sleep_until(shared.get().target.worker, || shared.get().memory.word(0) == 1));
+        let pair = shared.get();
+        let finish = |request: StatusPtr| {
+            let has_ended = || request.is_null() || ucp_request_is_completed(request) != 0;
+            sleep_until(pair.origin.worker, has_ended);
+            ok(wait(&[], request));
+        };
+        for len in [8; 100].into_iter().chain([HUGE]) {
+            finish(ucp_put_nbx(pair.ep, data.as_ptr(), len, pair.at(8), pair.key, PLAIN));
+            finish(ucp_worker_flush_nbx(pair.origin.worker, &noted(0)));
+            finish(ucp_get_nbx(pair.ep, back.as_mut_ptr(), len, pair.at(8), pair.key, PLAIN));
+        }
+        // Arming sends what has been held back.
+        finish(ucp_put_nbx(pair.ep, bytes_of(&1_u64), 8, pair.at(0), pair.key, PLAIN));
+        arm(pair.origin.worker);
+    });
+    assert!(back == data);
+}
+
+unsafe fn a_worker_reports_to_the_callers_epoll_set(path: Path) {
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    let events = |limit: Option<Timespec>| {
+        let mut events = Vec::with_capacity(4);
+        epoll::wait(&set, rustix::buffer::spare_capacity(&mut events), limit.as_ref()).unwrap();
+        events.iter().map(|event| event.data.ptr()).collect::<Vec<_>>()
+    };
+    for events_wanted in [0, UCP_WAKEUP_EDGE] {
+        let worker = c!(WorkerParams {
+            field_mask: UCP_WORKER_PARAM_FIELD_EVENT_FD
+                | UCP_WORKER_PARAM_FIELD_USER_DATA
+                | UCP_WORKER_PARAM_FIELD_EVENTS,
+            event_fd: set.as_raw_fd(),
+            user_data: USER_DATA,
+            events: events_wanted,
+        });
+        let (origin, target) = (Node::new(path), Node::new(Setup { worker, ..path.into() }));
+        assert_eq!(ucp_worker_get_efd(target.worker, &mut 0), UCS_ERR_UNSUPPORTED);
+        let (memory, ep) = (Memory::new(&target, path, 8), origin.connect(&target.address()));
+        let key = Key::new(ep, &memory.packed_key());
+        for round in 1..=5_u64 {
+            arm(target.worker);
+            ok(ucp_put(ep, bytes_of(&round), 8, memory.at(0), key.0));
+            drain(origin.worker);
+            while memory.word(0) != round {
+                assert_eq!(events(None), [USER_DATA]);
+                arm(target.worker);
+            }
+        }
+        ok(ucp_worker_signal(target.worker));
+        drop((memory, target));
+        assert_eq!(events(Some(Timespec::default())), []);
+    }
+}
