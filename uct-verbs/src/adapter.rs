@@ -161,13 +161,15 @@ impl Adapter {
         ours: &Terms,
         theirs: &Terms,
     ) -> Result<()> {
+        // Drivers round this up to a power of two, and more than the peer serves fails the pair.
+        let reads_out = 1 << self.limits.max_qp_init_rd_atom.min(theirs.reads.into()).ilog2();
         pair.connect(&Connection {
             path: self.port.path_to(peer),
             mtu: ours.mtu.min(theirs.mtu).into(),
             peer_number: theirs.number,
             first_packet_out: ours.first_packet,
             first_packet_in: theirs.first_packet,
-            reads_out: self.limits.max_qp_init_rd_atom.min(theirs.reads.into()) as u8,
+            reads_out,
             reads_in: ours.reads,
             timeout_exponent: self.port.config.retransmit_exponent(),
         })
