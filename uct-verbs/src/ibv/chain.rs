@@ -97,6 +97,11 @@ impl Chain {
         self.len == LENGTH
     }
 
+    /// The id of the first request in the chain, or in the one that was posted last.
+    pub(crate) fn first_id(&self) -> u64 {
+        self.slots[0].request.wr_id
+    }
+
     /// Adds a request to a chain that isn't full.
     #[inline(always)]
     pub(crate) fn push(&mut self, Request { id, operation, payload, flags }: Request<'_>) {

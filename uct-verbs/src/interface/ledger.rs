@@ -185,7 +185,12 @@ impl Ledger {
     }
 
     fn last_success(&self) -> u64 {
-        self.first_failure.map_or(self.settled, |failure| failure - 1)
+        self.first_failure.map_or(self.settled, |failure| self.settled.min(failure - 1))
+    }
+
+    /// Counts a request as failed, and all that follow it, whatever completions say later.
+    pub(super) fn fail_from(&mut self, number: u64) {
+        self.first_failure = Some(self.first_failure.map_or(number, |first| first.min(number)));
     }
 
     /// Has a flush that isn't done yet wait.
@@ -204,14 +209,14 @@ impl Ledger {
     #[inline]
     pub(super) fn settle(&mut self, number: u64, succeeded: bool) -> u32 {
         if !succeeded {
-            self.first_failure.get_or_insert(number);
+            self.fail_from(number);
         }
         (number - std::mem::replace(&mut self.settled, number)) as u32
     }
 
     /// Settles everything as failed, when the queue pair has been destroyed.
     pub(super) fn write_off(&mut self) -> u32 {
-        self.first_failure.get_or_insert(self.settled + 1);
+        self.fail_from(self.settled + 1);
         self.settle(self.posted, false)
     }
 
@@ -298,6 +303,24 @@ mod tests {
         let (get, _) = enter(&mut ledger, Class::Get);
         ledger.settle(get, false);
         assert!(matches!(ledger.release().unwrap().report, Report::Nothing));
+        assert!(!ledger.all_arrived());
+    }
+
+    #[test]
+    fn a_later_completion_does_not_vouch_for_a_request_that_was_never_posted() {
+        let mut ledger = Ledger::new(DEPTH);
+        let (get, _) = enter(&mut ledger, Class::Get);
+        ledger.wait(FlushScope::Remote, Waiter::Interface(0));
+        let (refused, _) = enter(&mut ledger, Class::Put);
+        ledger.fail_from(refused);
+        let (seal, _) = enter(&mut ledger, Class::Seal);
+        ledger.wait(FlushScope::Remote, Waiter::Interface(1));
+        assert_eq!(ledger.finished_flush(), None);
+
+        ledger.settle(get, true);
+        ledger.settle(seal, true);
+        assert_eq!(ledger.finished_flush(), Some(Waiter::Interface(0)));
+        assert_eq!(ledger.finished_flush(), None);
         assert!(!ledger.all_arrived());
     }
 

@@ -151,9 +151,21 @@ impl Interface {
         if let (false, Some(id)) = (self.chain.is_empty(), self.chained) {
             counts::posted();
             if let Err(error) = self.chain.post(&self.links[id].wire.pair) {
-                self.refusals.push((id, Cause::Failed(error)));
+                self.refused(id, error);
             }
         }
+    }
+
+    /// Stops a link whose chain the provider refused. That leaves a gap in its queue, which later
+    /// requests mustn't pass and their completions mustn't cover.
+    #[cold]
+    fn refused(&mut self, id: LinkId, error: Error) {
+        let link = &mut self.links[id];
+        link.ledger.fail_from(self.chain.first_id());
+        if let Err(error) = link.wire.pair.cancel() {
+            tracing::debug!("{error}");
+        }
+        self.refusals.push((id, Cause::Failed(error)));
     }
 
     /// Posts what is held back, and lets the next request leave at once.

@@ -1,7 +1,7 @@
 //! Large transfers, and local buffers of every kind.
 #![expect(unsafe_code, reason = "makes pages read-only")]
 
-use uct_core::{ErrorKind, Lend, Rights, Token};
+use uct_core::{Atomic, AtomicKind, ErrorKind, Lend, Rights, Token, Width};
 use uct_verbs::Config;
 
 use crate::support::{MIB, Memory, Rig, Way, pattern};
@@ -87,4 +87,22 @@ fn a_bad_key_is_named_as_the_cause_and_its_buffers_come_back() {
     rig.origin.put(rig.conn, &[2; 8192], rig.key);
     rig.origin.flush(rig.conn).unwrap();
     assert_eq!(rig.memory.bytes(), [2; 8192]);
+}
+
+/// Soft-RoCE's provider refuses a misaligned atomic as it is posted. An adapter fails it later.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_request_that_is_refused_fails_the_flush_and_nothing_overtakes_it() {
+    for batching in [false, true] {
+        let mut rig = Rig::new(&Config::default().batching(batching), 24);
+        let (conn, add) = (rig.conn, Atomic::new(AtomicKind::Add, Width::U64, 1, 0));
+        rig.origin.insist(|transport| transport.atomic(conn, add, rig.key.at(9), None));
+        rig.origin.put(conn, &[1; 8], rig.key);
+        let flush = rig.origin.start_flush(conn).unwrap().unwrap();
+        // So that whatever can complete has, before the origin looks.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        let error = rig.origin.outcome(conn, &flush).unwrap_err();
+        assert!(error.to_string().contains(rig.domains[0].device()), "{error}");
+        assert_eq!(rig.memory.bytes(), [0; 24]);
+    }
 }
