@@ -1,6 +1,7 @@
 //! A worker sleeps when it has nothing to do, and misses nothing that should wake it.
 
 use std::{
+    env, fs,
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
     thread,
     time::{Duration, Instant},
@@ -126,6 +127,16 @@ fn a_sleeper_wakes_when_its_messages_get_credit(path: Path) {
     assert_eq!(flush.test(), Some(Ok(())));
 }
 
+/// How often this process's threads have gone to sleep.
+fn sleeps() -> u64 {
+    let of_thread = |task: fs::DirEntry| {
+        let status = fs::read_to_string(task.path().join("status")).unwrap();
+        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        count.unwrap().trim().parse::<u64>().unwrap()
+    };
+    fs::read_dir("/proc/self/task").unwrap().flatten().map(of_thread).sum()
+}
+
 fn a_sleeper_uses_under_a_hundredth_of_a_core_after_peers_have_gone(path: Path) {
     let pair = Pair::connected(path, 8);
     // An echo leaves the sleeper with a connection to each, as well as one from it.
@@ -151,8 +162,14 @@ fn a_sleeper_uses_under_a_hundredth_of_a_core_after_peers_have_gone(path: Path) 
         };
         let span = Duration::from_millis(if host.path == Path::Rc { 8000 } else { 500 });
         sleep_for(span / 4);
-        let used = sleep_for(span);
-        assert!(used < span / 100, "{used:?} in {span:?}");
+        let before = sleeps();
+        let (used, woke) = (sleep_for(span), sleeps() - before);
+        // RC wakes to probe its peers. The guest's emulated processor takes milliseconds over each
+        // wake-up, so there the time only rules out spinning, and the count is the measure.
+        let share = if env::var_os("RDMA_VM").is_some() { 8 } else { 100 };
+        assert!(used < span / share, "{used:?} in {span:?}");
+        let ports = host.context.domains().len() as u64;
+        assert!(host.path != Path::Rc || woke < 80 * ports, "{woke} wake-ups in {span:?}");
     });
 }
 
