@@ -14,6 +14,7 @@ use std::{
         },
     },
     panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
     process::{self, Child, Command, ExitStatus, Stdio},
     sync::OnceLock,
     thread,
@@ -171,6 +172,28 @@ impl Peer {
     pub(crate) fn stop(&self) {
         self.signal(Signal::STOP);
         assert!(self.reaches(WaitIdOptions::STOPPED, PATIENCE), "{} didn't stop", self.name);
+        // That was only the prefix, if it forks.
+        let deadline = Instant::now() + PATIENCE;
+        while self.has_running_thread() {
+            assert!(Instant::now() < deadline, "a child of {} didn't stop", self.name);
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Whether any thread of the peer's process group is neither stopped nor dead.
+    fn has_running_thread(&self) -> bool {
+        let entries = |path: PathBuf| fs::read_dir(path).into_iter().flatten().flatten();
+        // `None` outside the group.
+        let runs = |task: &fs::DirEntry| {
+            let stat = fs::read_to_string(task.path().join("stat")).ok()?;
+            let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+            let (state, group) = (fields.next()?, fields.nth(1)?);
+            (group.parse() == Ok(self.id())).then(|| !"TtZX".contains(state))
+        };
+        entries("/proc".into())
+            .filter(|process| runs(process).is_some())
+            .flat_map(|process| entries(process.path().join("task")))
+            .any(|thread| runs(&thread) == Some(true))
     }
 
     /// Lets a stopped peer go on.
