@@ -33,6 +33,12 @@ impl<T> Serial<T> {
         self.lock.is_some()
     }
 
+    /// The value, if there is no lock to take.
+    #[inline(always)]
+    pub(crate) fn state_if_free(&self) -> Option<RefMut<'_, T>> {
+        if self.is_locked() { None } else { self.value.try_borrow_mut().ok() }
+    }
+
     #[inline(always)]
     pub(crate) fn turn(&self) -> Turn<'_, T> {
         Turn { value: &self.value, _guard: self.lock.as_ref().map(ReentrantMutex::lock) }

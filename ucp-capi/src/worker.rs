@@ -209,13 +209,18 @@ pub(crate) unsafe extern "C" fn ucp_worker_destroy(handle: *mut Worker) {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
-    let progress = || {
-        let worker = given(worker, "the worker")?;
-        // Other threads see an operation complete only once its callback has run.
-        let _turn = worker.serial.turn();
-        Ok(worker.core.progress().min(c_uint::MAX as usize) as c_uint)
-    };
-    guard("ucp_worker_progress", progress).unwrap_or(0)
+    #[inline(never)]
+    extern "C" fn rest(worker: Option<&Worker>) -> c_uint {
+        let progress = || {
+            let worker = given(worker, "the worker")?;
+            // Other threads see an operation complete only once its callback has run.
+            let _turn = worker.serial.turn();
+            Ok(worker.core.progress_unless_calm().min(c_uint::MAX as usize) as c_uint)
+        };
+        guard("ucp_worker_progress", progress).unwrap_or(0)
+    }
+
+    if worker.is_some_and(|worker| worker.core.progress_if_calm()) { 0 } else { rest(worker) }
 }
 
 #[unsafe(no_mangle)]

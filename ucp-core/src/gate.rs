@@ -30,13 +30,19 @@ pub(crate) struct Beacon {
     /// Counts worker flushes in steps of two, with [`UNFENCED`] set. Threads that race on it lose a
     /// step at worst, which only makes a flushed store count as lost when its peer crashes.
     epoch: AtomicU64,
+    /// Some endpoint has stored directly since the last worker flush. It is used as [`Flags::stored`].
+    stored: AtomicBool,
     /// No endpoint has unflushed work on a lane, and no loss is unreported.
     quiet: AtomicBool,
 }
 
 impl Beacon {
     pub(crate) fn new() -> Self {
-        Self { epoch: AtomicU64::new(2 | UNFENCED), quiet: AtomicBool::new(true) }
+        Self {
+            epoch: AtomicU64::new(2 | UNFENCED),
+            stored: AtomicBool::new(false),
+            quiet: AtomicBool::new(true),
+        }
     }
 
     #[inline(always)]
@@ -54,8 +60,21 @@ impl Beacon {
     /// Flushes the direct stores of every endpoint.
     #[inline(always)]
     pub(crate) fn flush(&self) {
-        self.epoch.store(self.epoch.load(Relaxed) + 2, Relaxed);
-        fence(SeqCst);
+        if self.stored.load(Relaxed) {
+            self.epoch.store(self.epoch.load(Relaxed) + 2, Relaxed);
+            // On x86-64 the exchange is the full barrier.
+            self.stored.swap(false, SeqCst);
+        }
+        if !STORES_KEEP_ORDER {
+            fence(SeqCst);
+        }
+    }
+
+    /// Notes a direct store, and returns its epoch.
+    #[inline(always)]
+    fn note_store(&self) -> u64 {
+        self.stored.store(true, Relaxed);
+        self.epoch.load(Relaxed)
     }
 }
 
@@ -134,7 +153,7 @@ impl Gate {
     #[inline(always)]
     pub(crate) fn put(&self, data: View<'_>, mapping: &Mapping, offset: usize) -> Option<()> {
         self.live_memory(mapping)?.get(offset, data.len())?.copy_from(data);
-        self.flags.stored.store(self.beacon.epoch.load(Relaxed), Relaxed);
+        self.flags.stored.store(self.beacon.note_store(), Relaxed);
         Some(())
     }
 
@@ -159,7 +178,7 @@ impl Gate {
     #[inline(always)]
     pub(crate) fn atomic(&self, atomic: Atomic, mapping: &Mapping, offset: usize) -> Option<()> {
         self.fetch(atomic, mapping, offset)?;
-        self.flags.stored.store(self.beacon.epoch.load(Relaxed) & !UNFENCED, Relaxed);
+        self.flags.stored.store(self.beacon.note_store() & !UNFENCED, Relaxed);
         Some(())
     }
 

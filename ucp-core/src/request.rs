@@ -3,7 +3,7 @@
 use std::{
     fmt,
     marker::PhantomData,
-    mem::ManuallyDrop,
+    mem::{self, ManuallyDrop},
     pin::Pin,
     sync::Arc,
     task::{self, Poll, Waker},
@@ -14,7 +14,7 @@ use uct_core::ErrorKind;
 use crate::{
     Buffer, Deadline, Error, Result, Worker,
     engine::{Callback, RequestId, Started},
-    worker::Shared,
+    worker::{Look, Shared},
 };
 
 /// What a [`Request`] can yield: `()`, or a [`Word`](crate::Word).
@@ -42,38 +42,57 @@ impl sealed::FromBits for () {
 /// polled, and asks to be polled again, unless something else has
 /// [promised to](Worker::promise_progress); then it sleeps until it has ended.
 pub struct Request<T = ()> {
-    state: State,
+    ticket: Ticket,
+    /// Meaningless while it runs.
+    result: Result<u64>,
     value: PhantomData<fn() -> T>,
-}
-
-enum State {
-    Ended(Result<u64>),
-    Running(Ticket),
 }
 
 /// The ownership of a request's slot.
 struct Ticket {
-    worker: Arc<Shared>,
     /// `None` once the slot has been given up.
-    id: Option<RequestId>,
+    worker: Option<Arc<Shared>>,
+    id: RequestId,
 }
 
 impl Ticket {
+    #[inline(never)]
     fn detach(&mut self, buffer: Option<Buffer>) {
-        let Some(id) = self.id.take() else { return };
+        let Some(worker) = self.worker.take() else { return };
         // Locking panics inside a trace event, and the operation then still has the buffer.
         let buffer = ManuallyDrop::new(buffer);
-        if let Ok(mut engine) = self.worker.lock() {
-            let callback = engine.requests().detach(id, ManuallyDrop::into_inner(buffer));
+        if let Ok(mut engine) = worker.lock() {
+            let callback = engine.requests().detach(self.id, ManuallyDrop::into_inner(buffer));
             drop(engine);
             drop(callback);
         }
     }
+
+    /// Gives up the slot for the result, if the request has ended.
+    #[inline(always)]
+    fn redeem(&mut self) -> Option<Result<u64>> {
+        match Shared::look_at(&mut self.worker, self.id) {
+            Look::Running => None,
+            Look::Succeeded(value) => Some(Ok(value)),
+            Look::Declined => self.take_result(),
+        }
+    }
+
+    #[inline(never)]
+    fn take_result(&mut self) -> Option<Result<u64>> {
+        let result = match self.worker.as_ref()?.lock() {
+            Ok(mut engine) => engine.take_result(self.id)?,
+            Err(error) => Err(error),
+        };
+        self.worker = None;
+        Some(result)
+    }
 }
 
 impl Drop for Ticket {
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.id.is_some() {
+        if self.worker.is_some() {
             self.detach(None);
         }
     }
@@ -82,43 +101,47 @@ impl Drop for Ticket {
 impl<T: Value> Request<T> {
     #[inline(always)]
     pub(crate) fn done(bits: u64) -> Self {
-        Self { state: State::Ended(Ok(bits)), value: PhantomData }
+        let ticket = Ticket { worker: None, id: RequestId::default() };
+        Self { ticket, result: Ok(bits), value: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(worker: &Arc<Shared>, started: Started) -> Self {
         match started {
             Started::Done(bits) => Self::done(bits),
             Started::Pending(id) => {
-                let ticket = Ticket { worker: worker.clone(), id: Some(id) };
-                Self { state: State::Running(ticket), value: PhantomData }
+                let ticket = Ticket { worker: Some(worker.handle()), id };
+                Self { ticket, result: Ok(0), value: PhantomData }
             }
         }
     }
 
     #[inline]
     fn running(&self) -> Option<(&Arc<Shared>, RequestId)> {
-        match &self.state {
-            State::Running(Ticket { worker, id: Some(id) }) => Some((worker, *id)),
-            _ => None,
-        }
+        self.ticket.worker.as_ref().map(|worker| (worker, self.ticket.id))
     }
 
     /// The result, if the operation has ended; the same on every later call. It makes no progress.
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self) -> Option<Result<T>> {
-        if let State::Running(ticket) = &mut self.state {
-            let id = ticket.id?;
-            let result = ticket
-                .worker
-                .lock()
-                .map_or_else(|error| Some(Err(error)), |mut engine| engine.take_result(id))?;
-            ticket.id = None;
-            self.state = State::Ended(result);
+        if self.ticket.worker.is_some() {
+            // What it replaces is an `Ok`.
+            mem::forget(mem::replace(&mut self.result, self.ticket.redeem()?));
         }
-        match &self.state {
-            State::Ended(result) => Some(result.clone().map(T::from_bits)),
-            State::Running(_) => None,
+        Some(self.result.clone().map(T::from_bits))
+    }
+
+    /// Whether it has succeeded, if that can be told with no call. Public for `ucp-capi` only.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn has_succeeded_if_free(&mut self) -> Option<bool> {
+        match Shared::look_at(&mut self.ticket.worker, self.ticket.id) {
+            Look::Running => Some(false),
+            Look::Succeeded(value) => {
+                mem::forget(mem::replace(&mut self.result, Ok(value)));
+                Some(true)
+            }
+            Look::Declined => None,
         }
     }
 
@@ -154,9 +177,7 @@ impl<T: Value> Request<T> {
 
     /// Lets the operation run on, and keeps `buffer` until it has ended.
     pub(crate) fn detach(&mut self, buffer: Buffer) {
-        if let State::Running(ticket) = &mut self.state {
-            ticket.detach(Some(buffer));
-        }
+        self.ticket.detach(Some(buffer));
     }
 }
 
@@ -188,9 +209,9 @@ impl<T: Value> Future for Request<T> {
 
 impl<T> fmt::Debug for Request<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.state {
-            State::Ended(result) => f.debug_tuple("Request").field(result).finish(),
-            State::Running(_) => f.write_str("Request(..)"),
+        match self.ticket.worker {
+            None => f.debug_tuple("Request").field(&self.result).finish(),
+            Some(_) => f.write_str("Request(..)"),
         }
     }
 }

@@ -17,6 +17,8 @@ pub(crate) const REPLY_WINDOW: usize = 256;
 pub(crate) const MESSAGE_WINDOW: u64 = 1 << 20;
 /// The longest header of a public message.
 pub(crate) const MAX_HEADER: usize = 8 << 10;
+/// The longest run of [`PackedPut`]s in one message.
+pub(crate) const MAX_PACKED: usize = 1 << 10;
 /// From this size on, a transfer's pieces are copied past the cache.
 pub(crate) const STREAM_FROM: usize = 8 << 20;
 
@@ -51,6 +53,8 @@ pub(crate) struct RegionId(u64);
 
 impl RegionId {
     pub(crate) const SLOTS: usize = 1 << 22;
+    /// Equal to none that a key or a message can name.
+    pub(crate) const NONE: Self = Self(u64::MAX);
     const MASK: u64 = u64::MAX >> SUBJECT_SHIFT;
 
     pub(crate) fn new(slot: usize, serial: u64) -> Self {

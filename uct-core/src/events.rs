@@ -59,6 +59,24 @@ pub trait Events {
     /// A message arrived.
     fn message(&mut self, from: InboundId, header: Header, payload: View<'_>);
 
+    /// As [`message`](Self::message), for a transport that can answer in the middle of `progress`,
+    /// which is sooner.
+    ///
+    /// `reply` does what [`Transport::reply`](crate::Transport::reply) and a `push` would, and says
+    /// whether the reply was accepted. A result other than zero stands for a call of
+    /// [`acknowledge`](crate::Transport::acknowledge), which may wait until this batch ends.
+    fn message_with_answer(
+        &mut self,
+        from: InboundId,
+        header: Header,
+        payload: View<'_>,
+        reply: &mut dyn FnMut(Header, View<'_>) -> bool,
+    ) -> u64 {
+        let _ = reply;
+        self.message(from, header, payload);
+        0
+    }
+
     /// A reply arrived.
     fn reply(&mut self, conn: ConnId, header: Header, payload: View<'_>);
 

@@ -4,8 +4,8 @@
 use std::os::fd::BorrowedFd;
 
 use crate::{
-    Atomic, Capabilities, ConnId, DeviceKey, Error, ErrorKind, Events, InboundId, Loan, Result,
-    Route, Token, View,
+    Atomic, Capabilities, ConnId, DeviceKey, Error, ErrorKind, Events, InboundId, Loan, Lookout,
+    Result, Route, Token, View,
 };
 
 /// The fixed part of a message. Both words are the core's; a transport carries them unchanged.
@@ -157,6 +157,14 @@ pub unsafe trait Transport: Send {
     /// The work of one call is bounded, and shared fairly between connections.
     fn progress(&mut self, events: &mut dyn Events) -> usize;
 
+    /// Makes idle polls cheap. It is called after a `progress` that returned zero. `true` says that
+    /// `progress` will have no work until a word added to `lookout` changes, the
+    /// [`Alarm`](crate::Alarm) is raised, or the transport is called again.
+    fn watch(&mut self, lookout: &mut Lookout) -> bool {
+        let _ = lookout;
+        false
+    }
+
     /// Flushes the puts, gets and atomics posted on a connection. Messages are out of its scope:
     /// the core has them acknowledged.
     fn flush(&mut self, conn: ConnId, scope: FlushScope, token: Token) -> Result<Flush>;
@@ -205,7 +213,8 @@ pub unsafe trait Transport: Send {
 
     /// Tells the origin, through [`Events::acknowledged`], that the first `count` messages of this
     /// connection have been applied. Only the latest count need arrive, and what this thread wrote
-    /// before is visible by then. It may overtake replies.
+    /// before is visible by then. It may overtake replies. The origin's transport may take its time
+    /// over the report, except for messages sent before its last [`push`](Self::push).
     ///
     /// Called only with [`Capabilities::carries_acknowledgements`].
     fn acknowledge(&mut self, to: InboundId, count: u64) {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use slab::Slab;
 use uct_core::{
     Arm, Capabilities, ConnId, Connect, Disconnect, Error, ErrorKind, Events, Flush, FlushScope,
-    Header, InboundId, PendingAdd, PendingQueue, Post, Reader, Result, Route, Table, Token,
-    Transport, View, os,
+    Header, InboundId, Lookout, PendingAdd, PendingQueue, Post, Reader, Result, Route, Table,
+    Token, Transport, View, os,
 };
 
 use crate::{
@@ -180,6 +180,10 @@ unsafe impl Transport for Interface {
     #[inline]
     fn progress(&mut self, events: &mut dyn Events) -> usize {
         if self.stirred { self.report(events) } else { 0 }
+    }
+
+    fn watch(&mut self, _: &mut Lookout) -> bool {
+        !self.stirred
     }
 
     fn flush(&mut self, _: ConnId, _: FlushScope, _: Token) -> Result<Flush> {

@@ -42,6 +42,14 @@ impl Doorbell {
         self.summary.load(Relaxed) & !ASLEEP != 0
     }
 
+    /// The word that changes when it is rung, and its value until then.
+    #[cfg(not(all(test, loom)))]
+    #[inline]
+    pub(crate) fn sign(&self) -> (&AtomicU64, u64) {
+        // Relaxed: as in `is_rung`.
+        (&self.summary, self.summary.load(Relaxed) & ASLEEP)
+    }
+
     /// Takes the numbers out, and stops asking to be woken.
     pub(crate) fn answer(&self, mut each: impl FnMut(u32)) {
         // Both swaps pair with `ring`.

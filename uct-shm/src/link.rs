@@ -7,7 +7,10 @@ use std::{
     mem::offset_of,
     sync::{
         Arc,
-        atomic::Ordering::{Acquire, Relaxed, Release},
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
 };
 
@@ -18,7 +21,7 @@ use crate::{
     file::{Locator, Owner, Purpose, Sealed},
     layout::{Call, Channel, Slot},
     peer::Peer,
-    ring::{Consumer, Producer},
+    ring::{Consumer, Producer, Ring},
     shared::Mapped,
 };
 
@@ -86,6 +89,12 @@ pub(crate) struct Link<const ORIGIN: bool> {
     consumer: Consumer,
     /// The last acknowledgement that the origin reported, or that the target gave.
     applied: u64,
+    sent: u64,
+    /// The origin polls for acknowledgements only up to this one. While it doesn't, the target keeps
+    /// their cache line, and a ping-pong moves two lines rather than four.
+    awaited: u64,
+    /// The target's last answer was an acknowledgement, rather than a reply.
+    was_acknowledged: bool,
     notifier: Notifier,
     peer: Arc<Peer>,
     /// What the peer knows this connection by.
@@ -110,6 +119,9 @@ impl<const ORIGIN: bool> Link<ORIGIN> {
             producer: Producer::default(),
             consumer: Consumer::default(),
             applied: 0,
+            sent: 0,
+            awaited: 0,
+            was_acknowledged: false,
             notifier: Notifier::new(us.barriers && peer.card.owner.barriers),
             peer,
             call,
@@ -134,10 +146,10 @@ impl<const ORIGIN: bool> Link<ORIGIN> {
     /// Sends the commonest kind of message. After `false`, use [`send`](Self::send).
     #[inline(always)]
     pub(crate) fn send_word(&mut self, header: Header, payload: View<'_>) -> bool {
-        let channel = Self::outward(&self.slot);
-        let is_sent = self.producer.send_word(&channel.ring, header, payload);
-        if is_sent && !channel.attention.is_held() {
-            self.notify_fenced();
+        let is_sent = self.producer.send_word(&Self::outward(&self.slot).ring, header, payload);
+        if is_sent {
+            self.sent += u64::from(ORIGIN);
+            self.notify();
         }
         is_sent
     }
@@ -146,6 +158,7 @@ impl<const ORIGIN: bool> Link<ORIGIN> {
     pub(crate) fn send(&mut self, header: Header, payload: View<'_>) -> Result<Post> {
         let post = self.producer.send(&Self::outward(&self.slot).ring, header, payload)?;
         if post == Post::Accepted {
+            self.sent += u64::from(ORIGIN);
             self.notify();
         }
         Ok(post)
@@ -154,16 +167,16 @@ impl<const ORIGIN: bool> Link<ORIGIN> {
     /// Makes sure that the peer sees what was just published.
     #[inline(always)]
     fn notify(&mut self) {
-        if !Self::outward(&self.slot).attention.is_held() {
-            self.notify_fenced();
+        let channel = Self::outward(&self.slot);
+        if !channel.attention.is_held() {
+            notify_fenced(&mut self.notifier, channel, &self.peer, self.call);
         }
     }
 
-    #[inline(never)]
-    fn notify_fenced(&mut self) {
-        if self.notifier.must_ring(&Self::outward(&self.slot).attention) {
-            self.peer.ring(self.call);
-        }
+    /// The address where the next message or reply goes.
+    #[inline(always)]
+    pub(crate) fn next_address(&self) -> usize {
+        self.producer.next_address(&Self::outward(&self.slot).ring)
     }
 
     pub(crate) fn has_room(&mut self) -> bool {
@@ -175,26 +188,59 @@ impl<const ORIGIN: bool> Link<ORIGIN> {
     pub(crate) fn has_news(&self) -> bool {
         let channel = Self::inward(&self.slot);
         self.consumer.has_message(&channel.ring)
-            // Relaxed: only a hint to poll.
-            || (ORIGIN && channel.applied.0.load(Relaxed) != self.applied)
+            || (self.awaits_acknowledgement() && self.has_acknowledgement())
             || !if ORIGIN { Stage::Blank } else { Stage::Open }.is_on(channel)
+    }
+
+    /// Makes news of an acknowledgement that has come, though nobody awaited it.
+    pub(crate) fn notice_acknowledgement(&mut self) {
+        if ORIGIN && self.has_acknowledgement() {
+            self.awaited = self.awaited.max(self.applied.saturating_add(1));
+        }
+    }
+
+    pub(crate) fn has_any_news(&mut self) -> bool {
+        self.notice_acknowledgement();
+        self.has_news()
+    }
+
+    #[inline(always)]
+    fn awaits_acknowledgement(&self) -> bool {
+        ORIGIN && self.awaited > self.applied
+    }
+
+    #[inline(always)]
+    fn has_acknowledgement(&self) -> bool {
+        // Relaxed: only a hint to poll.
+        Self::inward(&self.slot).applied.0.load(Relaxed) > self.applied
+    }
+
+    /// The words that change when there is news, with their values until then. A change of stage
+    /// comes with the doorbell.
+    #[inline(always)]
+    pub(crate) fn signs(&self, mut each: impl FnMut(&AtomicU64, u64)) {
+        let channel = Self::inward(&self.slot);
+        each(self.consumer.head(&channel.ring), 0);
+        if self.awaits_acknowledgement() {
+            each(&channel.applied.0, self.applied);
+        }
     }
 
     pub(crate) fn park(&self, parking: &mut Parking) {
         parking.add(&Self::inward(&self.slot).attention);
     }
+}
 
-    #[inline(always)]
-    fn drain(&mut self, deliver: impl FnMut(Header, View<'_>)) -> Result<usize> {
-        let channel = Self::inward(&self.slot);
-        let wanted = || ORIGIN || Stage::Open.is_on(channel);
-        let drained = self.consumer.drain(&channel.ring, wanted, deliver)?;
-        if drained.returned_space {
-            self.notify();
-        }
-        self.polling = Polling::Busy;
-        Ok(drained.messages)
+#[inline(never)]
+fn notify_fenced(notifier: &mut Notifier, channel: &Channel, peer: &Peer, call: Call) {
+    if notifier.must_ring(&channel.attention) {
+        peer.ring(call);
     }
+}
+
+#[inline(never)]
+fn send_reply(producer: &mut Producer, ring: &Ring, header: Header, payload: View<'_>) -> bool {
+    producer.send(ring, header, payload) == Ok(Post::Accepted)
 }
 
 impl OriginLink {
@@ -235,14 +281,30 @@ impl OriginLink {
         // In the reverse of the order in which the target publishes them.
         let is_dropped = !Stage::Blank.is_on(&self.slot.replies);
         // Pairs with the store in `acknowledge`.
-        let applied = self.slot.replies.applied.0.load(Acquire);
-        let mut work = self.drain(|header, payload| events.reply(conn, header, payload))?;
-        if applied != self.applied {
+        let applied = (self.awaits_acknowledgement() || is_dropped)
+            .then(|| self.slot.replies.applied.0.load(Acquire));
+        self.polling = Polling::Busy;
+        let mut work = 0;
+        if self.consumer.has_message(&self.slot.replies.ring) {
+            let deliver = |header, payload: View<'_>| events.reply(conn, header, payload);
+            let drained = self.consumer.drain(&self.slot.replies.ring, || true, deliver)?;
+            if drained.returned_space {
+                self.notify();
+            }
+            work = drained.messages;
+        }
+        if let Some(applied) = applied.filter(|&applied| applied > self.applied) {
             self.applied = applied;
             events.acknowledged(conn, applied);
             work += 1;
         }
         if is_dropped { Err(self.why_dropped()) } else { Ok(work) }
+    }
+
+    /// Has `poll` report the acknowledgement of what has been sent as soon as it comes.
+    #[inline]
+    pub(crate) fn await_acknowledgement(&mut self) {
+        self.awaited = self.sent;
     }
 
     #[cold]
@@ -275,7 +337,43 @@ impl TargetLink {
     /// Reports messages. After an error, evict the connection.
     #[inline(always)]
     pub(crate) fn poll(&mut self, id: InboundId, events: &mut dyn Events) -> Result<usize> {
-        self.drain(|header, payload| events.message(id, header, payload))
+        let Self { slot, producer, consumer, notifier, peer, call, .. } = self;
+        let Slot { messages, replies } = &**slot;
+        // Anything unusual is refused here, and comes back through `Transport::reply`.
+        let mut reply = |header, payload: View<'_>| {
+            let is_sent = producer.send_word(&replies.ring, header, payload)
+                || send_reply(producer, &replies.ring, header, payload);
+            if is_sent && !replies.attention.is_held() {
+                notify_fenced(notifier, replies, peer, *call);
+            }
+            is_sent
+        };
+        let mut applied = 0;
+        let drained = consumer.drain(
+            &messages.ring,
+            || Stage::Open.is_on(messages),
+            |header, payload| {
+                applied = applied.max(events.message_with_answer(id, header, payload, &mut reply));
+            },
+        );
+        self.acknowledge(applied);
+        self.was_acknowledged = applied > 0;
+        let drained = drained?;
+        if drained.returned_space {
+            self.notify();
+        }
+        self.polling = Polling::Busy;
+        Ok(drained.messages)
+    }
+
+    /// Where the next answer goes, if it is like the last.
+    #[inline(always)]
+    pub(crate) fn answer_address(&self) -> usize {
+        if self.was_acknowledged {
+            self.slot.replies.applied.0.as_ptr().addr()
+        } else {
+            self.next_address()
+        }
     }
 
     /// Whether the origin still wants its messages run.
@@ -284,9 +382,9 @@ impl TargetLink {
         Stage::Open.is_on(&self.slot.messages)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn acknowledge(&mut self, count: u64) {
-        if count != self.applied {
+        if count > self.applied {
             self.applied = count;
             // Pairs with the load in `OriginLink::poll`.
             self.slot.replies.applied.0.store(count, Release);

@@ -201,6 +201,13 @@ impl Producer {
         Ok(Post::Accepted)
     }
 
+    /// The address of the next record.
+    #[cfg(not(all(test, loom)))]
+    #[inline(always)]
+    pub(crate) fn next_address(&self, ring: &Ring) -> usize {
+        ring.records.0.word(record_offset(self.next.records)).as_ptr().addr()
+    }
+
     /// Whether the message that was last refused is worth another try.
     pub(crate) fn has_room(&mut self, ring: &Ring) -> bool {
         // The next `send` meets the same error, and returns it.
@@ -345,7 +352,13 @@ impl Consumer {
     #[inline(always)]
     fn peek(&self, ring: &Ring) -> u64 {
         // Pairs with the stores in `Producer::send_word` and `Producer::send`.
-        ring.records.0.word(record_offset(self.next.records)).load(Acquire)
+        self.head(ring).load(Acquire)
+    }
+
+    /// The word that is zero until there is a message.
+    #[inline(always)]
+    pub(crate) fn head<'a>(&self, ring: &'a Ring) -> &'a AtomicU64 {
+        ring.records.0.word(record_offset(self.next.records))
     }
 
     #[inline(never)]

@@ -63,6 +63,50 @@ impl Header {
         let start = |end: usize| (end - size_of::<Self>()) & !(align_of::<Self>() - 1);
         request.map_addr(start).cast()
     }
+
+    /// The header, if its worker needs no lock. For the two calls below, which make no call of their
+    /// own, and leave anything unusual to `check` and `give_back`.
+    ///
+    /// # Safety
+    ///
+    /// `request` is null or live.
+    #[inline(always)]
+    unsafe fn if_unshared<'a>(request: *mut c_void) -> Option<&'a mut Self> {
+        let header = Self::of(request);
+        // SAFETY: the caller's promise, and with no lock every call is the worker's turn.
+        unsafe {
+            (!request.is_null() && !(*header).worker.get().serial.is_locked()).then(|| &mut *header)
+        }
+    }
+
+    #[inline(always)]
+    fn check_if_free(&mut self) -> Option<Status> {
+        let status = self.status.get_mut();
+        if *status == UCS_INPROGRESS
+            && !self.is_watched
+            && self.running.as_mut()?.has_succeeded_if_free()?
+        {
+            // A request that has succeeded owns nothing.
+            mem::forget(self.running.take());
+            *status = UCS_OK;
+        }
+        Some(*status)
+    }
+
+    #[inline(always)]
+    fn give_back_if_ended(&mut self, request: *mut c_void) -> bool {
+        let has_ended = self.owner == Owner::Lent && *self.status.get_mut() != UCS_INPROGRESS;
+        let Some(mut state) = self.worker.get().serial.state_if_free().filter(|_| has_ended) else {
+            return false;
+        };
+        let free = &mut state.requests.free;
+        let Some(room) = free.spare_capacity_mut().first_mut() else { return false };
+        room.write(request);
+        // SAFETY: the element was just written.
+        unsafe { free.set_len(free.len() + 1) };
+        self.owner = Owner::Returned;
+        true
+    }
 }
 
 /// What a call returns for an operation that the core has accepted.
@@ -296,8 +340,19 @@ unsafe fn give_back(request: *mut c_void, notice: Notice) -> Result<()> {
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> Status {
+    #[inline(never)]
+    unsafe extern "C" fn rest(request: *mut c_void) -> Status {
+        // SAFETY: the caller's promise.
+        guard("ucp_request_check_status", || unsafe { check(request) })
+            .unwrap_or_else(|error| error)
+    }
+
     // SAFETY: the caller's promise.
-    guard("ucp_request_check_status", || unsafe { check(request) }).unwrap_or_else(|error| error)
+    unsafe {
+        Header::if_unshared(request)
+            .and_then(Header::check_if_free)
+            .unwrap_or_else(|| rest(request))
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -343,8 +398,18 @@ pub(crate) unsafe extern "C" fn ucp_request_query(
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
+    #[inline(never)]
+    unsafe extern "C" fn rest(request: *mut c_void) {
+        // SAFETY: the caller's promise.
+        status::status("ucp_request_free", || unsafe { give_back(request, Notice::Suppress) });
+    }
+
     // SAFETY: the caller's promise.
-    status::status("ucp_request_free", || unsafe { give_back(request, Notice::Suppress) });
+    unsafe {
+        if !Header::if_unshared(request).is_some_and(|header| header.give_back_if_ended(request)) {
+            rest(request);
+        }
+    }
 }
 
 /// Unlike `ucp_request_free`, this leaves the callback to run, and old programs count on that.

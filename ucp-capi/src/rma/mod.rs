@@ -1,7 +1,7 @@
 //! Put and get, in all their forms.
 //!
-//! The `_nbx` entry points hold only the case of one word on mapped memory, so that they
-//! need no stack frame, and jump to a function with the same arguments for everything else.
+//! An `_nbx` entry point is a chain of functions with the same arguments, each of which tries the next
+//! commonest case and otherwise jumps on. So the first ones need no stack frame.
 
 mod scattered;
 
@@ -70,6 +70,15 @@ impl<'a> Transfer<'a> {
         }
     }
 
+    /// Completes it within the call, if that takes no more than a copy or one message.
+    #[inline(always)]
+    fn run_at_once(self, endpoint: &Endpoint) -> bool {
+        let Self { direction, local: Iov { buffer, length }, key, offset } = self;
+        self.run_directly(endpoint)
+            // SAFETY: the promise made to `new`.
+            || (direction == Direction::Put && unsafe { endpoint.core.put_if_express(buffer, length, key, offset) })
+    }
+
     #[inline(always)]
     fn start(self, endpoint: &Endpoint) -> rucx::Result<Request> {
         let Self { local: Iov { buffer, length }, key, offset, .. } = self;
@@ -121,17 +130,16 @@ struct Call<'a> {
 /// # Safety
 ///
 /// For each method, the promise of the exported function that it serves.
-impl Call<'_> {
+impl<'a> Call<'a> {
+    /// The transfer, if no argument is missing and it is one of `count` bytes that may return null.
     #[inline(always)]
-    unsafe fn run_word_directly(self) -> bool {
-        let (Some(endpoint), Some(key), WORD, false) =
-            (self.endpoint, self.key, self.count, self.buffer.is_null())
-        else {
-            return false;
-        };
-        let local = Iov { buffer: self.buffer.cast_mut().cast(), length: WORD };
-        Transfer { direction: self.direction, local, key, offset: offset_of(self.address, key) }
-            .run_directly(endpoint)
+    unsafe fn if_plain(self, param: *const RequestParam) -> Option<(&'a Endpoint, Transfer<'a>)> {
+        // SAFETY: the caller's promise.
+        unsafe { Options::without(param, UNUSUAL) }.filter(|_| !self.buffer.is_null())?;
+        let (local, key) =
+            (Iov { buffer: self.buffer.cast_mut().cast(), length: self.count }, self.key?);
+        let offset = offset_of(self.address, key);
+        Some((self.endpoint?, Transfer { direction: self.direction, local, key, offset }))
     }
 
     /// Starts a transfer of `count` bytes; `None` if there are none.
@@ -233,13 +241,58 @@ macro_rules! forms {
                 })
             }
 
+            #[inline(never)]
+            unsafe extern "C" fn put_word(
+                endpoint: &Endpoint,
+                buffer: *const c_void,
+                offset: usize,
+                address: u64,
+                key: &RemoteKey,
+                param: *const RequestParam,
+            ) -> StatusPtr {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match endpoint.core.put_word_if_in_burst(buffer.cast(), key, offset) {
+                        true => std::ptr::null_mut(),
+                        false => at_once(Some(endpoint), buffer, WORD, address, Some(key), param),
+                    }
+                }
+            }
+
+            #[inline(never)]
+            unsafe extern "C" fn at_once(
+                endpoint: Option<&Endpoint>,
+                buffer: *const c_void,
+                count: usize,
+                address: u64,
+                key: Option<&RemoteKey>,
+                param: *const RequestParam,
+            ) -> StatusPtr {
+                let call = Call { direction: $direction, endpoint, buffer, count, address, key };
+                // SAFETY: the caller's promise.
+                pointer(stringify!($nbx), move || unsafe {
+                    Ok(match call.if_plain(param) {
+                        Some((endpoint, it)) if it.run_at_once(endpoint) => std::ptr::null_mut(),
+                        _ => rest(endpoint, buffer, count, address, key, param),
+                    })
+                })
+            }
+
             let call = Call { direction: $direction, endpoint, buffer, count, address, key };
             // SAFETY: the caller's promise.
             unsafe {
-                if Options::without(param, UNUSUAL).is_some() && call.run_word_directly() {
-                    return std::ptr::null_mut();
+                if count == WORD
+                    && let Some((handle, word)) = call.if_plain(param)
+                {
+                    return match ($direction, word.run_directly(handle)) {
+                        (_, true) => std::ptr::null_mut(),
+                        (Direction::Put, _) => {
+                            put_word(handle, buffer, word.offset, address, word.key, param)
+                        }
+                        (Direction::Get, _) => rest(endpoint, buffer, count, address, key, param),
+                    };
                 }
-                rest(endpoint, buffer, count, address, key, param)
+                at_once(endpoint, buffer, count, address, key, param)
             }
         }
 

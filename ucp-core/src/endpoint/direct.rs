@@ -1,7 +1,7 @@
-//! The direct path by itself, for `ucp-capi`. These calls are hidden, and not part of the stable API.
+//! The fast paths by themselves, for `ucp-capi`. These calls are hidden, and not part of the stable API.
 //!
-//! Each does all of an operation by loads and stores, or nothing, and calls no other function for a
-//! word. A C entry point that tries one first then needs no stack frame.
+//! Each does all of an operation or nothing. The direct ones and the burst call no other function for
+//! a word, so a C entry point that tries one first needs no stack frame.
 #![expect(unsafe_code, reason = "takes the caller's pointers")]
 
 use uct_core::{View, ViewMut};
@@ -25,6 +25,35 @@ impl Endpoint {
         // SAFETY: the caller's promise.
         let data = unsafe { View::from_raw(data, len) };
         self.gate.admits(key.direct.put) && self.gate.put(data, &key.mapping, offset).is_some()
+    }
+
+    /// # Safety
+    ///
+    /// The 8 bytes are readable during the call.
+    #[inline(always)]
+    pub unsafe fn put_word_if_in_burst(
+        &self,
+        data: *const u8,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        self.put_word_in_burst(unsafe { View::from_raw(data, 8) }, key, offset)
+    }
+
+    /// # Safety
+    ///
+    /// The bytes are readable during the call.
+    #[inline(always)]
+    pub unsafe fn put_if_express(
+        &self,
+        data: *const u8,
+        len: usize,
+        key: &RemoteKey,
+        offset: usize,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        self.put_express(unsafe { View::from_raw(data, len) }, key, offset)
     }
 
     /// # Safety

@@ -20,20 +20,20 @@ impl Endpoint {
     /// The commonest case of `put_express`, in a form that makes no call and so saves no registers.
     #[inline(always)]
     pub(super) fn put_word_in_burst(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
-        data.len() == 8
-            && key.facts.contains(offset, 8)
-            && self.worker.enter_if_free().is_some_and(|mut engine| {
-                engine.hold_in_burst(self.conn, key.express.put, key.facts.region, offset, data)
-            })
+        if data.len() != 8 || !key.facts.contains(offset, 8) {
+            return false;
+        }
+        let Some(mut engine) = self.worker.enter_for_burst() else { return false };
+        engine.hold_in_burst(self.conn, key.express.put, key.facts.region, offset, data)
     }
 
     #[inline(never)]
     pub(super) fn put_express(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
-        !data.is_empty()
-            && key.facts.contains(offset, data.len())
-            && self.worker.enter_if_free().is_some_and(|mut engine| {
-                engine.put_express(self.conn, key.express.put, key.facts.region, offset, data)
-            })
+        if data.is_empty() || !key.facts.contains(offset, data.len()) {
+            return false;
+        }
+        let Some(mut engine) = self.worker.enter_if_free() else { return false };
+        engine.put_express(self.conn, key.express.put, key.facts.region, offset, data)
     }
 
     #[inline(always)]

@@ -5,17 +5,17 @@
 //! or poll ends the burst first, so its endpoint can't change while puts are held, and nothing
 //! overtakes them. A fence needn't: they stay in order, and the next other operation takes the fence.
 
+use std::mem;
+
 use uct_core::{ConnId, View, ViewMut};
 
 use super::{Data, Engine, Op};
-use crate::wire::{Command, PackedPut, RegionId};
+use crate::wire::{Command, MAX_PACKED, PackedPut, RegionId};
 
 /// How many puts in a row leave at once, each in its own message.
-const BURST_FROM: usize = 32;
-/// What every transport carries, and delivers whole.
-const CAPACITY: usize = uct_core::MIN_MESSAGE;
-/// The longest put that is worth sharing a message.
-const MAX_LEN: usize = CAPACITY / 4 - PackedPut::HEADER;
+const BURST_FROM: usize = 8;
+/// The longest put that is worth sharing a message. Any transport's message has room for it.
+const MAX_LEN: usize = uct_core::MIN_MESSAGE - PackedPut::HEADER;
 
 pub(super) struct Burst {
     /// The run so far: how many puts, and where to.
@@ -24,16 +24,27 @@ pub(super) struct Burst {
     region: RegionId,
     /// The key's pass once the run is long enough, and otherwise zero.
     open_to: u64,
-    held: [u8; CAPACITY],
-    held_len: usize,
-    /// How many of the held bytes are the caller's.
-    data_len: usize,
+    /// The held puts are `held[start..end]`. What a message can't take is left unused at the start.
+    held: [u8; MAX_PACKED],
+    start: usize,
+    end: usize,
+    /// The held bytes less twice those that are the caller's, so that words needn't count themselves.
+    excess: isize,
 }
 
 impl Default for Burst {
     fn default() -> Self {
         let (conn, region) = (ConnId(0), RegionId::new(0, 0));
-        Self { count: 0, conn, region, open_to: 0, held: [0; CAPACITY], held_len: 0, data_len: 0 }
+        Self {
+            count: 0,
+            conn,
+            region,
+            open_to: 0,
+            held: [0; MAX_PACKED],
+            start: 0,
+            end: 0,
+            excess: 0,
+        }
     }
 }
 
@@ -52,11 +63,11 @@ impl Burst {
             return None;
         }
         let put = PackedPut::new(offset, data.len())?;
-        let record = self.held.get_mut(self.held_len..)?.get_mut(..put.size())?;
+        let record = self.held.get_mut(self.end..)?.get_mut(..put.size())?;
         let (header, rest) = record.split_first_chunk_mut()?;
         *header = put.header();
-        self.held_len += put.size();
-        self.data_len += data.len();
+        self.end += put.size();
+        self.excess += put.size() as isize - 2 * data.len() as isize;
         ViewMut::from(&mut rest[..data.len()]).copy_from(data);
         Some(())
     }
@@ -73,26 +84,42 @@ impl Engine {
         offset: usize,
         data: View<'_>,
     ) -> bool {
-        if self.hold_in_burst(conn, pass, region, offset, data) {
+        if self.burst.open_to == pass && self.put_in_burst(conn, pass, region, offset, data) {
             return true;
         }
-        let continues =
-            (self.burst.conn, self.burst.region) == (conn, region) && data.len() <= MAX_LEN;
-        if continues
-            && self.burst.held_len > 0
-            && self.send_held()
-            && self.hold_in_burst(conn, pass, region, offset, data)
-        {
-            return true;
-        }
-        let count = if continues { self.burst.count + 1 } else { 1 };
+        let before = self.burst.count;
         let sent =
             self.post_express(conn, pass, Command::Put { region, offset, streaming: false }, data);
         if sent {
+            let continues =
+                (self.burst.conn, self.burst.region) == (conn, region) && data.len() <= MAX_LEN;
+            let count = if continues { before + 1 } else { 1 };
             (self.burst.count, self.burst.conn, self.burst.region) = (count, conn, region);
-            self.burst.open_to = if count >= BURST_FROM { pass } else { 0 };
+            if count >= BURST_FROM {
+                let room = self.endpoints[conn.into()].express.max_len;
+                self.burst.start = MAX_PACKED.saturating_sub(room);
+                (self.burst.end, self.burst.open_to) = (self.burst.start, pass);
+            }
         }
         sent
+    }
+
+    #[inline(never)]
+    fn put_in_burst(
+        &mut self,
+        conn: ConnId,
+        pass: u64,
+        region: RegionId,
+        offset: usize,
+        data: View<'_>,
+    ) -> bool {
+        let continues =
+            (self.burst.conn, self.burst.region) == (conn, region) && data.len() <= MAX_LEN;
+        continues
+            && (self.hold_in_burst(conn, pass, region, offset, data)
+                || (self.burst.end > self.burst.start
+                    && self.send_held()
+                    && self.hold_in_burst(conn, pass, region, offset, data)))
     }
 
     /// The same, but only into a burst that has room.
@@ -113,7 +140,7 @@ impl Engine {
     pub(crate) fn end_burst(&mut self) {
         if self.burst.count > 0 {
             (self.burst.count, self.burst.open_to) = (0, 0);
-            if self.burst.held_len > 0 {
+            if self.burst.end > self.burst.start {
                 self.send_held();
             }
         }
@@ -125,8 +152,8 @@ impl Engine {
         let (burst, res) = (&mut self.burst, &mut self.res);
         let (conn, region, ep) =
             (burst.conn, burst.region, &mut *self.endpoints[burst.conn.into()]);
-        let held = View::from(&burst.held[..std::mem::take(&mut burst.held_len)]);
-        ep.stream.count_bytes(std::mem::take(&mut burst.data_len));
+        let held = View::from(&burst.held[burst.start..mem::replace(&mut burst.end, burst.start)]);
+        ep.stream.count_bytes(held.len().wrapping_sub_signed(mem::take(&mut burst.excess)) / 2);
         if ep.send_express(Command::Puts { region }.header(false), held, res) {
             ep.stream.count_operation(0);
             return true;

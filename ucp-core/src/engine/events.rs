@@ -62,7 +62,7 @@ impl Sink<'_> {
         match record(ep, self.requests) {
             // Nothing is queued, so ending flushes is all that advancing it would do.
             Ok(()) if ep.express.stable => {
-                return ep.finish_flushes(self.requests, self.worker_flushes);
+                return ep.finish_flushes_of_messages(self.requests, self.worker_flushes);
             }
             Ok(()) => {}
             Err(error) => ep.fail_on_lane(lane, error),
@@ -74,8 +74,21 @@ impl Sink<'_> {
     fn any_message(&mut self, from: InboundId, header: Header, payload: View<'_>) {
         let origin = self.origin(from);
         if let Some(inbound) = self.target.touch(origin) {
-            inbound.on_message(origin, header, payload, &mut self.regions, self.inbox);
+            let later = |_, _: View<'_>| false;
+            inbound.on_message(origin, (header, payload), later, &mut self.regions, self.inbox);
         }
+    }
+
+    #[inline(never)]
+    fn answer_any_message(
+        &mut self,
+        from: InboundId,
+        header: Header,
+        payload: View<'_>,
+        reply: &mut dyn FnMut(Header, View<'_>) -> bool,
+    ) -> u64 {
+        let origin = self.origin(from);
+        self.target.answer(origin, (header, payload), reply, &mut self.regions, self.inbox)
     }
 
     fn on_token(&mut self, conn: ConnId, token: Token, data: Option<View<'_>>) {
@@ -200,9 +213,25 @@ impl Events for Sink<'_> {
     }
 
     fn message(&mut self, from: InboundId, header: Header, payload: View<'_>) {
-        match self.target.next_put(self.origin(from), header, payload.len(), &self.regions) {
+        match self.target.next_put(self.origin(from), header, payload.len(), &mut self.regions) {
             Some(into) => into.copy_from(payload),
             None => self.any_message(from, header, payload),
+        }
+    }
+
+    fn message_with_answer(
+        &mut self,
+        from: InboundId,
+        header: Header,
+        payload: View<'_>,
+        reply: &mut dyn FnMut(Header, View<'_>) -> bool,
+    ) -> u64 {
+        match self.target.answer_put(self.origin(from), header, payload.len(), &mut self.regions) {
+            Some((into, count)) => {
+                into.copy_from(payload);
+                count
+            }
+            None => self.answer_any_message(from, header, payload, reply),
         }
     }
 

@@ -4,7 +4,7 @@
 use uct_core::{ConnId, Header, Post, View};
 
 use super::{
-    Engine, Resources, Started,
+    Engine, RequestId, Resources, Started,
     endpoint::{Ep, Life},
     lane::Lane,
     requests::Piece,
@@ -20,12 +20,20 @@ use crate::{
 pub(super) struct Express {
     /// The peer's id while the path is open, to compare with a key's pass; and otherwise zero.
     open_to: u64,
-    max_len: usize,
+    pub(super) max_len: usize,
     iface: usize,
     /// The gate is closed and the endpoint is dirty, so one more operation changes neither.
     announced: bool,
     /// Replies and acknowledgements can't change these terms, so they needn't advance the endpoint.
     pub(super) stable: bool,
+}
+
+impl Express {
+    /// A worker flush has taken the endpoint out of the dirty set.
+    #[inline(always)]
+    pub(super) fn note_cleaned(&mut self) {
+        self.announced = false;
+    }
 }
 
 impl Ep {
@@ -92,12 +100,16 @@ impl Engine {
         into: Option<Local>,
     ) -> Option<Started> {
         let (operands, len) = (command.operands(), command.reply_len());
-        let sent = self.endpoints.get(conn.into())?.stream.can_await_reply()
-            && self.post_express(conn, pass, command, operands.view());
-        sent.then(|| self.await_express(conn, len, into))
+        if !self.endpoints.get(conn.into())?.stream.can_await_reply()
+            || !self.post_express(conn, pass, command, operands.view())
+        {
+            return None;
+        }
+        Some(Started::Pending(self.await_express(conn, len, into)))
     }
 
-    fn await_express(&mut self, conn: ConnId, len: usize, into: Option<Local>) -> Started {
+    #[inline(never)]
+    fn await_express(&mut self, conn: ConnId, len: usize, into: Option<Local>) -> RequestId {
         let (ep, request) = (&mut self.endpoints[conn.into()], self.res.requests.open());
         trace::event!(TRACE, endpoint = %ep.id, ?request, len, "request posted");
         self.res.requests.mark_begun(request);
@@ -105,7 +117,7 @@ impl Engine {
         if len > SNAPSHOT_LEN {
             ep.express = Express::default();
         }
-        Started::Pending(request)
+        request
     }
 }
 

@@ -34,7 +34,7 @@ pub(super) enum Waiter {
 }
 
 impl Waiter {
-    #[inline]
+    #[inline(always)]
     fn finish(self, outcome: Result<()>, requests: &mut Requests, parents: &mut WorkerFlushes) {
         match self {
             Self::Request(request) | Self::Close(Some(request)) => {
@@ -88,10 +88,14 @@ impl Flushes {
 }
 
 impl Engine {
+    #[inline(always)]
     pub(crate) fn flush_endpoint(&mut self, conn: ConnId, mode: FlushMode) -> Result<Started> {
         let request = self.res.requests.open();
         let ep = &mut self.endpoints[conn.into()];
         trace::event!(TRACE, endpoint = %ep.id, ?request, ?mode, "flush posted");
+        if ep.flush_express(mode, Waiter::Request(request), &mut self.res) {
+            return Ok(Started::Pending(request));
+        }
         ep.flush(mode, Waiter::Request(request), &mut self.res);
         self.advance_after_call(conn);
         self.conclude(request)
@@ -136,6 +140,25 @@ impl Ep {
         self.queue.push_back(Entry::Flush { scope, waiter });
     }
 
+    /// The same, if there is only an acknowledgement to wait for, and it comes by itself. Then the
+    /// endpoint needn't be advanced.
+    #[inline(always)]
+    pub(super) fn flush_express(
+        &mut self,
+        mode: FlushMode,
+        waiter: Waiter,
+        res: &mut Resources,
+    ) -> bool {
+        let is_simple =
+            mode == FlushMode::Remote && self.express.stable && !self.stream.is_settled();
+        let Some(lane) = self.message_lane.filter(|_| is_simple) else { return false };
+        self.gate.flush();
+        self.lanes[lane].push(res);
+        let (messages, lanes) = (self.stream.last_operation(), [0; MAX_LANES]);
+        self.flushes.remote.push_back(Flush { waiter, messages, lanes });
+        true
+    }
+
     fn close(&mut self, mode: CloseMode, request: Option<RequestId>, res: &mut Resources) {
         if let Life::Open = self.life {
             self.life = Life::Closing;
@@ -170,6 +193,25 @@ impl Ep {
             self.flushes.of(scope).push_back(Flush { waiter, messages, lanes });
         }
         Ok(started)
+    }
+
+    /// As `finish_flushes`, while the express path is stable: every lane has settled, and no close
+    /// is under way.
+    #[inline(always)]
+    pub(super) fn finish_flushes_of_messages(
+        &mut self,
+        requests: &mut Requests,
+        parents: &mut WorkerFlushes,
+    ) {
+        if !self.flushes.local.is_empty() {
+            return self.finish_flushes(requests, parents);
+        }
+        while let Some(&Flush { waiter, messages, .. }) = self.flushes.remote.front()
+            && self.stream.has_applied(messages)
+        {
+            self.flushes.remote.pop_front();
+            waiter.finish(Ok(()), requests, parents);
+        }
     }
 
     /// Ends the flushes that have nothing left to wait for.

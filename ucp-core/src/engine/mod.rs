@@ -27,7 +27,7 @@ mod worker_flush;
 use std::{mem, sync::Arc};
 
 use slab::Slab;
-use uct_core::{Alarm, Arm, ConnId, Setup};
+use uct_core::{Alarm, Arm, ConnId, Lookout, Setup};
 
 use self::{
     burst::Burst, endpoint::Ep, events::Sink, iface::Iface, inbox::Inbox, op::SpareVecs,
@@ -45,6 +45,7 @@ use crate::{
     context::label,
     envelope::Entry,
     gate::{Beacon, Gate},
+    memory::Regions,
 };
 
 pub(crate) struct Engine {
@@ -53,6 +54,7 @@ pub(crate) struct Engine {
     runnable: Vec<ConnId>,
     res: Resources,
     target: Target,
+    regions: Regions,
     inbox: Inbox,
     burst: Burst,
     /// Counts worker fences. An endpoint that finds it changed has been fenced.
@@ -108,6 +110,7 @@ impl Engine {
             endpoints: Slab::new(),
             runnable: Vec::new(),
             target: Target::new(ifaces.len()),
+            regions: Regions::new(context.clone()),
             res: Resources {
                 ifaces,
                 requests: Requests::default(),
@@ -175,6 +178,13 @@ impl Engine {
         })
     }
 
+    /// After a poll that found nothing and left no chores: has the transports say what to watch.
+    #[inline(never)]
+    pub(crate) fn post_lookout(&mut self, lookout: &mut Lookout) {
+        let ifaces = &mut self.res.ifaces;
+        lookout.post(|lookout| ifaces.iter_mut().all(|iface| iface.transport.watch(lookout)));
+    }
+
     #[inline(always)]
     fn sink(&mut self, iface: usize) -> (&mut [Iface], Sink<'_>) {
         let sink = Sink {
@@ -185,7 +195,7 @@ impl Engine {
             worker_flushes: &mut self.res.worker_flushes,
             target: &mut self.target,
             inbox: &mut self.inbox,
-            regions: self.context.0.regions.hold(),
+            regions: self.regions.hold(),
         };
         (&mut self.res.ifaces, sink)
     }
@@ -203,7 +213,7 @@ impl Engine {
     pub(crate) fn follow_up(&mut self) -> usize {
         let posts = self.res.posts;
         if self.target.due() > 0 {
-            self.target.serve(&mut self.res, &self.context.0.regions);
+            self.target.serve(&mut self.res, &self.regions);
         }
         if self.runnable.len() | self.res.retries.len() > 0 {
             self.advance_runnable();
@@ -295,7 +305,7 @@ impl Engine {
     /// Says goodbye to peers, drops the transports, and ends every request.
     pub(crate) fn shut_down(&mut self) {
         self.target.acknowledge_all();
-        self.target.serve(&mut self.res, &self.context.0.regions);
+        self.target.serve(&mut self.res, &self.regions);
         let all: Vec<_> = self.endpoints.iter().map(|(index, _)| ConnId(index as u32)).collect();
         for &conn in &all {
             self.endpoints[conn.into()].fail(Error::worker_dropped());

@@ -3,13 +3,13 @@
 use std::{collections::VecDeque, mem, task::Waker};
 
 use slab::Slab;
-use uct_core::View;
+use uct_core::{View, ViewMut};
 
 use super::trace;
 use crate::{Buffer, Error, Result, memory::Local};
 
 /// A request's slot. It is reused only after the request has ended and its owner has let go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct RequestId(usize);
 
 /// How a call left its request.
@@ -49,7 +49,7 @@ enum Owner {
 
 impl Requests {
     /// A request with one open piece, which its maker settles.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(&mut self) -> RequestId {
         let id = self.slots.insert(Slot {
             open: 1,
@@ -82,7 +82,7 @@ impl Requests {
     }
 
     /// Settles one piece, and with the last one ends the request.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(&mut self, id: RequestId, outcome: Result<()>) {
         let slot = &mut self.slots[id.0];
         if let (Err(error), Ok(_)) = (outcome, &slot.result) {
@@ -92,9 +92,16 @@ impl Requests {
         if slot.open > 0 {
             return;
         }
+        if !matches!(slot.owner, Owner::Present(None)) || trace::is_on!(TRACE) {
+            self.tell_owner(id);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_owner(&mut self, id: RequestId) {
+        let slot = &mut self.slots[id.0];
         trace::event!(TRACE, request = ?id, result = ?slot.result, "request ended");
         match &mut slot.owner {
-            Owner::Present(None) => {}
             Owner::Present(callback) => self.callbacks.extend(callback.take()),
             Owner::Gone { .. } => drop(self.slots.remove(id.0)),
         }
@@ -109,6 +116,19 @@ impl Requests {
     #[inline]
     pub(super) fn take(&mut self, id: RequestId) -> Option<Result<u64>> {
         self.has_ended(id).then(|| self.slots.remove(id.0).result)
+    }
+
+    /// Frees the slot of a request that has ended, if it has succeeded.
+    #[inline(always)]
+    pub(crate) fn take_success(&mut self, id: RequestId) -> Option<u64> {
+        let &Slot { open: 0, result: Ok(value), owner: Owner::Present(None), .. } =
+            self.slots.get(id.0)?
+        else {
+            return None;
+        };
+        // It owns nothing.
+        mem::forget(self.slots.try_remove(id.0));
+        Some(value)
     }
 
     /// Has `callback` run when the request has ended. Returns the one that it replaces.
@@ -179,12 +199,20 @@ pub(super) struct Piece {
     pub(super) into: Option<Local>,
 }
 
+#[cold]
+fn deliver_unequal(into: ViewMut<'_>, data: View<'_>) {
+    into.chunk(0, data.len()).copy_from(data.chunk(0, into.len()));
+}
+
 impl Piece {
     /// Delivers all of a small result, in this host's byte order.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(&self, data: View<'_>, requests: &mut Requests) {
         if let Some(into) = &self.into {
-            into.memory().chunk(0, data.len()).copy_from(data.chunk(0, into.memory().len()));
+            match into.memory() {
+                into if into.len() == data.len() => into.copy_from(data),
+                into => deliver_unequal(into, data),
+            }
         } else if let Some(word) = data.to_array() {
             requests.set_value(self.request, u64::from_ne_bytes(word));
         } else if let Some(word) = data.to_array() {

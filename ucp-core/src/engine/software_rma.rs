@@ -165,8 +165,28 @@ impl Stream {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_reply(
+        &mut self,
+        header: Header,
+        payload: View<'_>,
+        requests: &mut Requests,
+    ) -> Result<()> {
+        // The commonest is all of one word.
+        if let Some(&Awaited { number, piece, len: 8, received: 0 }) = self.awaited.front()
+            && (header, payload.len()) == (Reply::Data { number }.header(), 8)
+        {
+            piece.deliver(payload, requests);
+            self.acknowledged = self.acknowledged.max(number);
+            self.awaited.pop_front();
+            requests.settle(piece.request, Ok(()));
+            return Ok(());
+        }
+        self.on_any_reply(header, payload, requests)
+    }
+
+    #[inline(never)]
+    fn on_any_reply(
         &mut self,
         header: Header,
         payload: View<'_>,

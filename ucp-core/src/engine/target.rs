@@ -19,8 +19,8 @@ use super::{
 };
 use crate::{
     Result,
-    memory::{Hold, RegionTable},
-    wire::{Command, PackedPut, REPLY_WINDOW, Refusal, RegionId, Reply, SNAPSHOT_LEN},
+    memory::{Hold, Regions},
+    wire::{Command, MAX_PACKED, PackedPut, REPLY_WINDOW, Refusal, RegionId, Reply, SNAPSHOT_LEN},
 };
 
 /// The bytes of replies that one connection gets in one poll, before the others have their turn.
@@ -47,6 +47,8 @@ pub(super) struct Inbound {
     /// How many messages have been run, and how many of those the origin has been told of.
     applied: u64,
     acknowledged: u64,
+    /// The number of the last get that ran with only gets since a barrier.
+    fenced: u64,
     wants_ack: bool,
     /// A message was refused, so no more are run.
     refusing: bool,
@@ -54,6 +56,8 @@ pub(super) struct Inbound {
     owed: VecDeque<Owed>,
     waiting: Waiting,
     is_due: bool,
+    /// Packed puts that come piece by piece.
+    packed: Vec<u8>,
     pub(super) mailbox: Mailbox,
 }
 
@@ -109,20 +113,47 @@ impl Target {
         origin: Origin,
         header: Header,
         len: usize,
-        regions: &'a Hold<'_>,
+        regions: &'a mut Hold<'_>,
     ) -> Option<ViewMut<'a>> {
         let inbound = self.inbounds.get_mut(origin.iface)?.get_mut(origin.inbound)?;
-        let into = regions.find_if_held(
-            Command::plain_put(header)?,
-            Rights::WRITE,
-            header.arg as usize,
-            len,
-        )?;
-        (inbound.is_due && !inbound.refusing).then(|| {
-            order_messages();
-            inbound.applied += 1;
-            into
-        })
+        if inbound.is_due { inbound.plain_put(header, len, regions) } else { None }
+    }
+
+    /// The same for a transport that takes answers at once, with the count that it is to acknowledge.
+    #[inline(always)]
+    pub(super) fn answer_put<'a>(
+        &mut self,
+        origin: Origin,
+        header: Header,
+        len: usize,
+        regions: &'a mut Hold<'_>,
+    ) -> Option<(ViewMut<'a>, u64)> {
+        let inbound = self.inbounds.get_mut(origin.iface)?.get_mut(origin.inbound)?;
+        Some((inbound.plain_put(header, len, regions)?, inbound.applied))
+    }
+
+    /// Runs any message from such a transport, and returns the count that it is to acknowledge.
+    #[inline(always)]
+    pub(super) fn answer(
+        &mut self,
+        origin: Origin,
+        (header, payload): (Header, View<'_>),
+        reply: &mut dyn FnMut(Header, View<'_>) -> bool,
+        regions: &mut Hold<'_>,
+        inbox: &mut Inbox,
+    ) -> u64 {
+        let table = self.inbounds.get_mut(origin.iface);
+        let Some(inbound) = table.and_then(|table| table.get_mut(origin.inbound)) else { return 0 };
+        inbound.on_message(origin, (header, payload), reply, regions, inbox);
+        // A reply acknowledges by itself.
+        let count = if inbound.acknowledged == inbound.applied { 0 } else { inbound.applied };
+        if !inbound.owed.is_empty()
+            || Command::wants_ack(header)
+            || inbound.mailbox.credit_due().is_some()
+        {
+            self.touch(origin);
+        }
+        count
     }
 
     pub(super) fn resume(&mut self, origin: Origin) {
@@ -168,7 +199,7 @@ impl Target {
 
     /// Gives each connection that is due one turn.
     #[inline]
-    pub(super) fn serve(&mut self, res: &mut Resources, regions: &RegionTable) {
+    pub(super) fn serve(&mut self, res: &mut Resources, regions: &Regions) {
         let mut regions = regions.hold();
         for _ in 0..self.due.len() {
             let Some(origin) = self.due.pop_front() else { break };
@@ -210,6 +241,19 @@ fn order_messages() {
 fn apply_packed(packed: View<'_>, region: ViewMut<'_>) -> Result<(), Refusal> {
     let mut at = 0;
     while at < packed.len() {
+        // Words, which are most puts, have a loop of their own.
+        while let Some(record) = packed.get(at, 2 * PackedPut::HEADER)
+            && let Some(header) = record.chunk(0, 8).to_array()
+            && let put @ PackedPut { len: 8, .. } = PackedPut::from_header(header)
+            && let Some(into) = region.get(put.offset, 8)
+        {
+            order_messages();
+            into.copy_from(record.chunk(8, 8));
+            at += put.size();
+        }
+        if at == packed.len() {
+            break;
+        }
         let header = packed.get(at, PackedPut::HEADER).and_then(View::to_array);
         let put = PackedPut::from_header(header.ok_or(Refusal::Nonsense)?);
         let data = packed.get(at + PackedPut::HEADER, put.len).ok_or(Refusal::Nonsense)?;
@@ -221,13 +265,27 @@ fn apply_packed(packed: View<'_>, region: ViewMut<'_>) -> Result<(), Refusal> {
 }
 
 impl Inbound {
-    /// Runs one message.
+    #[inline(always)]
+    fn plain_put<'a>(
+        &mut self,
+        header: Header,
+        len: usize,
+        regions: &'a mut Hold<'_>,
+    ) -> Option<ViewMut<'a>> {
+        let region = Command::plain_put(header).filter(|_| !self.refusing)?;
+        let into = regions.whole_if_cached(region, Rights::WRITE)?.get(header.arg as usize, len)?;
+        order_messages();
+        self.applied += 1;
+        Some(into)
+    }
+
+    /// Runs one message. A reply that `reply` doesn't take now is owed.
     #[inline(always)]
     pub(super) fn on_message(
         &mut self,
         origin: Origin,
-        header: Header,
-        payload: View<'_>,
+        (header, payload): (Header, View<'_>),
+        reply: impl FnOnce(Header, View<'_>) -> bool,
         regions: &mut Hold<'_>,
         inbox: &mut Inbox,
     ) {
@@ -237,7 +295,7 @@ impl Inbound {
         order_messages();
         let command = Command::decode(header, payload).ok_or(Refusal::Nonsense);
         let outcome =
-            command.and_then(|command| self.run(origin, command, payload, regions, inbox));
+            command.and_then(|command| self.run(origin, command, payload, reply, regions, inbox));
         self.conclude(header, outcome);
     }
 
@@ -265,6 +323,7 @@ impl Inbound {
         origin: Origin,
         command: Command,
         payload: View<'_>,
+        reply: impl FnOnce(Header, View<'_>) -> bool,
         regions: &mut Hold<'_>,
         inbox: &mut Inbox,
     ) -> Result<(), Refusal> {
@@ -285,9 +344,11 @@ impl Inbound {
                 let source = regions.find(region, Rights::READ, offset, len)?;
                 // A fenced get must not pass the puts before it, which this processor may still hold.
                 // Pairs with the barrier of whoever else writes one place and reads the other.
-                fence(Ordering::SeqCst);
+                if mem::replace(&mut self.fenced, number) != self.applied {
+                    fence(Ordering::SeqCst);
+                }
                 match len {
-                    ..=SNAPSHOT_LEN => self.owe_snapshot(number, source.view()),
+                    ..=SNAPSHOT_LEN => self.reply_or_owe(number, source.view(), reply),
                     _ => self.owed.push_back(Owed::OpenGet { number, region, offset, len }),
                 }
             }
@@ -296,7 +357,7 @@ impl Inbound {
                 let old = regions.find(region, Rights::ATOMIC, offset, size)?.atomic(0, atomic);
                 let old = old.ok_or(Refusal::Misaligned)?.to_le_bytes();
                 if fetch {
-                    self.owe_snapshot(number, old[..size].into());
+                    self.reply_or_owe(number, old[..size].into(), reply);
                 }
             }
             Command::Nudge => {}
@@ -306,6 +367,20 @@ impl Inbound {
     }
 
     #[inline(always)]
+    fn reply_or_owe(
+        &mut self,
+        number: u64,
+        data: View<'_>,
+        reply: impl FnOnce(Header, View<'_>) -> bool,
+    ) {
+        if self.owed.is_empty() && reply(Reply::Data { number }.header(), data) {
+            self.acknowledged = number;
+        } else {
+            self.owe_snapshot(number, data);
+        }
+    }
+
+    #[inline(never)]
     fn owe_snapshot(&mut self, number: u64, data: View<'_>) {
         let owed = self.owed.push_back_mut(Owed::Snapshot {
             number,
@@ -338,6 +413,16 @@ impl Inbound {
             Some(Command::Put { region, offset, .. }) => regions
                 .find(region, Rights::WRITE, offset, part.total)
                 .map(|into| _ = fill(into.chunk(part.offset, remaining))),
+            Some(Command::Puts { region }) if part.total <= MAX_PACKED => {
+                self.packed.resize(part.total, 0);
+                let packed = ViewMut::from(&mut self.packed[..]);
+                match fill(packed.chunk(part.offset, remaining)) == remaining {
+                    true => regions
+                        .whole(region, Rights::WRITE)
+                        .and_then(|into| apply_packed(packed.view(), into)),
+                    false => Ok(()),
+                }
+            }
             Some(Command::Piece(label)) => {
                 self.mailbox.receive_part(origin, label, remaining, &mut fill, inbox)
             }

@@ -1,17 +1,22 @@
 //! Trace events that can't leave the engine half way through a step.
 
+macro_rules! is_on {
+    ($level:ident) => {
+        tracing::Level::$level <= tracing::level_filters::STATIC_MAX_LEVEL
+            && tracing::Level::$level <= tracing::level_filters::LevelFilter::current()
+    };
+}
+
 /// As `tracing::event!`. A subscriber is user code: its panic has been printed, and stops here.
 macro_rules! event {
     ($level:ident, $($fields:tt)+) => {
-        if tracing::Level::$level <= tracing::level_filters::STATIC_MAX_LEVEL
-            && tracing::Level::$level <= tracing::level_filters::LevelFilter::current()
-        {
+        if $crate::engine::trace::is_on!($level) {
             $crate::engine::trace::contain(|| tracing::event!(tracing::Level::$level, $($fields)+));
         }
     };
 }
 
-pub(super) use event;
+pub(super) use {event, is_on};
 
 #[cold]
 #[inline(never)]

@@ -82,7 +82,8 @@ impl WorkerFlushes {
 
     /// Forgets the losses that no flush will name again, and publishes whether a flush has work.
     fn tidy(&mut self) {
-        if self.chains.iter().all(|chain| chain.parents.is_empty()) {
+        if !self.losses.list.is_empty() && self.chains.iter().all(|chain| chain.parents.is_empty())
+        {
             self.losses.forget_reported();
         }
         let remote = &self.chains[FlushMode::Remote as usize];
@@ -132,6 +133,9 @@ impl Engine {
 
     fn flush_child(&mut self, conn: ConnId, parent: ParentId, idle_ifaces: u64) {
         let ep = &mut self.endpoints[conn.into()];
+        if ep.flush_express(parent.mode, Waiter::WorkerFlush(parent), &mut self.res) {
+            return ep.express.note_cleaned();
+        }
         if let Some(scope) = parent.mode.scope() {
             let idle = ep
                 .lanes
@@ -188,7 +192,13 @@ impl Losses {
         self.forgotten + self.list.len()
     }
 
+    #[inline(always)]
     fn since(&mut self, first: usize) -> Result<()> {
+        if first == self.recorded() { Ok(()) } else { self.error_since(first) }
+    }
+
+    #[cold]
+    fn error_since(&mut self, first: usize) -> Result<()> {
         let recorded = self.recorded();
         let span = |(from, error): &(usize, Error)| (*from, error.losses_recorded());
         if self.latest.as_ref().map(span) != Some((first, recorded)) {
@@ -199,6 +209,7 @@ impl Losses {
         self.latest.as_ref().map_or(Ok(()), |(_, error)| Err(error.clone()))
     }
 
+    #[cold]
     fn forget_reported(&mut self) {
         if self.reported > self.forgotten {
             self.list.drain(..self.reported - self.forgotten);

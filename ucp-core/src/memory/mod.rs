@@ -10,4 +10,4 @@ pub use buffer::Buffer;
 pub use builder::RegionBuilder;
 pub(crate) use local::Local;
 pub use region::Region;
-pub(crate) use table::{Hold, RegionTable};
+pub(crate) use table::{Hold, RegionTable, Regions};

@@ -1,30 +1,69 @@
 //! The regions of a context, as its workers find them for incoming messages.
+//!
+//! Each worker copies the entries that it uses into a cache behind a [`Biased`] lock, so that serving
+//! a message takes no locked instruction. Unregistering takes that lock to strike the copy out.
 
-use parking_lot::{RwLock, RwLockReadGuard};
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use parking_lot::{Mutex, RwLock};
 use slab::Slab;
 use uct_core::{ErrorKind, Rights, ViewMut};
 
 use crate::{
-    Error, Result,
+    Context, Error, Result,
+    biased::{Biased, Guard},
     wire::{Refusal, RegionId},
 };
 
+const CACHED: usize = 64;
+
+/// By slot number, modulo its length.
+type Entries = [Entry; CACHED];
+
 #[derive(Default)]
-pub(crate) struct RegionTable(RwLock<Slots>);
+pub(crate) struct RegionTable {
+    slots: RwLock<Slots>,
+    /// Of the workers that have served a message.
+    caches: Mutex<Vec<Weak<Biased<Entries>>>>,
+}
 
 #[derive(Default)]
 struct Slots {
-    entries: Slab<Entry>,
+    /// Each says whether a worker has ever copied it. The table's lock orders that flag.
+    entries: Slab<(Entry, AtomicBool)>,
     serial: u64,
 }
 
 #[derive(Clone, Copy)]
 struct Entry {
     id: RegionId,
-    /// Valid while the entry is in the table.
+    /// Valid until the entry has been removed from the table and the caches.
     memory: ViewMut<'static>,
     rights: Rights,
     device_atomics: bool,
+}
+
+impl Entry {
+    const VACANT: Self = Self {
+        id: RegionId::NONE,
+        memory: ViewMut::EMPTY,
+        rights: Rights::NONE,
+        device_atomics: false,
+    };
+
+    #[inline(always)]
+    fn open(&self, right: Rights) -> Result<ViewMut<'_>, Refusal> {
+        if !self.rights.contains(right) {
+            return Err(Refusal::Rights);
+        }
+        if right == Rights::ATOMIC && self.device_atomics {
+            return Err(Refusal::AtomicDomain);
+        }
+        Ok(self.memory)
+    }
 }
 
 impl RegionTable {
@@ -34,7 +73,7 @@ impl RegionTable {
         rights: Rights,
         device_atomics: bool,
     ) -> Result<RegionId> {
-        let slots = &mut *self.0.write();
+        let slots = &mut *self.slots.write();
         let slot = slots.entries.vacant_key();
         if slot >= RegionId::SLOTS {
             let message = format!("a context has at most {} regions at once", RegionId::SLOTS);
@@ -42,25 +81,69 @@ impl RegionTable {
         }
         slots.serial += 1;
         let id = RegionId::new(slot, slots.serial);
-        slots.entries.insert(Entry { id, memory, rights, device_atomics });
+        slots.entries.insert((Entry { id, memory, rights, device_atomics }, false.into()));
         Ok(id)
     }
 
     /// Waits for the batches that workers are applying now. After it, none finds the region.
     pub(super) fn remove(&self, id: RegionId) {
-        self.0.write().entries.remove(id.slot());
-    }
-
-    #[inline]
-    pub(crate) fn hold(&self) -> Hold<'_> {
-        Hold { table: self, guard: None }
+        let (_, was_copied) = self.slots.write().entries.remove(id.slot());
+        if !was_copied.into_inner() {
+            return;
+        }
+        // No lock of the table is held while a cache is waited for, since its worker may need one.
+        let caches: Vec<_> = self.caches.lock().iter().filter_map(Weak::upgrade).collect();
+        for cache in caches {
+            let entry = &mut cache.enter()[id.slot() % CACHED];
+            if entry.id == id {
+                *entry = Entry::VACANT;
+            }
+        }
     }
 }
 
-/// A worker's hold on every region, taken at first use and kept for one batch.
+/// One worker's way to its context's regions.
+pub(crate) struct Regions {
+    cache: Arc<Biased<Entries>>,
+    /// The table knows of the cache. The cache's lock orders this.
+    is_listed: AtomicBool,
+    context: Context,
+}
+
+impl Regions {
+    pub(crate) fn new(context: Context) -> Self {
+        let cache = Arc::new(Biased::new([Entry::VACANT; CACHED]));
+        Self { cache, is_listed: AtomicBool::new(false), context }
+    }
+
+    #[inline(always)]
+    pub(crate) fn hold(&self) -> Hold<'_> {
+        Hold { regions: self, guard: None }
+    }
+
+    /// Copies an entry into the cache, whose lock the caller holds.
+    #[inline(never)]
+    fn fetch(&self, id: RegionId, into: &mut Entry) -> Result<(), Refusal> {
+        let table = &self.context.0.regions;
+        if !self.is_listed.load(Relaxed) {
+            self.is_listed.store(true, Relaxed);
+            let mut caches = table.caches.lock();
+            caches.retain(|cache| cache.strong_count() > 0);
+            caches.push(Arc::downgrade(&self.cache));
+        }
+        let slots = table.slots.read();
+        let found = slots.entries.get(id.slot()).filter(|(entry, _)| entry.id == id);
+        let (entry, was_copied) = found.ok_or(Refusal::Revoked)?;
+        was_copied.store(true, Relaxed);
+        *into = *entry;
+        Ok(())
+    }
+}
+
+/// A worker's hold on the regions that it uses, taken at first use and kept for one batch.
 pub(crate) struct Hold<'a> {
-    table: &'a RegionTable,
-    guard: Option<RwLockReadGuard<'a, Slots>>,
+    regions: &'a Regions,
+    guard: Option<Guard<'a, Entries>>,
 }
 
 impl Hold<'_> {
@@ -83,33 +166,28 @@ impl Hold<'_> {
         region: RegionId,
         right: Rights,
     ) -> Result<ViewMut<'_>, Refusal> {
-        self.guard.get_or_insert_with(|| self.table.0.read()).find(region, right)
+        let entries = match &mut self.guard {
+            Some(entries) => entries,
+            vacant => vacant.insert(self.regions.cache.enter()),
+        };
+        let entry = &mut entries[region.slot() % CACHED];
+        if entry.id != region {
+            self.regions.fetch(region, entry)?;
+        }
+        entry.open(right)
     }
 
-    /// As `find`, if this batch has used a region already.
+    /// As `whole`, if that needs no call.
     #[inline(always)]
-    pub(crate) fn find_if_held(
-        &self,
+    pub(crate) fn whole_if_cached(
+        &mut self,
         region: RegionId,
         right: Rights,
-        offset: usize,
-        len: usize,
     ) -> Option<ViewMut<'_>> {
-        self.guard.as_ref()?.find(region, right).ok()?.get(offset, len)
-    }
-}
-
-impl Slots {
-    #[inline(always)]
-    fn find(&self, region: RegionId, right: Rights) -> Result<ViewMut<'_>, Refusal> {
-        let entry = self.entries.get(region.slot()).filter(|entry| entry.id == region);
-        let entry = entry.ok_or(Refusal::Revoked)?;
-        if !entry.rights.contains(right) {
-            return Err(Refusal::Rights);
-        }
-        if right == Rights::ATOMIC && entry.device_atomics {
-            return Err(Refusal::AtomicDomain);
-        }
-        Ok(entry.memory)
+        let entries = match &mut self.guard {
+            Some(entries) => entries,
+            vacant => vacant.insert(self.regions.cache.enter_if_favoured()?),
+        };
+        Some(&entries[region.slot() % CACHED]).filter(|entry| entry.id == region)?.open(right).ok()
     }
 }

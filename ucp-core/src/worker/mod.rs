@@ -5,6 +5,7 @@ mod callbacks;
 mod flush_all;
 mod progress_thread;
 mod shared;
+mod shortcuts;
 mod sleep;
 mod wait;
 
@@ -16,9 +17,9 @@ use std::{
 
 use uct_core::ErrorKind;
 
-pub(crate) use self::shared::Shared;
-use self::wait::Wakeup;
 pub use self::{builder::WorkerBuilder, callbacks::Message, flush_all::flush_all, sleep::Armed};
+pub(crate) use self::{shared::Shared, shortcuts::Look};
+use self::{shared::Sleeping, wait::Wakeup};
 use crate::{
     Context, Deadline, Endpoint, Error, FlushMode, Order, Request, Result, engine::Started,
     gate::order_direct_path,
@@ -73,6 +74,22 @@ impl Worker {
     #[inline]
     pub fn progress(&self) -> usize {
         self.0.progress()
+    }
+
+    /// Stands for a [`progress`](Self::progress) that returns zero, or does nothing and says `false`.
+    /// Public for `ucp-capi` only.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn progress_if_calm(&self) -> bool {
+        self.0.note_poll();
+        self.0.is_calm()
+    }
+
+    /// The rest of [`progress`](Self::progress), after that. Public for `ucp-capi` only.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn progress_unless_calm(&self) -> usize {
+        self.0.poll_transports(Sleeping::Wake).work
     }
 
     /// As [`progress`](Self::progress), but callbacks stay due. Public for `ucp-capi` only.

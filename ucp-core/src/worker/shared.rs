@@ -10,10 +10,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use uct_core::{Alarm, Setup};
+use uct_core::{Alarm, Lookout, Setup};
 
 use super::{
     progress_thread::ProgressThread,
+    shortcuts,
     sleep::{Sleeper, Sleepers},
 };
 use crate::{
@@ -43,12 +44,15 @@ pub(crate) struct Shared {
 
 /// The engine, and what else its lock guards.
 pub(crate) struct State {
-    engine: Engine,
+    pub(super) engine: Engine,
     pub(super) sleepers: Sleepers,
     /// Some thread is running callbacks.
     pub(super) dispatching: bool,
     /// Everything that polls have done so far.
     pub(super) work_done: usize,
+    /// On duty from a poll that found nothing until the engine is next entered.
+    pub(super) lookout: Lookout,
+    pub(super) spare_handles: Vec<Arc<Shared>>,
 }
 
 impl Deref for State {
@@ -97,6 +101,8 @@ impl Shared {
                 sleepers: Sleepers::default(),
                 dispatching: false,
                 work_done: 0,
+                lookout: Lookout::default(),
+                spare_handles: shortcuts::room_for_handles(),
             }),
             context,
             spin,
@@ -120,7 +126,9 @@ impl Shared {
         if self.alarm.is_raised() && self.is_forked() {
             return Err(Error::forked());
         }
-        Ok(self.state.enter())
+        let mut state = self.state.enter();
+        state.lookout.dismiss();
+        Ok(state)
     }
 
     /// The engine, for any other call: it has heard of dead peers, and whoever sleeps will look again.
@@ -146,9 +154,23 @@ impl Shared {
     /// As `enter`, if that would have nothing to do and nobody to wait for.
     #[inline(always)]
     pub(crate) fn enter_if_free(&self) -> Option<Guard<'_, State>> {
-        self.state
-            .enter_if_favoured()
-            .filter(|state| state.sleepers.is_empty() && !self.alarm.is_raised())
+        let mut state = self.enter_unannounced().filter(|state| state.sleepers.is_empty())?;
+        state.lookout.dismiss();
+        Some(state)
+    }
+
+    /// The same, only to add to a burst that is under way. Whatever posts the lookout or a sleeper
+    /// ends the burst first.
+    #[inline(always)]
+    pub(crate) fn enter_for_burst(&self) -> Option<Guard<'_, State>> {
+        self.enter_unannounced()
+    }
+
+    /// The engine, if it is to be had for nothing and there is no alarm. The lookout stays on duty, so
+    /// the caller dismisses it before it calls a transport or makes work.
+    #[inline(always)]
+    pub(super) fn enter_unannounced(&self) -> Option<Guard<'_, State>> {
+        self.state.enter_if_favoured().filter(|_| !self.alarm.is_raised())
     }
 
     #[inline(always)]
@@ -166,15 +188,30 @@ impl Shared {
     /// Polls the engine and runs the callbacks. In a forked child it does nothing.
     #[inline(always)]
     pub(super) fn poll(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
-        let Some(mut state) = self.state.enter_if_favoured().filter(|_| !self.alarm.is_raised())
-        else {
+        if self.is_calm() { Polled::default() } else { self.poll_out_of_line(sleeping) }
+    }
+
+    #[inline(never)]
+    fn poll_out_of_line(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
+        self.poll_transports(sleeping)
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_transports(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
+        let Some(mut state) = self.enter_unannounced() else {
             return self.poll_the_long_way(sleeping);
         };
+        state.lookout.dismiss();
         let work = state.gather();
-        if work | state.chores() | state.sleepers.len() == 0 {
-            return Polled::default();
+        if state.chores() | state.sleepers.len() != 0 {
+            return self.follow_up(state, work, sleeping);
         }
-        self.follow_up(state, work, sleeping)
+        state.work_done += work;
+        if work == 0 {
+            let State { engine, lookout, .. } = &mut *state;
+            engine.post_lookout(lookout);
+        }
+        Polled { work, retrying: false }
     }
 
     #[cold]
@@ -219,6 +256,8 @@ impl Shared {
     pub(super) fn shut_down(self: &Arc<Self>) {
         let thread = self.thread.lock().take();
         let Ok(mut state) = self.enter() else { return };
+        // None is the last, since `self` is one.
+        state.spare_handles = Vec::new();
         state.shut_down();
         state.sleepers.wake_all();
         drop(state);

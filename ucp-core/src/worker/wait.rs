@@ -60,9 +60,7 @@ impl Shared {
         request: RequestId,
         deadline: Deadline,
     ) -> Result<()> {
-        let mut has_ended =
-            || self.lock().map_or(true, |mut state| state.requests().has_ended(request));
-        self.wait(deadline, Wakeup::Announced, &mut has_ended).map(drop)
+        self.wait(deadline, Wakeup::Announced, &mut || self.has_ended(request)).map(drop)
     }
 
     /// Makes progress until `is_over`, and says whether that came before the deadline.

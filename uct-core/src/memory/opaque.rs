@@ -52,6 +52,22 @@ copy_words!(copy_2, 2, x86: "movzx {w:e}, word ptr [{p}]" "mov [{p}], {w:x}", ar
 copy_words!(copy_4, 4, x86: "mov {w:e}, [{p}]" "mov [{p}], {w:e}", arm: "ldr {w:w}, [{p}]" "str {w:w}, [{p}]");
 copy_words!(copy_8, 8, x86: "mov {w}, [{p}]" "mov [{p}], {w}", arm: "ldr {w}, [{p}]" "str {w}, [{p}]");
 
+/// # Safety
+///
+/// `from` is readable for 8 bytes.
+#[inline(always)]
+pub(super) unsafe fn load_word(from: *const u8) -> u64 {
+    let word: u64;
+    // SAFETY: the caller's promise.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {w}, [{p}]", p = in(reg) from, w = lateout(reg) word, options(nostack, preserves_flags, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("ldr {w}, [{p}]", p = in(reg) from, w = lateout(reg) word, options(nostack, preserves_flags, readonly));
+    }
+    word
+}
+
 /// Copies `len` bytes. The ranges may overlap.
 ///
 /// # Safety

@@ -86,7 +86,12 @@ impl<'a> View<'a> {
     pub fn to_array<const N: usize>(self) -> Option<[u8; N]> {
         (self.len == N).then(|| {
             let mut array = [0; N];
-            self.copy_to(&mut array);
+            if N == 8 {
+                // SAFETY: the view is readable. This keeps the word in a register.
+                array.copy_from_slice(&unsafe { opaque::load_word(self.start) }.to_ne_bytes());
+            } else {
+                self.copy_to(&mut array);
+            }
             array
         })
     }

@@ -17,6 +17,7 @@ use crate::{
 pub(super) struct Incoming {
     pub(super) links: Table<InboundId, TargetLink>,
     pub(super) polled: Polled<InboundId>,
+    pub(super) last_heard: Option<InboundId>,
     /// Connections that were evicted or turned away. Their slots can't be reused while the origin
     /// may still write to them.
     dropped: HashMap<InboundId, Option<Arc<Peer>>>,
@@ -105,7 +106,10 @@ impl Incoming {
     ) -> usize {
         let Some(link) = self.links.get_mut(id) else { return 0 };
         match link.poll(id, events) {
-            Ok(messages) if link.is_open() => return messages,
+            Ok(messages) if link.is_open() => {
+                self.last_heard = Some(id);
+                return messages;
+            }
             Ok(_) => {}
             Err(error) => tracing::warn!(pid = link.peer().pid(), %error, "evicted a connection"),
         }

@@ -1,5 +1,5 @@
 //! One worker's interface: its connections in both directions, progress and sleep.
-#![expect(unsafe_code, reason = "promises the contract of `Transport`")]
+#![expect(unsafe_code, reason = "promises the contracts of `Transport` and `Lookout`")]
 
 mod incoming;
 mod outgoing;
@@ -9,14 +9,14 @@ mod tests;
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
 use uct_core::{
     Alarm, Arm, Capabilities, ConnId, Connect, Disconnect, Error, ErrorKind, Events, Flush,
-    FlushScope, Header, InboundId, PendingAdd, PendingQueue, Post, Result, Route, Token, Transport,
-    View,
+    FlushScope, Header, InboundId, Lookout, PendingAdd, PendingQueue, Post, Result, Route, Token,
+    Transport, View,
 };
 
 use self::{incoming::Incoming, outgoing::Outgoing, polled::Sweep};
@@ -32,7 +32,7 @@ use crate::{
 
 /// How many looks at rings pass between two sweeps for idle ones: some 100 µs of spinning, which is
 /// long beside the cost of parking a ring and taking it up again.
-const POLLS_PER_SWEEP: usize = 1 << 15;
+const POLLS_PER_SWEEP: usize = 1 << 16;
 
 pub(crate) struct ShmTransport {
     local: Local,
@@ -40,6 +40,8 @@ pub(crate) struct ShmTransport {
     incoming: Incoming,
     pending: PendingQueue,
     polls: usize,
+    /// The connection of the last message, if it went out after the last news.
+    last_sent: Option<ConnId>,
 }
 
 /// This worker's own things, which both directions use.
@@ -84,6 +86,7 @@ impl ShmTransport {
             incoming: Incoming::default(),
             pending: PendingQueue::default(),
             polls: 0,
+            last_sent: None,
         })
     }
 
@@ -121,7 +124,14 @@ impl ShmTransport {
             work += self.answer(events);
         }
         work += self.incoming.poll(&self.local, &mut self.pending, events);
-        work += self.outgoing.poll(&mut self.pending, events);
+        let answered = self.outgoing.poll(&mut self.pending, events);
+        if answered > 0 && work == 0 {
+            self.incoming.last_heard = None;
+        }
+        work += answered;
+        if work > 0 {
+            self.last_sent = None;
+        }
         if !self.pending.is_empty() {
             work += self.resume(events);
         }
@@ -226,6 +236,24 @@ unsafe impl Transport for ShmTransport {
         self.work(events)
     }
 
+    fn watch(&mut self, lookout: &mut Lookout) -> bool {
+        self.polls += lookout.spared() as usize * self.polled();
+        // SAFETY: the inbox and the links are unmapped only by a call on the transport, or its drop.
+        let mut add = |word: &AtomicU64, calm| unsafe { lookout.add(word, calm) };
+        self.incoming.polled.signs(&self.incoming.links, &mut add);
+        self.outgoing.polled.signs(&self.outgoing.links, &mut add);
+        let (doorbell, calm) = self.local.inbox.doorbell.sign();
+        add(doorbell, calm);
+        // What followed the last news is likely to follow the next.
+        if let Some(link) = self.incoming.last_heard.and_then(|id| self.incoming.links.get(id)) {
+            lookout.expect_write(link.answer_address());
+        }
+        if let Some(link) = self.last_sent.and_then(|conn| self.outgoing.links.get(conn)) {
+            lookout.expect_write(link.next_address());
+        }
+        self.pending.is_empty()
+    }
+
     fn flush(&mut self, _: ConnId, _: FlushScope, _: Token) -> Result<Flush> {
         Ok(Flush::Done)
     }
@@ -248,6 +276,7 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn send(&mut self, conn: ConnId, header: Header, payload: View<'_>) -> Result<Post> {
+        self.last_sent = Some(conn);
         if self.outgoing.links.get_mut(conn).is_some_and(|link| link.send_word(header, payload)) {
             return Ok(Post::Accepted);
         }
@@ -259,6 +288,14 @@ unsafe impl Transport for ShmTransport {
             return Ok(Post::Accepted);
         }
         self.reply_any(to, header, payload)
+    }
+
+    fn push(&mut self, route: Route) {
+        if let Route::Outgoing(conn) = route
+            && let Some(link) = self.outgoing.links.get_mut(conn)
+        {
+            link.await_acknowledgement();
+        }
     }
 
     fn acknowledge(&mut self, to: InboundId, count: u64) {

@@ -73,6 +73,7 @@ impl Outgoing {
     pub(super) fn answer(&mut self, first: ConnId) {
         for conn in (first.0..=self.highest).step_by(OUTGOING_CALLS as usize).map(ConnId) {
             if let Some(link) = self.links.get_mut(conn) {
+                link.notice_acknowledgement();
                 self.polled.add(conn, link);
             }
         }
@@ -108,7 +109,9 @@ impl Outgoing {
         for conn in (0..=self.highest).map(ConnId) {
             let Some(Target { peer, .. }) = self.targets.get(conn) else { continue };
             let (pid, fate) = (peer.pid(), peer.fate());
-            if let Some(link) = self.links.get_mut(conn).filter(|link| link.has_news()) {
+            if let Some(link) = self.links.get_mut(conn)
+                && link.has_any_news()
+            {
                 self.polled.add(conn, link);
                 self.poll_one(conn, pending, events);
             }

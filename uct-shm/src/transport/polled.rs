@@ -1,5 +1,7 @@
 //! The links that `progress` looks at. All others are parked behind the doorbell, and cost nothing.
 
+use std::sync::atomic::AtomicU64;
+
 use uct_core::Table;
 
 use crate::{
@@ -64,6 +66,15 @@ impl<K: Copy + Eq + Into<usize>> Polled<K> {
         None
     }
 
+    #[inline(always)]
+    pub(super) fn signs<const ORIGIN: bool>(
+        &self,
+        links: &Table<K, Link<ORIGIN>>,
+        mut each: impl FnMut(&AtomicU64, u64),
+    ) {
+        self.0.iter().filter_map(|&id| links.get(id)).for_each(|link| link.signs(&mut each));
+    }
+
     /// The first half of a sweep, before the barrier.
     pub(super) fn park<const ORIGIN: bool>(
         &self,
@@ -73,7 +84,7 @@ impl<K: Copy + Eq + Into<usize>> Polled<K> {
     ) {
         for &id in &self.0 {
             let Some(link) = links.get_mut(id) else { continue };
-            if (which == Sweep::All || link.polling == Polling::Idle) && !link.has_news() {
+            if (which == Sweep::All || link.polling == Polling::Idle) && !link.has_any_news() {
                 link.park(parking);
                 link.polling = Polling::Parked;
             } else {
@@ -86,7 +97,7 @@ impl<K: Copy + Eq + Into<usize>> Polled<K> {
     pub(super) fn settle<const ORIGIN: bool>(&mut self, links: &mut Table<K, Link<ORIGIN>>) {
         self.0.retain(|&id| {
             links.get_mut(id).is_some_and(|link| {
-                if link.polling == Polling::Parked && link.has_news() {
+                if link.polling == Polling::Parked && link.has_any_news() {
                     link.polling = Polling::Busy;
                 }
                 link.polling != Polling::Parked

@@ -12,7 +12,7 @@ use std::{
 
 use uct_core::{
     Arm, Capabilities, ConnId, Connect, Disconnect, Events, Flush, FlushScope, Header, InboundId,
-    PendingAdd, PendingQueue, Post, Result, Route, Setup, Table, Token, Transport, View,
+    Lookout, PendingAdd, PendingQueue, Post, Result, Route, Setup, Table, Token, Transport, View,
 };
 
 use self::receive::Heat;
@@ -147,6 +147,11 @@ unsafe impl Transport for Tcp {
             return 0;
         }
         self.serve(events)
+    }
+
+    /// Mail comes with the alarm.
+    fn watch(&mut self, _: &mut Lookout) -> bool {
+        self.links.len() == 0
     }
 
     fn flush(&mut self, _: ConnId, _: FlushScope, _: Token) -> Result<Flush> {
