@@ -7,7 +7,8 @@ use std::{panic, sync::Arc};
 
 use uct_core::{
     Arm, Capabilities, ConnId, Connect, Disconnect, Domain, Error, ErrorKind, Events, Flush,
-    FlushScope, Header, InboundId, PendingAdd, Post, Result, Route, Setup, Token, Transport, View,
+    FlushScope, Header, InboundId, Lookout, PendingAdd, Post, Result, Route, Setup, Token,
+    Transport, View,
     conformance::{Event, Fixture, Recorder, checks},
 };
 use uct_sim::{Lie, Model, Network};
@@ -20,6 +21,7 @@ enum Flaw {
     IgnoresPurge,
     ClaimsToBeIdle,
     NeverWakes,
+    WatchesNothing,
     TakesAnyAddress,
     HasOneQueue,
 }
@@ -127,6 +129,10 @@ unsafe impl Transport for Broken<Box<dyn Transport>> {
             }
         }
         work
+    }
+
+    fn watch(&mut self, _: &mut Lookout) -> bool {
+        self.flaw == Some(Flaw::WatchesNothing)
     }
 
     fn flush(&mut self, conn: ConnId, scope: FlushScope, token: Token) -> Result<Flush> {
@@ -269,6 +275,11 @@ fn a_busy_progress_that_returns_zero_is_caught() {
 #[test]
 fn a_lost_wake_up_is_caught() {
     assert_catches(Flaw::NeverWakes, checks::messages_and_replies_wake_a_sleeper, "Asleep");
+}
+
+#[test]
+fn a_lookout_that_misses_a_message_is_caught() {
+    assert_catches(Flaw::WatchesNothing, checks::messages_and_replies_alert_a_lookout, "no word");
 }
 
 #[test]

@@ -61,6 +61,19 @@ impl SimTransport {
         Ok(if accepted { Post::Accepted } else { Post::Full })
     }
 
+    /// Reports a message as shared memory does, which takes the answer at once.
+    fn answer(&mut self, from: InboundId, header: Header, payload: &[u8], events: &mut dyn Events) {
+        let count =
+            events.message_with_answer(from, header, payload.into(), &mut |header, data| {
+                let post = self.reply(from, header, data);
+                self.push(Route::Incoming(from));
+                post == Ok(Post::Accepted)
+            });
+        if count > 0 {
+            self.acknowledge(from, count);
+        }
+    }
+
     fn report(&mut self, report: Report, events: &mut dyn Events) {
         match report {
             Report::Withdrawn(conn) | Report::Closed(conn) | Report::Failed(conn, _) => {
@@ -152,7 +165,18 @@ unsafe impl Transport for SimTransport {
     fn progress(&mut self, events: &mut dyn Events) -> usize {
         let mut reports = std::mem::take(&mut self.reports);
         let mut work = self.world.lock().poll(self.iface, &mut reports);
-        reports.drain(..).for_each(|report| self.report(report, events));
+        // The world is ahead of the reports, so after a loss an id may name another connection.
+        let answers = !reports.is_empty()
+            && self.world.lock().iface_model(self.iface).capabilities.carries_acknowledgements
+            && !reports.iter().any(|report| matches!(report, Report::Lost(_)));
+        for report in reports.drain(..) {
+            match report {
+                Report::Whole(Route::Incoming(from), header, payload) if answers => {
+                    self.answer(from, header, &payload, events);
+                }
+                report => self.report(report, events),
+            }
+        }
         self.reports = reports;
         work += self.pending.dispatch(events, |route| self.world.lock().resumes(self.iface, route));
         if work == 0 {

@@ -72,11 +72,9 @@ impl Header {
     /// `request` is null or live.
     #[inline(always)]
     unsafe fn if_unshared<'a>(request: *mut c_void) -> Option<&'a mut Self> {
-        let header = Self::of(request);
+        let header = Self::of(ptr::NonNull::new(request)?.as_ptr());
         // SAFETY: the caller's promise, and with no lock every call is the worker's turn.
-        unsafe {
-            (!request.is_null() && !(*header).worker.get().serial.is_locked()).then(|| &mut *header)
-        }
+        unsafe { (!(*header).worker.get().serial.is_locked()).then(|| &mut *header) }
     }
 
     #[inline(always)]

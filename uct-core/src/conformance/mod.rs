@@ -176,6 +176,7 @@ macro_rules! conformance_tests {
                 room_for_a_queued_route_wakes_a_sleeper
                 a_completion_wakes_a_sleeper
                 an_eviction_wakes_a_sleeper
+                messages_and_replies_alert_a_lookout
                 a_peer_that_leaves_wakes_a_sleeper_who_then_sleeps_again
             );
         }

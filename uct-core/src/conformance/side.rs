@@ -1,4 +1,5 @@
 //! One transport, driven as a worker would drive it.
+#![expect(unsafe_code, reason = "reads the words that a transport names to a lookout")]
 
 use std::{
     os::fd::AsFd,
@@ -12,7 +13,8 @@ use super::{
     audit::{Audit, Phase},
 };
 use crate::{
-    Alarm, Arm, Clock, Domain, Header, PendingAdd, Post, Result, Route, Setup, Transport, os,
+    Alarm, Arm, Clock, Domain, Header, Lookout, PendingAdd, Post, Result, Route, Setup, Transport,
+    os,
 };
 
 /// How a side spends its idle time.
@@ -30,6 +32,7 @@ pub(super) struct Side {
     /// `None` once the test has shut it down.
     transport: Option<Box<dyn Transport>>,
     alarm: Alarm,
+    lookout: Lookout,
     pub(super) rest: Rest,
     pub(super) log: Recorder,
     pub(super) audit: Audit,
@@ -41,6 +44,7 @@ impl Side {
         Self {
             transport: Some(domain.open(&setup).expect("the domain opens an interface")),
             alarm: setup.alarm,
+            lookout: Lookout::default(),
             rest: Rest::Polling,
             log: Recorder::default(),
             audit: Audit::default(),
@@ -54,6 +58,7 @@ impl Side {
 
     /// The transport, to call. Whoever makes a call is awake.
     pub(super) fn call(&mut self) -> &mut dyn Transport {
+        self.lookout.dismiss();
         if self.rest == Rest::Asleep {
             self.rest = Rest::Drowsy;
         }
@@ -61,7 +66,20 @@ impl Side {
     }
 
     pub(super) fn shut_down(&mut self) {
+        self.lookout.dismiss();
         self.transport = None;
+    }
+
+    /// For after a `progress` that found nothing.
+    pub(super) fn post_lookout(&mut self) {
+        let transport = self.transport.as_deref_mut().expect("the side has not been shut down");
+        self.lookout.post(|lookout| transport.watch(lookout));
+    }
+
+    /// Whether a worker would leave `progress` out now.
+    pub(super) fn is_calm(&mut self) -> bool {
+        // SAFETY: `call` and `shut_down` dismiss it.
+        !self.alarm.is_raised() && unsafe { self.lookout.is_calm() }
     }
 
     /// Takes a turn, and says whether there was work.

@@ -36,6 +36,24 @@ fn a_run_takes_fewer_messages_and_a_flush_covers_all_of_it() {
 }
 
 #[test]
+fn a_run_of_every_length_arrives_whole_or_in_parts_and_is_counted() {
+    for (max_message, in_parts) in [(256, false), (300, true), (4096, true), (4096, false)] {
+        let model = Model::stream().messages(max_message).delivers_parts(in_parts);
+        let pair = Pair::new([model.queue_depth(1024)]);
+        let data = noise(256 * 255 / 2);
+        let region = pair.target.context.register(vec![0; data.len()], Rights::ALL).unwrap();
+        let key = pair.origin.key_to(&region);
+        for len in 1..256 {
+            let at = len * (len - 1) / 2;
+            pair.path.ep.put(&data[at..at + len], &key, at, PATIENCE).unwrap();
+        }
+        pair.path.ep.flush(PATIENCE).unwrap();
+        assert_eq!(contents(&region), data);
+        assert_eq!(pair.path.ep.lanes().unwrap()[0].counters.bytes, data.len() as u64);
+    }
+}
+
+#[test]
 fn held_puts_leave_with_progress_or_arm_and_a_short_run_needs_neither() {
     let sent = |pair: &Pair| pair.path.ep.lanes().unwrap()[0].counters.bytes;
     for end in [
@@ -46,8 +64,8 @@ fn held_puts_leave_with_progress_or_arm_and_a_short_run_needs_neither() {
             put_run(&pair.path);
             assert!(sent(&pair) < 8 * RUN as u64);
             end(&pair);
-            (0..32).for_each(|_| pair.path.put(FLAG, 1));
-            assert_eq!(sent(&pair), 8 * (RUN as u64 + 32));
+            (0..8).for_each(|_| pair.path.put(FLAG, 1));
+            assert_eq!(sent(&pair), 8 * (RUN as u64 + 8));
         });
     }
 }

@@ -5,7 +5,7 @@ use std::{os::fd::AsRawFd, thread};
 
 use super::{back_pressure::resumes_once_drained, connections::with_separate_target};
 use crate::{
-    Arm, FlushScope, Rights,
+    Arm, FlushScope, Lookout, Rights,
     conformance::{
         Event, Fixture,
         pair::{Pair, Who},
@@ -149,6 +149,30 @@ pub fn a_completion_wakes_a_sleeper(fixture: &Fixture) {
         region.verify("the target's memory after a flush");
         let token = pair.get(conn, 8, key).expect("the get is posted");
         assert_eq!(pair.fetched(token), noise(seed, 8));
+    }
+}
+
+pub fn messages_and_replies_alert_a_lookout(fixture: &Fixture) {
+    let mut pair = Pair::new(fixture);
+    let Some(link) = pair.link() else { return };
+    // The second time, the connection has just been busy.
+    for way in [link.messages(), link.messages(), link.replies(), link.replies()] {
+        pair.wait(Who::Both, "an idle poll", |pair| !pair.side(way.to).progress());
+        pair.side(way.to).post_lookout();
+        let letters = [letter(3, 8)];
+        let sender = pair.side(way.from);
+        assert_eq!(accepted(sender.offer(way.from, letters[0].0, letters[0].1)), Ok(Some(())));
+        sender.call().push(way.from);
+        // Fewer looks than it takes to make a lookout give up by itself.
+        let is_alerted = (1..Lookout::MAX_SPARED).any(|_| {
+            let is_calm = pair.side(way.to).is_calm();
+            if is_calm {
+                pair.linger(Who::at(way.from));
+            }
+            !is_calm
+        });
+        assert!(is_alerted, "no word that `watch` named changed for a delivery on {:?}", way.to);
+        pair.expect(Who::Both, way, &letters);
     }
 }
 
