@@ -151,9 +151,13 @@ impl Peer {
     /// Hangs up the link, waits for the role to return, and fails with its message if it panicked.
     #[track_caller]
     pub(crate) fn finish(&mut self) {
-        self.signal(Signal::CONT);
         self.link.hang_up();
-        let ended = self.reaches(WaitIdOptions::EXITED, self.link.patience());
+        let (deadline, mut ended) = (Instant::now() + self.link.patience(), false);
+        while !ended && Instant::now() < deadline {
+            // More than once: `nsenter` stops itself when it sees its child stopped, however late.
+            self.resume();
+            ended = self.reaches(WaitIdOptions::EXITED, Duration::from_millis(100));
+        }
         let status = self.reap();
         assert!(ended, "{} didn't finish\n{}", self.name, self.log());
         assert!(status.success(), "{} failed with {status}\n{}", self.name, self.log());
