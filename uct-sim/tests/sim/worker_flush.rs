@@ -172,6 +172,32 @@ fn each_worker_flush_names_only_the_losses_that_were_unreported_when_it_began() 
     }
 }
 
+/// Loses a put on each of `count` new endpoints.
+fn lose(pair: &Pair, count: usize) -> Vec<EndpointId> {
+    let lose_one = |_| {
+        let ep = pair.origin.worker.connect(pair.target.worker.address()).unwrap();
+        ep.try_put(&[1], &pair.path.key, 0).unwrap();
+        ep.flush_cancel(PATIENCE).unwrap();
+        ep.id()
+    };
+    (0..count).map(lose_one).collect()
+}
+
+#[test]
+fn a_worker_flush_spells_out_eight_losses_lists_the_latest_and_counts_them_all() {
+    const LISTED: usize = 1 << 16;
+    let pair = Pair::new([Model::stream()]);
+    for count in [1, 8, 11, LISTED + 3, 9] {
+        let ids = lose(&pair, count);
+        let result = pair.origin.worker.flush(PATIENCE);
+        let text = result.clone().unwrap_err().to_string();
+        let more = text.strip_suffix(" more").and_then(|text| text.rsplit_once("; and "));
+        assert_eq!(more.map_or(0, |(_, more)| more.parse().unwrap()), count.saturating_sub(8));
+        assert!(named(result) == ids[count.saturating_sub(LISTED)..], "{count} losses");
+    }
+    pair.origin.worker.flush(PATIENCE).unwrap();
+}
+
 #[test]
 fn a_peer_that_dies_or_leaves_after_its_flush_has_lost_nothing() {
     on_every_mix(|pair| {
