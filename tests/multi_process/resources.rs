@@ -53,6 +53,20 @@ fn closed_endpoints_and_departed_peers_leave_no_descriptor(path: Path) {
     });
 }
 
+/// The files that `process` has open, by descriptor.
+fn open_files(process: &str) -> impl Iterator<Item = (String, String)> + use<> {
+    fs::read_dir(format!("{process}/fd")).unwrap().flatten().filter_map(|fd| {
+        let file = fs::read_link(fd.path()).ok()?;
+        Some((fd.file_name().into_string().ok()?, file.to_string_lossy().into_owned()))
+    })
+}
+
+fn survives_exec(fd: &str) -> bool {
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap_or_default();
+    let flags = info.lines().find_map(|line| line.strip_prefix("flags:"));
+    flags.is_some_and(|it| i32::from_str_radix(it.trim(), 8).unwrap() & libc::O_CLOEXEC == 0)
+}
+
 /// What has no name can't outlast the processes that hold it, however they end.
 fn all_shared_memory_is_nameless(path: Path) {
     let pair = Pair::connected(path, 1 << 20);
@@ -61,8 +75,9 @@ fn all_shared_memory_is_nameless(path: Path) {
     let maps = fs::read_to_string(format!("{process}/maps")).unwrap();
     let shared = maps.lines().filter(|line| line.split(' ').nth(1).unwrap().ends_with('s'));
     let mapped = shared.filter_map(|line| line.find('/').map(|at| line[at..].to_owned()));
-    let links = fs::read_dir(format!("{process}/fd")).unwrap().map(|fd| fs::read_link(fd?.path()));
-    let open = links.flatten().map(|link| link.to_string_lossy().into_owned());
+    // Whoever ran the tests may have left a log or a lock open, which any program would inherit.
+    let inherited: Vec<_> = open_files("/proc/self").filter(|(fd, _)| survives_exec(fd)).collect();
+    let open = open_files(&process).filter(|it| !inherited.contains(it)).map(|(_, file)| file);
     for name in mapped.chain(open).filter(|name| name.starts_with('/')) {
         let allowed = ["/memfd:", "/dev/null", "/dev/infiniband/", "/proc/"];
         assert!(allowed.iter().any(|start| name.starts_with(start)), "{name}");
