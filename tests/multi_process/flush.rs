@@ -28,13 +28,15 @@ on_paths! {
         a_third_process_sees_flushed_data,
         two_workers_on_one_thread_flush_toward_each_other,
     ],
+    unmapped: [
+        a_worker_flush_names_a_dead_peer_once_and_flushes_the_others,
+        a_worker_flush_outlives_an_endpoint_that_is_closed_under_it,
+    ],
     served: [
         a_flush_waits_for_a_stalled_target_and_a_local_flush_does_not,
         a_cancelling_flush_frees_buffers_with_no_help_from_the_peer,
         a_cancelling_worker_flush_names_only_what_it_cancelled,
-        a_worker_flush_names_a_dead_peer_once_and_flushes_the_others,
         a_worker_flush_names_an_endpoint_whose_handle_is_gone,
-        a_worker_flush_outlives_an_endpoint_that_is_closed_under_it,
         a_stalled_peer_delays_no_other,
         a_worker_flush_is_not_delayed_by_a_later_put_to_a_stalled_peer,
     ],
@@ -278,10 +280,11 @@ fn a_cancelling_worker_flush_names_only_what_it_cancelled(path: Path) {
 
 fn a_worker_flush_names_a_dead_peer_once_and_flushes_the_others(path: Path) {
     let mut dying = Pair::connected(path, 8);
-    let healthy = dying.another(path, 1 << 22);
+    let data = pattern(3, path.scale(1 << 22));
+    let healthy = dying.another(path, data.len());
     dying.target.peer().stop();
-    dying.put(0, &[1]);
-    healthy.endpoint.start_put(pattern(3, 1 << 22), &healthy.area.key, 0).unwrap();
+    dying.endpoint.try_atomic(AtomicOp::Add(1u64), &dying.area.key, 0).unwrap();
+    healthy.endpoint.start_put(data.clone(), &healthy.area.key, 0).unwrap();
     let flushes = [(); 2].map(|()| dying.worker.start_flush(FlushMode::Remote).unwrap());
     dying.target.kill();
     for mut flush in flushes {
@@ -289,7 +292,20 @@ fn a_worker_flush_names_a_dead_peer_once_and_flushes_the_others(path: Path) {
         assert!(result.clone().unwrap_err().to_string().contains(&dying.endpoint.id().to_string()));
         assert_eq!(named(result), [dying.endpoint.id()]);
     }
-    healthy.assert_holds(0, &pattern(3, 1 << 22));
+    healthy.assert_holds(0, &data);
+    dying.worker.flush(PATIENCE).expect("the loss has been reported");
+}
+
+#[test]
+fn a_worker_flush_names_a_peer_that_died_with_stores_to_its_mapping_unflushed() {
+    let mut dying = Pair::connected(Path::Mapped, 8);
+    let healthy = dying.another(Path::Mapped, 8);
+    dying.put(0, &[1]);
+    healthy.put(0, &[2]);
+    dying.target.kill();
+    dying.worker.wait_until(PATIENCE, || dying.endpoint.error().is_some()).unwrap();
+    assert_eq!(named(dying.worker.flush(PATIENCE)), [dying.endpoint.id()]);
+    healthy.assert_holds(0, &[2]);
     dying.worker.flush(PATIENCE).expect("the loss has been reported");
 }
 
@@ -306,11 +322,11 @@ fn a_worker_flush_names_an_endpoint_whose_handle_is_gone(path: Path) {
 }
 
 fn a_worker_flush_outlives_an_endpoint_that_is_closed_under_it(path: Path) {
-    let pair = Pair::connected(path, 8);
+    let pair = Pair::connected(path, 24);
     let [flushed, forced, kept] = [(); 3].map(|()| pair.connect());
     pair.target.set_serving(false);
-    for (offset, endpoint) in [&flushed, &kept, &forced].into_iter().enumerate() {
-        endpoint.try_put(&[1], &pair.area.key, offset).unwrap();
+    for (word, endpoint) in [&flushed, &kept, &forced].into_iter().enumerate() {
+        endpoint.try_atomic(AtomicOp::Add(1u64), &pair.area.key, 8 * word).unwrap();
     }
     let (mut flush, lost) = (pair.worker.start_flush(FlushMode::Remote).unwrap(), forced.id());
     let mut close = flushed.start_close(CloseMode::Flush).unwrap();
@@ -318,7 +334,7 @@ fn a_worker_flush_outlives_an_endpoint_that_is_closed_under_it(path: Path) {
     assert_eq!(kind(flush.wait(MOMENT)), ErrorKind::TimedOut);
     pair.target.set_serving(true);
     assert_eq!(named(flush.wait(PATIENCE)), [lost]);
-    pair.assert_holds(0, &[1, 1]);
+    assert_eq!([0, 8].map(|offset| pair.target.word(&pair.area, offset)), [1, 1]);
     close.wait(PATIENCE).unwrap();
 }
 

@@ -75,19 +75,24 @@ impl Path {
 }
 
 /// Makes a test of each `fn(Path)`, for each path of its group: `every` path, the `remote` ones that
-/// lead to another process, and the `served` ones on which that process must run each put and get.
+/// lead to another process, the `unmapped` ones on which that process must run each atomic, and the
+/// `served` ones on which it must run each put and get too.
 macro_rules! on_paths {
     (
         $(every: [$($every:ident),* $(,)?],)?
         $(remote: [$($remote:ident),* $(,)?],)?
+        $(unmapped: [$($unmapped:ident),* $(,)?],)?
         $(served: [$($served:ident),* $(,)?],)?
     ) => {
         on_paths!(@ loopback Loopback [] $($($every)*)?);
         on_paths!(@ loopback_mapped LoopbackMapped [] $($($every)*)?);
         on_paths!(@ mapped Mapped [] $($($every)*)? $($($remote)*)?);
-        on_paths!(@ heap Heap [] $($($every)*)? $($($remote)*)? $($($served)*)?);
-        on_paths!(@ tcp Tcp [] $($($every)*)? $($($remote)*)? $($($served)*)?);
-        on_paths!(@ rc Rc [ignore = "needs an RDMA device"] $($($every)*)? $($($remote)*)?);
+        on_paths!(@ heap Heap [] $($($every)*)? $($($remote)*)? $($($unmapped)*)? $($($served)*)?);
+        on_paths!(@ tcp Tcp [] $($($every)*)? $($($remote)*)? $($($unmapped)*)? $($($served)*)?);
+        on_paths!(
+            @ rc Rc [ignore = "needs an RDMA device"]
+            $($($every)*)? $($($remote)*)? $($($unmapped)*)?
+        );
     };
     (@test $path:ident [$($attribute:meta)?] $test:ident) => {
         #[test]
