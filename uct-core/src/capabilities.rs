@@ -21,6 +21,9 @@ pub struct Capabilities {
     pub bandwidth: u64,
     /// The largest payload of a message or reply: zero, or at least [`MIN_MESSAGE`].
     pub max_message: usize,
+    /// Replies are split into pieces as short as this, so that the origin copies one while the target
+    /// copies the next. With zero they are split only at `max_message`.
+    pub min_piece: usize,
     /// The largest [`put_short`](crate::Transport::put_short).
     pub max_short: usize,
     /// The largest [`put_buffered`](crate::Transport::put_buffered) and

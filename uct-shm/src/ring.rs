@@ -34,6 +34,7 @@ const ARG_SHIFT: u32 = 24;
 const ONE_WORD: u64 = (WORD as u64) << LEN_SHIFT | READY;
 
 const WORD: usize = 8;
+const LINE: usize = 64;
 const RECORD_ALIGN: usize = 16;
 const MAX_RECORD: usize = (3 * WORD + MAX_INLINE).next_multiple_of(RECORD_ALIGN);
 /// The consumer returns bulk space once this much has gathered.
@@ -180,7 +181,12 @@ impl Producer {
 
         let (records, at) = (&ring.records.0, record_offset(self.next.records));
         if len <= MAX_INLINE {
-            records.write(shape.payload, payload);
+            // The consumer polls the first line, so that is taken from it once, and last.
+            let near = LINE - shape.payload % LINE;
+            if len > near {
+                records.write(shape.payload + near, payload.chunk(near, len));
+            }
+            records.write(shape.payload, payload.chunk(0, near));
         } else {
             if shape.payload + len > self.backed_bulk {
                 back(&ring.bulk.0, &mut self.backed_bulk, shape.payload + len)?;

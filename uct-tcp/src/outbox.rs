@@ -8,7 +8,7 @@ use crate::{
     sys::Socket,
 };
 
-/// From this size on, a payload goes from the caller's memory straight to the socket.
+/// From this size on, a payload that isn't held goes from the caller's memory straight to the socket.
 pub(crate) const LARGE: usize = 16 << 10;
 
 /// Held frames go out once they fill this much.
@@ -39,7 +39,7 @@ impl Outbox {
     /// Whether a payload can join the batch and leave it unfilled.
     #[inline]
     pub(crate) fn can_hold(&self, payload: View<'_>) -> bool {
-        payload.len() < LARGE && self.bytes.len() + payload.len() < BATCH
+        self.bytes.len() + payload.len() < BATCH
     }
 
     /// Makes sure that there is a buffer, if one is to be had without allocating.

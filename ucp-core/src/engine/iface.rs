@@ -56,6 +56,12 @@ impl Iface {
         self.caps.atomics.contains(AtomicKind::CompareSwap, Width::U64)
     }
 
+    /// The length below which a reply isn't split.
+    pub(super) fn shortest_piece(&self) -> usize {
+        let Capabilities { min_piece, max_message, .. } = self.caps;
+        if min_piece == 0 { max_message } else { min_piece.min(max_message) }
+    }
+
     pub(super) fn label(&self) -> String {
         label(&*self.domain)
     }

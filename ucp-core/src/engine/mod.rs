@@ -109,7 +109,7 @@ impl Engine {
         Ok(Self {
             endpoints: Slab::new(),
             runnable: Vec::new(),
-            target: Target::new(ifaces.len()),
+            target: Target::new(&ifaces),
             regions: Regions::new(context.clone()),
             res: Resources {
                 ifaces,
@@ -319,7 +319,7 @@ impl Engine {
                 self.advance(conn);
             }
         }
-        let target = mem::replace(&mut self.target, Target::new(0));
+        let target = mem::replace(&mut self.target, Target::new(&[]));
         self.res.requests.discard(target);
     }
 

@@ -26,6 +26,9 @@ use crate::{
 /// The bytes of replies that one connection gets in one poll, before the others have their turn.
 const TURN_BYTES: usize = 4 << 20;
 
+/// How many pieces a long reply goes in, as far as its transport's limits allow.
+const PIECES: usize = 32;
+
 /// An incoming connection, among those of all transports.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Origin {
@@ -36,6 +39,7 @@ pub(super) struct Origin {
 pub(super) struct Target {
     /// By interface.
     inbounds: Vec<Table<InboundId, Inbound>>,
+    piece_lens: Vec<usize>,
     /// Connections that may be owed something.
     due: VecDeque<Origin>,
     /// Where long payloads go that nobody wants.
@@ -56,6 +60,8 @@ pub(super) struct Inbound {
     owed: VecDeque<Owed>,
     waiting: Waiting,
     is_due: bool,
+    /// The length of a reply's pieces, unless it is long.
+    piece_len: usize,
     /// Packed puts that come piece by piece.
     packed: Vec<u8>,
     pub(super) mailbox: Mailbox,
@@ -73,6 +79,7 @@ enum Owed {
         region: RegionId,
         offset: usize,
         len: usize,
+        piece_len: usize,
     },
     Refusal {
         number: u64,
@@ -81,13 +88,15 @@ enum Owed {
 }
 
 impl Target {
-    pub(super) fn new(ifaces: usize) -> Self {
-        let inbounds = (0..ifaces).map(|_| Table::default()).collect();
-        Self { inbounds, due: VecDeque::new(), scratch: Vec::new() }
+    pub(super) fn new(ifaces: &[Iface]) -> Self {
+        let inbounds = ifaces.iter().map(|_| Table::default()).collect();
+        let piece_lens = ifaces.iter().map(Iface::shortest_piece).collect();
+        Self { inbounds, piece_lens, due: VecDeque::new(), scratch: Vec::new() }
     }
 
     pub(super) fn accept(&mut self, origin: Origin) {
-        self.inbounds[origin.iface].insert(origin.inbound, Inbound::default());
+        let inbound = Inbound { piece_len: self.piece_lens[origin.iface], ..Inbound::default() };
+        self.inbounds[origin.iface].insert(origin.inbound, inbound);
     }
 
     pub(super) fn remove(&mut self, origin: Origin) -> Option<Inbound> {
@@ -347,9 +356,11 @@ impl Inbound {
                 if mem::replace(&mut self.fenced, number) != self.applied {
                     fence(Ordering::SeqCst);
                 }
-                match len {
-                    ..=SNAPSHOT_LEN => self.reply_or_owe(number, source.view(), reply),
-                    _ => self.owed.push_back(Owed::OpenGet { number, region, offset, len }),
+                if len <= SNAPSHOT_LEN {
+                    self.reply_or_owe(number, source.view(), reply);
+                } else if len > self.piece_len || !self.reply_now(number, source.view(), reply) {
+                    let piece_len = (len / PIECES).next_multiple_of(4096).max(self.piece_len);
+                    self.owed.push_back(Owed::OpenGet { number, region, offset, len, piece_len });
                 }
             }
             Command::Atomic { region, offset, atomic, fetch } => {
@@ -373,11 +384,23 @@ impl Inbound {
         data: View<'_>,
         reply: impl FnOnce(Header, View<'_>) -> bool,
     ) {
-        if self.owed.is_empty() && reply(Reply::Data { number }.header(), data) {
-            self.acknowledged = number;
-        } else {
+        if !self.reply_now(number, data, reply) {
             self.owe_snapshot(number, data);
         }
+    }
+
+    #[inline(always)]
+    fn reply_now(
+        &mut self,
+        number: u64,
+        data: View<'_>,
+        reply: impl FnOnce(Header, View<'_>) -> bool,
+    ) -> bool {
+        let is_sent = self.owed.is_empty() && reply(Reply::Data { number }.header(), data);
+        if is_sent {
+            self.acknowledged = number;
+        }
+        is_sent
     }
 
     #[inline(never)]
@@ -498,9 +521,9 @@ impl Inbound {
             Some(&mut Owed::Refusal { number, why }) => {
                 send(Reply::Refused { number, why }, View::EMPTY)?
             }
-            Some(Owed::OpenGet { number, region, offset, len }) => {
+            Some(Owed::OpenGet { number, region, offset, len, piece_len }) => {
                 order_messages();
-                let (number, chunk) = (*number, max_message.min(*len));
+                let (number, chunk) = (*number, max_message.min(*piece_len).min(*len));
                 match regions.find(*region, Rights::READ, *offset, chunk) {
                     Ok(source) if send(Reply::Data { number }, source.view())? => {
                         *offset += chunk;

@@ -199,6 +199,7 @@ unsafe impl Transport for ShmTransport {
         capabilities.latency = Duration::from_nanos(80);
         capabilities.bandwidth = 15_000_000_000;
         capabilities.max_message = MAX_PAYLOAD;
+        capabilities.min_piece = 8 << 10;
         capabilities.carries_acknowledgements = true;
         capabilities
     }

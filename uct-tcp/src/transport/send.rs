@@ -36,17 +36,20 @@ impl Tcp {
         if !link.has_room() {
             return Ok(Post::Full);
         }
+        let (is_message, is_large) = (matches!(route, Route::Outgoing(_)), payload.len() >= LARGE);
+        let leads = is_message && link.led_in_round != self.round;
+        // A copy costs less than a system call, but a large reply is mostly alone in its batch.
+        let is_held = !leads && link.outbox.can_hold(payload) && (is_message || !is_large);
         // What the socket doesn't take would have to be copied, so it is better to wait.
-        if payload.len() >= LARGE && !link.socket.is_writable() {
+        if is_large && !is_held && !link.socket.is_writable() {
             self.push_link(route);
             self.block(route);
             return Ok(Post::Full);
         }
 
         link.outbox.prepare(&mut self.spares);
-        let leads = matches!(route, Route::Outgoing(_))
-            && mem::replace(&mut link.led_in_round, self.round) != self.round;
-        if leads || !link.outbox.can_hold(payload) {
+        link.led_in_round = self.round;
+        if !is_held {
             let tail = link.outbox.stage(header, payload);
             self.write(route, tail);
         } else {
