@@ -19,8 +19,11 @@ use crate::{
 
 /// Up to here, copying the data into the frame costs less than sending it as a second piece.
 const MAX_SHORT_DATA: usize = 1024;
+/// A frame of up to this size is built in a small array, and tried on the express path.
+const MAX_TINY_FRAME: usize = 256;
 const MAX_FRAME: usize = rucx::Endpoint::MAX_HEADER_LEN;
 
+#[inline(always)]
 fn trailer(id: c_uint, header: &[u8], flags: u32) -> Result<Trailer> {
     const BOTH_PROTOCOLS: u32 = UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV;
     let id = super::checked_id(id)?;
@@ -34,7 +37,43 @@ fn trailer(id: c_uint, header: &[u8], flags: u32) -> Result<Trailer> {
     Ok(Trailer { id, header_len: header.len() as u16, flags: flags as u8 })
 }
 
+/// Joins a frame's parts, which fit the room.
+#[inline(always)]
+fn frame<'a>(room: &'a mut [MaybeUninit<u8>], parts: [&[u8]; 3]) -> &'a [u8] {
+    let mut len = 0;
+    for part in parts.into_iter().filter(|part| !part.is_empty()) {
+        room[len..][..part.len()].write_copy_of_slice(part);
+        len += part.len();
+    }
+    // SAFETY: the loop has written those bytes.
+    unsafe { room[..len].assume_init_ref() }
+}
+
+#[inline(always)]
 fn send(
+    endpoint: &Endpoint,
+    trailer: Trailer,
+    header: &[u8],
+    data: Data<'_>,
+    options: Options,
+) -> Result<StatusPtr> {
+    if let Data::Contiguous(piece) = data
+        && piece.length + header.len() <= MAX_TINY_FRAME - Trailer::LEN
+    {
+        // SAFETY: the promise made to `Data::new`.
+        let bytes = unsafe { array(piece.buffer, piece.length, "the data") }?;
+        let room = &mut [MaybeUninit::uninit(); MAX_TINY_FRAME];
+        let frame = frame(room, [bytes, header, &trailer.to_bytes()]);
+        let push = !options.has(UCP_OP_ATTR_FLAG_MULTI_SEND);
+        if endpoint.core.send_header_if_express(CHANNEL, frame, push) {
+            return request::ended(endpoint.worker.get(), options, None);
+        }
+    }
+    send_any(endpoint, trailer, header, data, options)
+}
+
+#[inline(never)]
+fn send_any(
     endpoint: &Endpoint,
     trailer: Trailer,
     header: &[u8],
@@ -53,13 +92,8 @@ fn send(
     let is_short = bytes.len() <= MAX_SHORT_DATA.min(MAX_HEADER - header.len());
     let (short, long) = bytes.split_at(if is_short { bytes.len() } else { 0 });
 
-    let (mut room, mut len) = ([MaybeUninit::<u8>::uninit(); MAX_FRAME], 0);
-    for part in [short, header, &trailer.to_bytes()] {
-        room[len..][..part.len()].write_copy_of_slice(part);
-        len += part.len();
-    }
-    // SAFETY: the loop has written those bytes.
-    let frame = unsafe { room[..len].assume_init_ref() };
+    let room = &mut [MaybeUninit::uninit(); MAX_FRAME];
+    let frame = frame(room, [short, header, &trailer.to_bytes()]);
 
     // A transport may hold a message back for company, and its sender may never call again. A local
     // flush sends it off. It can fail only with the endpoint, which later calls report.

@@ -8,7 +8,7 @@ use crate::{
     RemoteKey, Result,
     engine::{Action, Data, Op, Started},
     memory::Local,
-    wire::Command,
+    wire::{Command, Label},
 };
 
 impl Endpoint {
@@ -55,6 +55,35 @@ impl Endpoint {
                     command,
                     command.operands().view(),
                 )
+            })
+    }
+
+    /// Sends a message that has a header or data, but not both.
+    #[inline(never)]
+    pub(super) fn send_express(&self, id: u16, header: &[u8], data: View<'_>) -> bool {
+        let payload = if header.is_empty() { data } else { header.into() };
+        let label =
+            Label { handler: Some(id), header_len: header.len() as u16, len: payload.len() };
+        (header.is_empty() || data.is_empty())
+            && self
+                .worker
+                .enter_if_free()
+                .is_some_and(|mut engine| engine.message_express(self.conn, label, payload))
+    }
+
+    /// Sends a message with no data, unless it would have to wait. With `push`, no transport holds it
+    /// back. Public for `ucp-capi` only.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn send_header_if_express(&self, id: u16, header: &[u8], push: bool) -> bool {
+        let label = Label { handler: Some(id), header_len: header.len() as u16, len: header.len() };
+        header.len() <= Self::MAX_HEADER_LEN
+            && self.worker.enter_if_free().is_some_and(|mut engine| {
+                let sent = engine.message_express(self.conn, label, header.into());
+                if sent && push {
+                    engine.push_express(self.conn);
+                }
+                sent
             })
     }
 

@@ -128,6 +128,9 @@ impl Endpoint {
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
         rma::check_header(header)?;
+        if self.send_express(id, header, data.into()) {
+            return Ok(());
+        }
         self.run_borrowing(data.into(), deadline.into(), |local| {
             rma::message(id, header, local, data.len())
         })
@@ -354,6 +357,10 @@ impl Endpoint {
     ) -> Result<Request> {
         rma::check_header(header)?;
         // SAFETY: the caller's promise.
-        self.start(rma::message(id, header, Data::Local(unsafe { Local::lent(data, len) }), len))
+        let data = unsafe { Local::lent(data, len) };
+        if self.send_express(id, header, data.memory().view()) {
+            return Ok(Request::done(0));
+        }
+        self.start(rma::message(id, header, Data::Local(data), len))
     }
 }

@@ -133,6 +133,9 @@ impl Endpoint {
     pub fn try_send(&self, id: u16, header: &[u8], data: &[u8]) -> Result<(), TryError> {
         check_header(header)?;
         check_try_len(data)?;
+        if self.send_express(id, header, data.into()) {
+            return Ok(());
+        }
         self.try_post(message(id, header, Data::Transient(data.into()), data.len()))
     }
 

@@ -1,7 +1,7 @@
 //! The express path: an operation that is one message skips the queue, while nothing else could be in
 //! its way. It sends first and keeps the books afterwards, when the message is already travelling.
 
-use uct_core::{ConnId, Header, Post, View};
+use uct_core::{ConnId, Header, Post, Route, View};
 
 use super::{
     Engine, RequestId, Resources, Started,
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     memory::Local,
-    wire::{Command, SNAPSHOT_LEN},
+    wire::{Command, Label, SNAPSHOT_LEN},
 };
 
 /// An endpoint's terms for the express path, worked out whenever it is advanced.
@@ -106,6 +106,31 @@ impl Engine {
             return None;
         }
         Some(Started::Pending(self.await_express(conn, len, into)))
+    }
+
+    /// Sends a public message whose header or data is all of `payload`, if it has credit.
+    #[inline(always)]
+    pub(crate) fn message_express(
+        &mut self,
+        conn: ConnId,
+        label: Label,
+        payload: View<'_>,
+    ) -> bool {
+        let Some(ep) = self.endpoints.get(conn.into()) else { return false };
+        let sent = ep.stream.can_open_message()
+            && label.len <= ep.max_message
+            && self.post_express(conn, ep.peer.bits(), Command::Piece(label), payload);
+        if sent {
+            self.endpoints[conn.into()].stream.charge(label);
+        }
+        sent
+    }
+
+    /// Has the transport send off the express messages that it holds.
+    #[inline(always)]
+    pub(crate) fn push_express(&mut self, conn: ConnId) {
+        let iface = self.endpoints[conn.into()].express.iface;
+        self.res.ifaces[iface].transport.push(Route::Outgoing(conn));
     }
 
     #[inline(never)]

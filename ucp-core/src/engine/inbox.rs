@@ -3,6 +3,7 @@
 
 use std::{
     collections::VecDeque,
+    mem,
     sync::{Arc, OnceLock},
 };
 
@@ -86,6 +87,24 @@ impl Mailbox {
         payload: View<'_>,
         inbox: &mut Inbox,
     ) -> Result<(), Refusal> {
+        let is_header = label.len == label.header_len.into();
+        if let (None, Some(id), Some(sender)) = (&self.partial, label.handler, &self.sender)
+            && payload.len() == label.len
+            && (is_header || label.header_len == 0)
+        {
+            // A message in one piece needs no putting together.
+            self.admit(label, inbox)?;
+            let (mut header, mut data) = (inbox.spare.take(), Vec::new());
+            header.try_reserve(label.len).map_err(|_| Refusal::NoMemory)?;
+            payload.append_to(&mut header);
+            if !is_header {
+                mem::swap(&mut header, &mut data);
+            }
+            let (sender, cost) = (sender.clone(), wire::message_cost(label.len));
+            self.charged = self.charged.saturating_add(cost);
+            inbox.arrived.push_back(Arrival { id, header, data, sender, cost });
+            return Ok(());
+        }
         let partial = self.partial(label, payload.len(), inbox)?;
         if partial.header.len() < label.header_len.into() {
             payload.append_to(&mut partial.header);
@@ -149,7 +168,9 @@ impl Mailbox {
         if len <= room { Ok(self.partial.insert(partial)) } else { Err(Refusal::Nonsense) }
     }
 
-    fn begin(&mut self, label: Label, inbox: &mut Inbox) -> Result<Partial, Refusal> {
+    /// Checks the label of a message's first piece.
+    #[inline(always)]
+    fn admit(&self, label: Label, inbox: &Inbox) -> Result<(), Refusal> {
         let header_len = usize::from(label.header_len);
         let allowed = match (label.handler, &self.sender) {
             (None, None) => label.len <= u16::MAX.into(),
@@ -164,6 +185,12 @@ impl Mailbox {
         if !allowed || header_len > label.len.min(MAX_HEADER) {
             return Err(Refusal::Nonsense);
         }
+        Ok(())
+    }
+
+    fn begin(&mut self, label: Label, inbox: &mut Inbox) -> Result<Partial, Refusal> {
+        self.admit(label, inbox)?;
+        let header_len = usize::from(label.header_len);
         if label.handler.is_some() {
             self.charged = self.charged.saturating_add(wire::message_cost(label.len));
         }
@@ -231,8 +258,8 @@ impl Engine {
         if let Some(slot @ None) = self.inbox.handlers.get_mut(arrival.id) {
             *slot = handler.take();
         }
-        self.inbox.spare.give(std::mem::take(&mut arrival.data));
-        self.inbox.spare.give(std::mem::take(&mut arrival.header));
+        self.inbox.spare.give(mem::take(&mut arrival.data));
+        self.inbox.spare.give(mem::take(&mut arrival.header));
         self.target.credit(arrival.sender.origin, |mailbox| {
             // The connection may have been lost since, and its id given to another.
             if mailbox.sender.as_ref().is_some_and(|sender| Arc::ptr_eq(sender, &arrival.sender)) {

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Error, Result,
     memory::Local,
-    wire::{self, Command, MESSAGE_WINDOW, REPLY_WINDOW, Reply, SNAPSHOT_LEN, STREAM_FROM},
+    wire::{self, Command, Label, MESSAGE_WINDOW, REPLY_WINDOW, Reply, SNAPSHOT_LEN, STREAM_FROM},
 };
 
 /// How many acknowledgements are asked for in advance, and not needed, before that stops.
@@ -127,6 +127,17 @@ impl Stream {
     /// Whether this worker's address has yet to be sent. After this call it hasn't.
     pub(super) fn introduce(&mut self) -> bool {
         !mem::replace(&mut self.introduced, true)
+    }
+
+    /// Whether the target knows this sender, and has given credit for one more public message.
+    #[inline(always)]
+    pub(super) fn can_open_message(&self) -> bool {
+        self.introduced && self.charged - self.handled < MESSAGE_WINDOW
+    }
+
+    #[inline(always)]
+    pub(super) fn charge(&mut self, label: Label) {
+        self.charged += wire::message_cost(label.len);
     }
 
     #[inline(always)]
@@ -302,7 +313,7 @@ impl Ep {
                 res.requests.add_piece(request);
             }
             if let (Action::Message { label, opens: true }, 0) = (op.action, op.sent) {
-                stream.charged += wire::message_cost(label.len);
+                stream.charge(label);
             }
             op.sent += data.len();
             if is_last {
@@ -319,8 +330,7 @@ impl Ep {
     fn next_command(&self, op: &Op<'_>) -> Option<Command> {
         let stream = &self.stream;
         if let Action::Message { label, opens } = op.action {
-            let has_credit =
-                !opens || op.sent > 0 || stream.charged - stream.handled < MESSAGE_WINDOW;
+            let has_credit = !opens || op.sent > 0 || stream.can_open_message();
             return has_credit.then_some(Command::Piece(label));
         }
         if let Action::Puts { region } = op.action {

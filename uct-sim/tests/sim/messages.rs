@@ -73,6 +73,32 @@ fn a_sender_waits_for_a_slow_handler_after_a_mebibyte() {
     assert_eq!((sent[0], sent.len()), (17, 100));
 }
 
+#[test]
+fn messages_that_skip_the_queue_keep_to_the_limit_and_the_credit() {
+    let pair = Pair::new([Model::stream()]);
+    let small = pair.target.context.worker_builder().max_message(768).build().unwrap();
+    let ep = pair.origin.worker.connect(small.address()).unwrap();
+    let handled = Log::new();
+    let write = handled.writer();
+    small.on_message(1, move |message| write(message.data().len()));
+    // The target takes each in, and handles none. 1,024 fill the window, and the rest wait.
+    for count in 0..1100 {
+        if count == 100 {
+            assert_eq!(kind(ep.try_send(1, &[], &[0; 769])), ErrorKind::LimitExceeded);
+        }
+        ep.try_send(1, &[], &[0; 768]).unwrap();
+        pair.network.run_until_idle();
+        small.progress_without_callbacks();
+    }
+    small.progress();
+    assert_eq!(handled.take(), [768; 1024]);
+    for _ in 0..10 {
+        small.progress();
+        pair.network.run_until_idle();
+    }
+    assert_eq!(handled.take(), [768; 76]);
+}
+
 /// The messages and replies that 100 rounds of `round` take, after 20 to settle down.
 fn traffic(lane: Model, round: impl Fn(&Pair)) -> (u64, u64) {
     let pair = Pair::new([lane]);
