@@ -227,7 +227,7 @@ fn memory_that_cannot_be_pinned_says_why_and_is_reached_by_messages() {
     assert!(counters(&endpoint)[0].messages > 100);
 }
 
-/// `benches/verbs` shows what this prints.
+/// `.ci/verbs stack` shows what this prints.
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_thousand_small_puts_and_a_flush_take_few_posts_and_completions_and_no_allocation() {

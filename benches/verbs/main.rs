@@ -2,17 +2,19 @@
 //!
 //!     cargo bench --bench verbs -- ORIGIN_PORT TARGET_PORT
 //!
-//! Prints a line for each case: its name, and operations per second. `compare` runs it in the guest,
-//! beside perftest and UCX doing the same.
+//! Prints a line for each case: its name, and operations per second. With `--ask` it runs the passes
+//! that standard input asks for, a line each: a case and a count. That is how `compare` takes turns
+//! with perftest and UCX.
 
 use std::{
     collections::VecDeque,
     env,
     error::Error,
+    io,
     time::{Duration, Instant},
 };
 
-use rucx::{Buffer, Context, Endpoint, RemoteKey, Rights, Transfer, TransferError};
+use rucx::{Buffer, Context, Endpoint, Region, RemoteKey, Rights, Transfer, TransferError, Worker};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -20,8 +22,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const LARGE: usize = 64 << 10;
 /// How many large transfers are in flight. `compare` gives perftest the same depth.
 const WINDOW: usize = 16;
-const LARGE_COUNT: usize = 600;
-const SMALL_COUNT: usize = 20_000;
+const PASSES: [&str; 4] =
+    ["put_8 2000000", "put_8_batched 2000000", "put_64k 50000", "get_64k 50000"];
 
 /// Operations per second, after a warm-up of a tenth as many.
 fn rate(count: usize, mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
@@ -31,62 +33,87 @@ fn rate(count: usize, mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
     Ok(count as f64 / start.elapsed().as_secs_f64())
 }
 
-fn small_puts(endpoint: &Endpoint, key: &RemoteKey) -> Result<f64> {
-    rate(SMALL_COUNT, |count| {
-        (1..=count as u64).try_for_each(|n| endpoint.put(&n.to_ne_bytes(), key, 0, PATIENCE))?;
-        Ok(endpoint.flush(PATIENCE)?)
-    })
+struct Rig {
+    endpoint: Endpoint,
+    key: RemoteKey,
+    region: Region,
+    origin: Worker,
+    _target: Worker,
 }
 
-fn stream(
-    context: &Context,
-    endpoint: &Endpoint,
-    start: impl Fn(Buffer) -> std::result::Result<Transfer, TransferError>,
-) -> Result<f64> {
-    let mut idle = (0..WINDOW).map(|_| context.buffer(LARGE)).collect::<rucx::Result<Vec<_>>>()?;
-    let mut window = VecDeque::<Transfer>::new();
-    let failed = |failure: TransferError| failure.error().clone();
-    rate(LARGE_COUNT, |count| {
-        for _ in 0..count {
-            let buffer = match idle.pop() {
-                Some(buffer) => buffer,
-                None => window.pop_front().expect("it is full").wait(PATIENCE).map_err(failed)?,
-            };
-            window.push_back(start(buffer).map_err(failed)?);
-        }
-        Ok(endpoint.flush(PATIENCE)?)
-    })
-}
-
-fn main() -> Result<()> {
-    let ports: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let [origin_port, target_port] = &ports[..] else {
-        eprintln!("this benchmark needs two RDMA ports, which may be the same: mlx5_0:1 mlx5_1:1");
-        return Ok(());
-    };
-    for batching in [false, true] {
+impl Rig {
+    fn new(origin_port: &str, target_port: &str, batching: bool) -> Result<Self> {
         let open = |port: &str| -> Result<Context> {
             let config = uct_verbs::Config::default().devices([port]).batching(batching);
             Ok(Context::builder().domains(uct_verbs::domains(&config)?).build()?)
         };
         let (here, there) = (open(origin_port)?, open(target_port)?);
-        let (origin, target) = (here.worker_builder().spin(PATIENCE).build()?, there.worker()?);
+        let (origin, _target) = (here.worker_builder().spin(PATIENCE).build()?, there.worker()?);
         let region = there.region_builder(Rights::ALL).require_pinned(true).allocate(LARGE)?;
-        let (endpoint, key) = (origin.connect(target.address())?, here.unpack_key(region.key())?);
-
-        let name = if batching { "put_8_batched" } else { "put_8" };
-        println!("{name} {:.0}", small_puts(&endpoint, &key)?);
-        assert_eq!(region.load::<u64>(0)?, SMALL_COUNT as u64);
-        if !batching {
-            println!(
-                "put_64k {:.1}",
-                stream(&here, &endpoint, |data| endpoint.start_put(data, &key, 0))?
-            );
-            println!(
-                "get_64k {:.1}",
-                stream(&here, &endpoint, |into| endpoint.start_get(into, &key, 0))?
-            );
-        }
+        let (endpoint, key) = (origin.connect(_target.address())?, here.unpack_key(region.key())?);
+        Ok(Self { endpoint, key, region, origin, _target })
     }
-    Ok(())
+
+    fn small_puts(&self, count: usize) -> Result<f64> {
+        let Self { endpoint, key, region, .. } = self;
+        let rate = rate(count, |count| {
+            for n in 1..=count as u64 {
+                endpoint.put(&n.to_ne_bytes(), key, 0, PATIENCE)?;
+            }
+            Ok(endpoint.flush(PATIENCE)?)
+        })?;
+        assert_eq!(region.load::<u64>(0)?, count as u64);
+        Ok(rate)
+    }
+
+    fn stream(
+        &self,
+        count: usize,
+        start: impl Fn(Buffer) -> std::result::Result<Transfer, TransferError>,
+    ) -> Result<f64> {
+        let buffers = (0..WINDOW).map(|_| self.origin.context().buffer(LARGE));
+        let mut idle = buffers.collect::<rucx::Result<Vec<_>>>()?;
+        let mut window = VecDeque::<Transfer>::new();
+        let failed = |failure: TransferError| failure.error().clone();
+        rate(count, |count| {
+            for _ in 0..count {
+                let buffer = match idle.pop() {
+                    Some(buffer) => buffer,
+                    None => {
+                        window.pop_front().expect("it is full").wait(PATIENCE).map_err(failed)?
+                    }
+                };
+                window.push_back(start(buffer).map_err(failed)?);
+            }
+            Ok(self.endpoint.flush(PATIENCE)?)
+        })
+    }
+}
+
+fn main() -> Result<()> {
+    let ports: Vec<_> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let [origin, target] = &ports[..] else {
+        eprintln!("this benchmark needs two RDMA ports, which may be the same: mlx5_0:1 mlx5_1:1");
+        return Ok(());
+    };
+    let (plain, batched) = (Rig::new(origin, target, false)?, Rig::new(origin, target, true)?);
+    let Rig { endpoint, key, .. } = &plain;
+    let pass = |line: &str| -> Result<()> {
+        let (name, count) = line.split_once(' ').ok_or("a pass is a case and a count")?;
+        let count = count.parse()?;
+        let rate = match name {
+            "put_8" => plain.small_puts(count)?,
+            "put_8_batched" => batched.small_puts(count)?,
+            "put_64k" => plain.stream(count, |data| endpoint.start_put(data, key, 0))?,
+            "get_64k" => plain.stream(count, |into| endpoint.start_get(into, key, 0))?,
+            _ => return Err(format!("there is no case {name:?}").into()),
+        };
+        println!("{name} {rate:.1}");
+        Ok(())
+    };
+    if env::args().any(|word| word == "--ask") {
+        io::stdin().lines().try_for_each(|line| pass(&line?))
+    } else {
+        PASSES.into_iter().try_for_each(pass)
+    }
 }

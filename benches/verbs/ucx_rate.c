@@ -1,6 +1,7 @@
 /* The put_8 case of main.rs, through UCX: 8-byte puts and one flush, between two contexts.
+ * It runs a pass for each line of its input, as main.rs does with --ask.
  *
- *   UCX_TLS=rc_verbs,ud_verbs ./ucx_rate ORIGIN_PORT TARGET_PORT
+ *   echo put_8 20000 | UCX_TLS=rc_verbs,ud_verbs ./ucx_rate ORIGIN_PORT TARGET_PORT
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -9,7 +10,6 @@
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
-#define COUNT 20000
 #define CHECK(ok) do { if (!(ok)) { fprintf(stderr, "line %d: %s\n", __LINE__, #ok); exit(1); } } while (0)
 
 struct side { ucp_context_h context; ucp_worker_h worker; };
@@ -31,7 +31,7 @@ static struct side open_side(const char *port) {
     return side;
 }
 
-/* UCX connects only while the target progresses, so it does during the warm-up. */
+/* UCX connects only while the target progresses, so it does during a first pass. */
 static void finish(ucs_status_ptr_t request) {
     if (request == NULL) return;
     CHECK(!UCS_PTR_IS_ERR(request));
@@ -73,11 +73,14 @@ int main(int argc, char **argv) {
     CHECK(ucp_ep_create(origin.worker, &to, &ep) == UCS_OK);
     CHECK(ucp_ep_rkey_unpack(ep, packed, &key) == UCS_OK);
 
-    seconds_for(COUNT / 10, ep, key);
+    seconds_for(1000, ep, key);
     wiring_up = 0;
-    double seconds = seconds_for(COUNT, ep, key);
-    CHECK(word == COUNT);
-    printf("put_8 %.0f\n", COUNT / seconds);
-    fflush(stdout);
+    for (unsigned long count; scanf(" put_8 %lu", &count) == 1;) {
+        seconds_for(count / 10, ep, key);
+        double seconds = seconds_for(count, ep, key);
+        CHECK(word == count);
+        printf("put_8 %.1f\n", count / seconds);
+        fflush(stdout);
+    }
     _exit(0);
 }
