@@ -161,6 +161,27 @@ fn a_fence_keeps_a_put_behind_a_get_that_is_striped() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn a_put_behind_an_unflushed_one_is_checked_counted_and_flushed_like_any_other() {
+    let config = Config::default();
+    let (here, there) = (context(&config, &[0]), context(&config, &[1]));
+    let Rig { endpoint, key, region, origin, .. } = &Rig::new(&here, &there, 16);
+    let others = [there.allocate(8, Rights::READ).unwrap(), here.allocate(8, Rights::ALL).unwrap()];
+    let [read_only, foreign] = others.each_ref().map(|it| here.unpack_key(it.key()).unwrap());
+
+    endpoint.put(&[1; 8], key, 0, PATIENCE).unwrap();
+    let refusal = |key, offset| endpoint.put(&[9; 8], key, offset, PATIENCE).unwrap_err().kind();
+    assert_eq!(refusal(&read_only, 0), ErrorKind::PermissionDenied);
+    assert_eq!(refusal(&foreign, 0), ErrorKind::InvalidInput);
+    assert_eq!(refusal(key, 9), ErrorKind::OutOfBounds);
+    endpoint.put(&[2; 8], key, 8, PATIENCE).unwrap();
+    origin.flush(PATIENCE).unwrap();
+    assert_eq!(contents(region), [[1; 8], [2; 8]].concat());
+    let lane = counters(endpoint)[0];
+    assert_eq!((lane.short, lane.bytes, lane.flushes), (2, 16, 1));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn device_atomics_of_every_kind_add_up_with_no_progress_at_the_target() {
     const ROUNDS: u32 = 50;
     let config = Config::default();

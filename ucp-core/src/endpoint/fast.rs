@@ -1,7 +1,7 @@
 //! The fast paths, as an endpoint's operations try them: direct, and then express. Each does nothing
 //! unless it can do everything, and leaves errors to the queue.
 
-use uct_core::{Atomic, View, ViewMut};
+use uct_core::{Atomic, Rights, View, ViewMut};
 
 use super::Endpoint;
 use crate::{
@@ -34,6 +34,19 @@ impl Endpoint {
         }
         let Some(mut engine) = self.worker.enter_if_free() else { return false };
         engine.put_express(self.conn, key.express.put, key.facts.region, offset, data)
+    }
+
+    /// The express path of a key that devices serve.
+    #[inline(never)]
+    pub(super) fn put_on_rail(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
+        key.key.has_devices()
+            && !key.key.is_mapped()
+            && key.facts.rights.contains(Rights::WRITE)
+            && !data.is_empty()
+            && key.facts.contains(offset, data.len())
+            && self.worker.enter_if_free().is_some_and(|mut engine| {
+                engine.put_on_busy_rail(self.conn, &key.key, offset, data)
+            })
     }
 
     #[inline(always)]

@@ -61,7 +61,8 @@ impl Endpoint {
         offset: usize,
         deadline: &Deadline,
     ) -> Result<()> {
-        if self.put_express(data.into(), key, offset) {
+        if self.put_express(data.into(), key, offset) || self.put_on_rail(data.into(), key, offset)
+        {
             return Ok(());
         }
         self.run_borrowing(data.into(), *deadline, |data| rma::put(data, key, offset))
@@ -271,7 +272,8 @@ impl Endpoint {
 
     #[inline(never)]
     fn start_put_on_lane(&self, data: Local, key: &RemoteKey, offset: usize) -> Result<Request> {
-        if self.put_express(data.memory().view(), key, offset) {
+        let bytes = data.memory().view();
+        if self.put_express(bytes, key, offset) || self.put_on_rail(bytes, key, offset) {
             return Ok(Request::done(0));
         }
         self.start(rma::put(Data::Local(data), key, offset))

@@ -111,7 +111,8 @@ impl Endpoint {
 
     #[inline(never)]
     fn try_put_on_lane(&self, data: &[u8], key: &RemoteKey, offset: usize) -> Result<(), TryError> {
-        if self.put_express(data.into(), key, offset) {
+        if self.put_express(data.into(), key, offset) || self.put_on_rail(data.into(), key, offset)
+        {
             return Ok(());
         }
         self.try_post(put(Data::Transient(data.into()), key, offset))

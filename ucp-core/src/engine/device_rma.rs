@@ -1,10 +1,10 @@
 //! Puts, gets and atomics that a device runs: short, buffered or zero-copy, and striped over rails.
 
-use uct_core::{Atomic, AtomicKind, DeviceKey, ErrorKind, Lend, Width};
+use uct_core::{Atomic, AtomicKind, ConnId, DeviceKey, ErrorKind, Lend, Post, View, Width};
 
 use super::{
-    Action, Op, RequestId, Resources,
-    endpoint::Ep,
+    Action, Engine, Op, RequestId, Resources,
+    endpoint::{Ep, Life},
     fence::Path,
     iface::accepted,
     lane::{Effect, InFlight, Lane, LaneState},
@@ -118,6 +118,54 @@ impl Lane {
         })?;
         self.counters.atomics += u64::from(posted.is_some());
         Ok(posted.is_some())
+    }
+}
+
+impl Engine {
+    /// Posts a short put, within its region, straight to a rail that has unflushed work. The endpoint
+    /// is busy then, so the put changes nothing that the other fast paths were told.
+    #[inline(always)]
+    pub(crate) fn put_on_busy_rail(
+        &mut self,
+        conn: ConnId,
+        key: &Key,
+        offset: usize,
+        data: View<'_>,
+    ) -> bool {
+        self.end_burst();
+        let Some(ep) = self.endpoints.get_mut(conn.into()).map(|ep| &mut **ep) else {
+            return false;
+        };
+        let is_first = |lane: &Lane| lane.state == LaneState::Ready && lane.is_rail_to(key);
+        let Some(rail) = ep.lanes.iter().position(is_first) else { return false };
+        let may_go = matches!(ep.life, Life::Open)
+            && key.facts.owner == ep.peer
+            && ep.queue.is_empty()
+            && ep.is_clear_for(rail, self.fence_epoch)
+            && self.res.worker_flushes.is_dirty(conn);
+        let lane = &mut ep.lanes[rail];
+        let iface = &mut self.res.ifaces[lane.iface];
+        let fits = data.len() <= iface.caps.max_short && !iface.caps.loopback;
+        let region = key.at_device(lane.remote_domain);
+        let Some(region) =
+            region.filter(|_| may_go && fits && lane.has_room() && !lane.is_settled())
+        else {
+            return false;
+        };
+        match iface.transport.put_short(conn, data, region.at(offset as u64)) {
+            Ok(Post::Accepted) => {
+                lane.record(Effect::Write, None);
+                lane.counters.short += 1;
+                lane.counters.bytes += data.len() as u64;
+                true
+            }
+            Ok(_) => false,
+            Err(error) => {
+                ep.fail(iface.blame(error));
+                self.advance(conn);
+                false
+            }
+        }
     }
 }
 

@@ -8,7 +8,11 @@ use std::mem;
 
 use uct_core::{ConnId, FlushScope};
 
-use super::{Action, Engine, Op, Resources, endpoint::Ep, lane::LaneFlush};
+use super::{
+    Action, Engine, Op, Resources,
+    endpoint::Ep,
+    lane::{Lane, LaneFlush},
+};
 use crate::{Order, Result, gate::order_direct_path, wire::SNAPSHOT_LEN};
 
 /// The way that an operation goes out.
@@ -81,6 +85,19 @@ impl Ep {
             self.fence.epoch = worker_epoch;
             self.fence.messages = self.stream.last_operation();
         }
+    }
+
+    /// Whether no fence is due, and none holds back what goes to the device of lane `rail`.
+    #[inline(always)]
+    pub(super) fn is_clear_for(&self, rail: usize, worker_epoch: u64) -> bool {
+        let is_behind = |(index, lane): (usize, &Lane)| {
+            lane.flush_state(FlushScope::Remote, lane.barrier) == LaneFlush::Settled
+                || (index == rail && lane.fenced >= lane.barrier)
+        };
+        self.fence.epoch == worker_epoch
+            && self.fence.order != Order::Program
+            && self.stream.has_applied(self.fence.messages)
+            && self.lanes.iter().enumerate().all(is_behind)
     }
 
     /// Whether `op` may go out on `path`. If not, this has asked for whatever it waits for.

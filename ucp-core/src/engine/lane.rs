@@ -171,6 +171,7 @@ impl Lane {
     }
 
     /// Counts an operation that the device accepted, with `next_token` if it has an entry.
+    #[inline]
     pub(super) fn record(&mut self, effect: Effect, entry: Option<InFlight>) {
         self.posted += 1;
         if effect != Effect::Read {
