@@ -67,8 +67,9 @@ impl Config {
         self
     }
 
-    /// Sets how long a dead peer or a cut link can go unnoticed, and how long connecting may take.
-    /// It lies between 100 ms and an hour, and is 10 seconds by default.
+    /// Sets how long a dead peer or a cut link can go unnoticed, and how long a peer may leave all
+    /// requests to connect unanswered. It lies between 100 ms and an hour, and is 10 seconds by
+    /// default.
     ///
     /// It also sets how soon a lost packet is sent again: after at most a sixteenth of it.
     #[must_use]

@@ -188,6 +188,10 @@ impl Thread {
     fn accepted(&mut self, session: u64, theirs: Terms) {
         let Some(dial) = self.sessions.dials.remove(&session) else { return };
         let Dial { station, pair, terms, to, destination, .. } = dial;
+        // A peer that answers is alive, and the other requests are only waiting their turn there.
+        for other in self.sessions.dials.values_mut().filter(|it| it.to.contact == to.contact) {
+            other.patience = self.adapter.port.config.timeout;
+        }
         let connected = self.adapter.connect(&pair, &to.contact.place, &terms, &theirs);
         // From here on the worker alone decides when the queue pair is destroyed.
         drop(pair);
