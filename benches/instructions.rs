@@ -69,11 +69,11 @@ const CASES: &[Case] = &[
     ),
     Case("idle endpoint flush", 40.0, |s, _| s.endpoint.flush(NEVER), nothing),
     Case("idle worker flush", 40.0, |s, _| s.origin.flush(NEVER), nothing),
-    Case("idle progress", 150.0, |s, _| Ok(_ = s.origin.progress()), nothing),
-    Case("heap put, 8 bytes: origin", 170.0, heap_put, settle),
+    Case("idle progress", 50.0, |s, _| Ok(_ = s.origin.progress()), nothing),
+    Case("heap put, 8 bytes: origin", 105.0, heap_put, settle),
     Case(
         "heap put, 8 bytes: both sides",
-        300.0,
+        185.0,
         |s, word| {
             heap_put(s, word)?;
             word[0] = (word[0] + 1) % BATCH as u8;
@@ -83,7 +83,7 @@ const CASES: &[Case] = &[
     ),
     Case(
         "heap put and flush: both sides",
-        3000.0,
+        1800.0,
         |s, word| {
             heap_put(s, word)?;
             round_trip(s, s.endpoint.start_flush(rucx::FlushMode::Remote)?)
@@ -92,7 +92,7 @@ const CASES: &[Case] = &[
     ),
     Case(
         "heap fetch-add: both sides",
-        3000.0,
+        1800.0,
         |s, _| round_trip(s, s.endpoint.start_fetch(AtomicOp::Add(1u64), &s.heap, 8)?),
         nothing,
     ),

@@ -188,12 +188,13 @@ fn main() -> Result<()> {
         only: std::env::args().skip(1).find(|arg| !arg.starts_with("--")).unwrap_or_default(),
     };
     let pair = Pair::start()?;
+    // First, while the heap has no freed memory to use again.
+    if report.wants("memory") {
+        footprint::print(&pair)?;
+    }
     println!("{:34}{:>13}{:>13}{:>8}{:>7}", "case", "rucx ns", "floor ns", "ratio", "goal");
     small_mapped(&report, &pair)?;
     copies(&report, &pair)?;
     heap(&report, &pair)?;
-    if report.wants("memory") {
-        footprint::print(&pair)?;
-    }
     pair.finish()
 }

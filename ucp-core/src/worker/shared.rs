@@ -192,7 +192,7 @@ impl Shared {
     }
 
     #[inline(never)]
-    fn poll_out_of_line(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
+    pub(super) fn poll_out_of_line(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
         self.poll_transports(sleeping)
     }
 

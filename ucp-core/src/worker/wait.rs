@@ -33,6 +33,16 @@ pub(super) enum Wakeup {
     Unannounced,
 }
 
+impl Wakeup {
+    /// How many polls that the lookout stands in for count as one. A caller's condition may be slow.
+    fn calm_polls(self) -> u32 {
+        match self {
+            Self::Announced => 16,
+            Self::Unannounced => 4,
+        }
+    }
+}
+
 impl Shared {
     /// Waits for a request that borrows nothing, and lets it run on if the deadline passes.
     #[inline]
@@ -88,7 +98,20 @@ impl Shared {
         };
         loop {
             self.note_poll();
-            let polled = self.poll(Sleeping::Leave);
+            let mut calm_polls = wakeup.calm_polls();
+            let polled = loop {
+                if !self.is_calm() {
+                    break self.poll_out_of_line(Sleeping::Leave);
+                }
+                calm_polls -= 1;
+                if calm_polls == 0 {
+                    break Polled::default();
+                }
+                // Nobody sleeps while it is calm, so there is nobody to wake.
+                if is_over() {
+                    return Ok(true);
+                }
+            };
             let over = is_over();
             if over || !pace.go_on(&polled, is_over)? {
                 if polled.work == 0 {
