@@ -42,6 +42,7 @@ pub struct Model {
     pub(crate) has_pending_queue: bool,
     pub(crate) batches: bool,
     pub(crate) delivers_parts: bool,
+    pub(crate) answers_at_once: bool,
     pub(crate) odds: [f64; Fault::COUNT],
     pub(crate) lie: Option<Lie>,
 }
@@ -74,6 +75,7 @@ impl Model {
             has_pending_queue: true,
             batches: false,
             delivers_parts: false,
+            answers_at_once: false,
             odds: [0.0; Fault::COUNT],
             lie: None,
         }
@@ -83,7 +85,11 @@ impl Model {
     /// returns and a flush is a barrier. Other memory is reached by messages, whose
     /// acknowledgements the transport carries.
     pub fn mm() -> Self {
-        Self::base("mm", 100, 10).maps_memory(true).messages(8192).carries_acknowledgements(true)
+        Self::base("mm", 100, 10)
+            .maps_memory(true)
+            .messages(8192)
+            .carries_acknowledgements(true)
+            .answers_at_once(true)
     }
 
     /// Cray uGNI RDMA: puts, gets and 64-bit atomics that complete out of order, each once it is
@@ -148,7 +154,10 @@ impl Model {
 
     /// Messages from a worker to itself, which take no time.
     pub fn loopback() -> Self {
-        let mut model = Self::base("loopback", 0, 0).messages(8192).carries_acknowledgements(true);
+        let mut model = Self::base("loopback", 0, 0)
+            .messages(8192)
+            .carries_acknowledgements(true)
+            .answers_at_once(true);
         model.capabilities.loopback = true;
         model
     }
@@ -291,6 +300,12 @@ impl Model {
     /// Whether large messages and replies are delivered in parts of random size.
     pub fn delivers_parts(mut self, delivers: bool) -> Self {
         self.delivers_parts = delivers;
+        self
+    }
+
+    /// Whether whole messages are reported by `message_with_answer`, as shared memory does.
+    pub fn answers_at_once(mut self, answers: bool) -> Self {
+        self.answers_at_once = answers;
         self
     }
 

@@ -69,7 +69,9 @@ impl SimTransport {
                 self.push(Route::Incoming(from));
                 post == Ok(Post::Accepted)
             });
-        if count > 0 {
+        let carried =
+            self.world.lock().iface_model(self.iface).capabilities.carries_acknowledgements;
+        if count > 0 && carried {
             self.acknowledge(from, count);
         }
     }
@@ -167,7 +169,7 @@ unsafe impl Transport for SimTransport {
         let mut work = self.world.lock().poll(self.iface, &mut reports);
         // The world is ahead of the reports, so after a loss an id may name another connection.
         let answers = !reports.is_empty()
-            && self.world.lock().iface_model(self.iface).capabilities.carries_acknowledgements
+            && self.world.lock().iface_model(self.iface).answers_at_once
             && !reports.iter().any(|report| matches!(report, Report::Lost(_)));
         for report in reports.drain(..) {
             match report {

@@ -24,6 +24,7 @@ const GET: u64 = 1;
 const ATOMIC: u64 = 2;
 const WIDE_ATOMIC: u64 = ATOMIC | 1 << 10;
 const PIECE: u64 = 4;
+const PUTS: u64 = 5;
 // Replies.
 const DATA: u64 = 0;
 const ACK: u64 = 1;
@@ -234,6 +235,22 @@ fn the_target_refuses_a_message_that_makes_no_sense() {
     for case in cases {
         assert_eq!(peer.send(std::slice::from_ref(&case)), Some((1, NONSENSE)), "{case:x?}");
     }
+}
+
+#[test]
+fn packed_puts_that_come_in_parts_are_checked_and_their_length_is_bounded() {
+    let mut peer = Confused::new();
+    let (region, _) = peer.pair.heap();
+    let put = |offset: usize| [word((offset as u64) << 8 | 8), vec![1; 8]].concat();
+    let run = |count: usize| (0..count).flat_map(|index| put(8 * index)).collect::<Vec<_>>();
+    let mut send = |packed| peer.send(&[(PUTS | subject_of(&region), 0, packed)]);
+
+    assert_eq!(send(run(65)), Some((1, NONSENSE)));
+    assert_eq!(contents(&region), [0; LEN]);
+    assert_eq!(send([run(40), put(LEN - 7)].concat()), Some((1, OUT_OF_BOUNDS)));
+    assert_eq!(send(run(40)[..639].into()), Some((1, NONSENSE)));
+    assert_eq!(send(run(64)), None);
+    assert_eq!(contents(&region), [vec![1; 512], vec![0; LEN - 512]].concat());
 }
 
 #[test]

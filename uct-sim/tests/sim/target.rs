@@ -97,3 +97,17 @@ fn one_poll_at_the_target_sends_its_replies_off_on_a_transport_that_batches() {
     pair.target.worker.progress();
     flush.wait(PATIENCE).unwrap();
 }
+
+#[test]
+fn a_transport_may_take_answers_at_once_or_later_whether_or_not_it_carries_acknowledgements() {
+    for (at_once, carries) in [(false, false), (false, true), (true, false), (true, true)] {
+        let pair = Pair::new([rings().answers_at_once(at_once).carries_acknowledgements(carries)]);
+        for round in 1..=3 {
+            (0..round).for_each(|word| pair.path.put(8 * word, round as u64));
+            pair.path.ep.flush(PATIENCE).unwrap();
+            let mut word = [0; 8];
+            pair.path.ep.get(&mut word, &pair.path.key, 0, PATIENCE).unwrap();
+            assert_eq!(usize::from_ne_bytes(word), round);
+        }
+    }
+}

@@ -154,7 +154,7 @@ fn lane(rng: &mut Rng, harsh: bool, loses_keys: bool) -> Model {
     let offers = model.capabilities();
     if offers.max_message > 0 {
         model = model.messages(pick(rng, &[256, 400, 2048])).delivers_parts(rng.bool());
-        model = model.carries_acknowledgements(one_in(rng, 3));
+        model = model.carries_acknowledgements(one_in(rng, 3)).answers_at_once(rng.bool());
     }
     if offers.max_buffered > 0 {
         model =
