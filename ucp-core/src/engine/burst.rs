@@ -66,6 +66,10 @@ impl Burst {
         let record = self.held.get_mut(self.end..)?.get_mut(..put.size())?;
         let (header, rest) = record.split_first_chunk_mut()?;
         *header = put.header();
+        if !data.len().is_multiple_of(8) {
+            // The padding would otherwise show this peer what an earlier burst sent to another.
+            *rest.last_chunk_mut()? = [0; 8];
+        }
         self.end += put.size();
         self.excess += put.size() as isize - 2 * data.len() as isize;
         ViewMut::from(&mut rest[..data.len()]).copy_from(data);
@@ -163,5 +167,21 @@ impl Engine {
         (burst.count, burst.open_to) = (0, 0);
         self.advance(conn);
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn padding_shows_nothing_of_an_earlier_burst() {
+        for len in 1..=MAX_LEN {
+            let mut burst = Burst { held: [0xee; MAX_PACKED], open_to: 1, ..Burst::default() };
+            burst.hold(burst.conn, 1, burst.region, 0, vec![1; len][..].into()).unwrap();
+            let (data, padding) = burst.held[PackedPut::HEADER..burst.end].split_at(len);
+            assert!(data.iter().all(|&byte| byte == 1), "at length {len}");
+            assert!(padding.iter().all(|&byte| byte == 0), "at length {len}");
+        }
     }
 }
