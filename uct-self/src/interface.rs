@@ -1,7 +1,10 @@
 //! The interface, which holds both ends of each of its connections.
 #![expect(unsafe_code, reason = "implements `Transport`, and takes no loans")]
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{Ordering, fence},
+    time::Duration,
+};
 
 use slab::Slab;
 use uct_core::{
@@ -227,6 +230,8 @@ unsafe impl Transport for Interface {
     }
 
     fn acknowledge(&mut self, to: InboundId, count: u64) {
+        // The origin is this thread, which would learn of its stores before any other could see them.
+        fence(Ordering::SeqCst);
         if let Some(conn) = self.origin_of(to)
             && let Some(outgoing) = self.outgoing.get_mut(conn)
             && outgoing.acknowledged.replace(count).is_none()

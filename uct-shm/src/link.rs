@@ -9,7 +9,8 @@ use std::{
         Arc,
         atomic::{
             AtomicU64,
-            Ordering::{Acquire, Relaxed, Release},
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+            fence,
         },
     },
 };
@@ -95,6 +96,8 @@ pub(crate) struct Link<const ORIGIN: bool> {
     awaited: u64,
     /// The target's last answer was an acknowledgement, rather than a reply.
     was_acknowledged: bool,
+    /// Both ends are in this process, so one thread may poll both.
+    is_in_process: bool,
     notifier: Notifier,
     peer: Arc<Peer>,
     /// What the peer knows this connection by.
@@ -122,6 +125,7 @@ impl<const ORIGIN: bool> Link<ORIGIN> {
             sent: 0,
             awaited: 0,
             was_acknowledged: false,
+            is_in_process: peer.pid() == std::process::id(),
             notifier: Notifier::new(us.barriers && peer.card.owner.barriers),
             peer,
             call,
@@ -294,6 +298,10 @@ impl OriginLink {
             work = drained.messages;
         }
         if let Some(applied) = applied.filter(|&applied| applied > self.applied) {
+            if self.is_in_process {
+                // A thread sees its own acknowledgement before others see the stores that it covers.
+                fence(SeqCst);
+            }
             self.applied = applied;
             events.acknowledged(conn, applied);
             work += 1;
