@@ -2,8 +2,8 @@
 //!
 //! An operation is admitted and queued (`pending`), waits for its fence (`fence`), and goes out on
 //! mapped memory (`gate`), a device (`device_rma`) or messages (`software_rma`). Transports report
-//! to `events`, which only records; then each endpoint that heard something is advanced. `target`
-//! and `inbox` serve what peers send. Callbacks are queued here and run by the worker.
+//! to `events`, which only records; then each endpoint that heard something is advanced. `target`,
+//! `inbound` and `inbox` serve what peers send. Callbacks are queued here and run by the worker.
 
 mod burst;
 mod device_rma;
@@ -13,6 +13,7 @@ mod express;
 mod fence;
 mod flush;
 mod iface;
+mod inbound;
 mod inbox;
 mod lane;
 mod op;
