@@ -72,8 +72,7 @@ impl<'a> Target<'a> {
     #[inline(always)]
     unsafe fn with<T>(self, op: Option<AtomicOp<T>>, result: *mut T) -> Result<Atomic<'a, T>> {
         let (endpoint, key) = (given(self.0, "the endpoint")?, given(self.2, "the key")?);
-        let op =
-            op.ok_or_else(|| Failure::invalid("the opcode is unknown, or needs a reply buffer"))?;
+        let op = op.ok_or_else(unknown_opcode)?;
         endpoint.tick();
         Ok(Atomic { endpoint, op, result, key, offset: offset_of(self.1, key) })
     }
@@ -133,7 +132,7 @@ impl<T: Word> Atomic<'_, T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_request(self, options: Options) -> Result<StatusPtr> {
         let Self { endpoint, op, result, key, offset } = self;
         match (options.is_now_or_never(), result.is_null()) {
@@ -186,9 +185,34 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
             if run!(UCP_ATOMIC_OP_ADD) || run!(UCP_ATOMIC_OP_CSWAP) || run!(UCP_ATOMIC_OP_SWAP) {
                 return ptr::null_mut();
             }
+            return wide_atomic(endpoint, opcode, operand, param, offset, key);
         }
         any_atomic(endpoint, opcode, operand, count, address, key, param)
     }
+}
+
+/// The rest of the 64-bit atomics. Its arguments are few enough to leave its caller some registers.
+#[inline(never)]
+unsafe extern "C" fn wide_atomic(
+    endpoint: &Endpoint,
+    opcode: c_uint,
+    operand: u64,
+    param: *const RequestParam,
+    offset: usize,
+    key: &RemoteKey,
+) -> StatusPtr {
+    // SAFETY: the caller's promise.
+    pointer("ucp_atomic_op_nbx", move || unsafe {
+        let options = Options::read(param)?;
+        let result = options.reply_buffer().unwrap_or_default().cast::<u64>();
+        let op = decode(opcode, operand, result).ok_or_else(unknown_opcode)?;
+        Atomic { endpoint, op, result, key, offset }.with_request(options)
+    })
+}
+
+#[cold]
+fn unknown_opcode() -> Failure {
+    Failure::invalid("the opcode is unknown, or needs a reply buffer")
 }
 
 #[inline(never)]

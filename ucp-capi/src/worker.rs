@@ -7,7 +7,7 @@ use std::{
     ptr,
     sync::{
         Arc,
-        atomic::{AtomicU8, Ordering},
+        atomic::{AtomicUsize, Ordering},
     },
     thread,
     time::Duration,
@@ -75,24 +75,36 @@ impl WorkerRef {
 ///
 /// A program may spin on an atomic or a flush and never call progress, while the peer that it waits
 /// for needs this process to serve it first. The picked calls do that, with [`Worker::serve`].
-#[derive(Default)]
-pub(crate) struct Ticker(AtomicU8);
+pub(crate) struct Ticker {
+    /// A whole word, which a processor passes from one call's store to the next one's load for free.
+    left: AtomicUsize,
+}
 
 impl Ticker {
+    const PASSES: usize = 255;
+
     /// Counts a call, unless it is the one to pick; then the caller goes on to `is_picked`.
     #[inline(always)]
     pub(crate) fn passes(&self) -> bool {
         // Relaxed, here and below: threads that race lose a count.
-        let Some(count) = self.0.load(Ordering::Relaxed).checked_add(1) else { return false };
-        self.0.store(count, Ordering::Relaxed);
+        let Some(left) = self.left.load(Ordering::Relaxed).checked_sub(1) else { return false };
+        self.left.store(left, Ordering::Relaxed);
         true
     }
 
     #[inline(always)]
     pub(crate) fn is_picked(&self) -> bool {
-        let count = self.0.load(Ordering::Relaxed).wrapping_add(1);
-        self.0.store(count, Ordering::Relaxed);
-        count == 0
+        let is_picked = !self.passes();
+        if is_picked {
+            self.left.store(Self::PASSES, Ordering::Relaxed);
+        }
+        is_picked
+    }
+}
+
+impl Default for Ticker {
+    fn default() -> Self {
+        Self { left: AtomicUsize::new(Self::PASSES) }
     }
 }
 
