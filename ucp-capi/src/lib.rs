@@ -32,3 +32,14 @@ mod tests;
 mod text;
 mod wakeup;
 mod worker;
+
+// Starts the shortest entry points on a cache line, which is worth a cycle of their eight. Each
+// function has a section of its own, whose alignment this raises.
+#[cfg(all(target_arch = "x86_64", not(debug_assertions)))]
+std::arch::global_asm!(
+    ".irp name, put_nbx, get_nbx, atomic_op_nbx, ep_flush_nbx, worker_flush_nbx, worker_progress",
+    ".pushsection .text.ucp_\\name, \"ax\", @progbits",
+    ".p2align 6",
+    ".popsection",
+    ".endr",
+);

@@ -213,12 +213,17 @@ pub unsafe trait Transport: Send {
 
     /// Tells the origin, through [`Events::acknowledged`], that the first `count` messages of this
     /// connection have been applied. Only the latest count need arrive, and what this thread wrote
-    /// before is visible by then. It may overtake replies. The origin's transport may take its time
-    /// over the report, except for messages sent before its last [`push`](Self::push).
+    /// before is visible by then. It may overtake replies.
     ///
     /// Called only with [`Capabilities::carries_acknowledgements`].
     fn acknowledge(&mut self, to: InboundId, count: u64) {
         let _ = (to, count);
+    }
+
+    /// Does a [`push`](Self::push), and says that something waits for the acknowledgement of the
+    /// messages sent so far. A transport may report other acknowledgements late.
+    fn await_acknowledgement(&mut self, conn: ConnId) {
+        self.push(Route::Outgoing(conn));
     }
 
     /// Drops an incoming connection whose peer misbehaved. No more events name it, and the origin's

@@ -153,7 +153,7 @@ impl Ep {
             mode == FlushMode::Remote && self.express.stable && !self.stream.is_settled();
         let Some(lane) = self.message_lane.filter(|_| is_simple) else { return false };
         self.gate.flush();
-        self.lanes[lane].push(res);
+        self.lanes[lane].await_acknowledgement(res);
         let (messages, lanes) = (self.stream.last_operation(), [0; MAX_LANES]);
         self.flushes.remote.push_back(Flush { waiter, messages, lanes });
         true

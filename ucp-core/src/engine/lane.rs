@@ -159,6 +159,13 @@ impl Lane {
         }
     }
 
+    #[inline]
+    pub(super) fn await_acknowledgement(&self, res: &mut Resources) {
+        if self.state == LaneState::Ready {
+            res.ifaces[self.iface].transport.await_acknowledgement(self.conn);
+        }
+    }
+
     pub(super) fn stop_waiting(&mut self, res: &mut Resources) {
         if std::mem::take(&mut self.waiting) == Waiting::ForResume {
             res.ifaces[self.iface].transport.pending_purge(Route::Outgoing(self.conn));

@@ -300,7 +300,7 @@ impl Ep {
         done.ok_or_else(key::revoked)?;
         // The gate stays closed until the messages are acknowledged, which needn't be soon unasked.
         if let Some(lane) = self.message_lane.filter(|_| !self.stream.is_settled()) {
-            self.lanes[lane].push(res);
+            self.lanes[lane].await_acknowledgement(res);
         }
         res.requests.mark_begun(request);
         Ok(true)

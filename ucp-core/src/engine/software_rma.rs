@@ -374,7 +374,7 @@ impl Ep {
             stream.sent += 1;
             stream.asked = stream.sent;
         }
-        lane.push(res);
+        lane.await_acknowledgement(res);
         Ok(true)
     }
 }

@@ -291,10 +291,8 @@ unsafe impl Transport for ShmTransport {
         self.reply_any(to, header, payload)
     }
 
-    fn push(&mut self, route: Route) {
-        if let Route::Outgoing(conn) = route
-            && let Some(link) = self.outgoing.links.get_mut(conn)
-        {
+    fn await_acknowledgement(&mut self, conn: ConnId) {
+        if let Some(link) = self.outgoing.links.get_mut(conn) {
             link.await_acknowledgement();
         }
     }
