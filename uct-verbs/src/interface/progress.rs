@@ -45,6 +45,11 @@ impl Interface {
         self.fetched > 0
     }
 
+    /// Whether only mail can bring work. That comes with the alarm.
+    pub(super) fn is_unused(&self) -> bool {
+        self.links.is_empty() && self.fetched == 0 && !self.has_chores()
+    }
+
     #[inline]
     fn has_chores(&self) -> bool {
         !(self.pending.is_empty()

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use uct_core::{
     Arm, Atomic, AtomicKind, AtomicSet, Capabilities, ConnId, Connect, DeviceKey, Disconnect,
-    Events, Flush, FlushScope, Header, InboundId, Lend, Loan, PendingAdd, Post, Result, Route,
-    Token, Transport, View, Width,
+    Events, Flush, FlushScope, Header, InboundId, Lend, Loan, Lookout, PendingAdd, Post, Result,
+    Route, Token, Transport, View, Width,
 };
 
 use super::{
@@ -58,6 +58,10 @@ unsafe impl Transport for Interface {
 
     fn progress(&mut self, events: &mut dyn Events) -> usize {
         self.run(events)
+    }
+
+    fn watch(&mut self, _: &mut Lookout) -> bool {
+        self.is_unused()
     }
 
     fn flush(&mut self, conn: ConnId, scope: FlushScope, token: Token) -> Result<Flush> {
