@@ -43,6 +43,8 @@ pub fn init() -> Result<Context> {
 /// Compiles and runs the manual's examples.
 #[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
     #[doc = include_str!("../docs/settings.md")]
     struct Settings;
     #[doc = include_str!("../docs/embedding.md")]
