@@ -270,3 +270,22 @@ fn a_direct_store_waits_for_no_message_on_its_own_side_of_the_fence() {
     pair.path.put(FLAG, 1);
     assert_eq!(pair.path.word(FLAG), 1);
 }
+
+#[test]
+fn a_fence_holds_a_short_put_back_from_a_busy_rail_after_the_put_behind_it_is_taken_back() {
+    for lanes in [vec![Model::ugni_rdma()], two_rails().into()] {
+        let pair = Pair::new(lanes);
+        pair.ports().for_each(|port| port.hold(Hold::Completions));
+        pair.path.fill(1);
+        pair.path.ep.fence();
+        let late = pair.path.ep.put(&[2], &pair.path.key, FLAG, Duration::from_millis(1));
+        assert_eq!(kind(late), ErrorKind::TimedOut);
+        pair.path.put(FLAG, 1);
+        pair.network.run_until_idle();
+        assert_eq!(pair.path.word(FLAG), 0);
+
+        pair.ports().for_each(|port| port.release());
+        pair.path.ep.flush(PATIENCE).unwrap();
+        assert!(pair.path.is_filled(1) && pair.path.word(FLAG) == 1);
+    }
+}
