@@ -54,7 +54,11 @@ fn info_says_what_is_available_and_why_not_the_rest() {
     let [shm, rc, tcp, loopback] = &info["transports"].as_array().unwrap()[..] else { panic!() };
     assert!(shm["available"] == true && shm["reason"].is_null() && loopback["name"] == "self");
     assert!(shm["devices"][0]["capabilities"]["max_message"].as_u64() >= Some(256));
-    assert!(rc["available"] == false && rc["reason"].as_str().unwrap().contains("RDMA"));
+    if std::path::Path::new("/dev/infiniband").exists() {
+        assert_eq!(rc["available"], rc["reason"].is_null());
+    } else {
+        assert!(rc["available"] == false && rc["reason"].as_str().unwrap().contains("RDMA"));
+    }
     assert!(tcp["reason"].as_str().unwrap().starts_with("UCX_TLS=\"^tcp\" leaves it out"));
     assert!(rucx("info").succeeds().contains("tcp: available\n  device lo\n"));
 }

@@ -92,7 +92,7 @@ fn load(file: &CStr) -> Result<Library> {
     if handle.is_null() {
         // SAFETY: `dlopen` has just failed on this thread, so there is a message.
         let cause = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();
-        let advice = "install rdma-core (Debian: libibverbs1 and ibverbs-providers)";
+        let advice = "for RDMA, install rdma-core (Debian: libibverbs1 and ibverbs-providers)";
         return Err(Error::new(ErrorKind::Unsupported, format!("can't load {cause}; {advice}")));
     }
     let library = Library::bind(handle)?;
