@@ -154,9 +154,12 @@ impl Peer {
         self.link.hang_up();
         let (deadline, mut ended) = (Instant::now() + self.link.patience(), false);
         while !ended && Instant::now() < deadline {
-            // More than once: `nsenter` stops itself when it sees its child stopped, however late.
-            self.resume();
-            ended = self.reaches(WaitIdOptions::EXITED, Duration::from_millis(100));
+            ended = self.reaches(WaitIdOptions::EXITED, Duration::from_millis(50));
+            // More than once: `nsenter` stops itself when it sees its child stopped, however late. And
+            // only if stopped: the signal would cancel the stop that LeakSanitizer waits for at exit.
+            if !ended && self.has_thread(|state| state == "T") {
+                self.resume();
+            }
         }
         let status = self.reap();
         assert!(ended, "{} didn't finish\n{}", self.name, self.log());
@@ -178,26 +181,26 @@ impl Peer {
         assert!(self.reaches(WaitIdOptions::STOPPED, PATIENCE), "{} didn't stop", self.name);
         // That was only the prefix, if it forks.
         let deadline = Instant::now() + PATIENCE;
-        while self.has_running_thread() {
+        while self.has_thread(|state| !"TtZX".contains(state)) {
             assert!(Instant::now() < deadline, "a child of {} didn't stop", self.name);
             thread::sleep(Duration::from_millis(1));
         }
     }
 
-    /// Whether any thread of the peer's process group is neither stopped nor dead.
-    fn has_running_thread(&self) -> bool {
+    /// Whether any thread of the peer's process group is in such a state, as `/proc` spells it.
+    fn has_thread(&self, is_wanted: fn(&str) -> bool) -> bool {
         let entries = |path: PathBuf| fs::read_dir(path).into_iter().flatten().flatten();
         // `None` outside the group.
-        let runs = |task: &fs::DirEntry| {
+        let fits = |task: &fs::DirEntry| {
             let stat = fs::read_to_string(task.path().join("stat")).ok()?;
             let mut fields = stat.rsplit_once(") ")?.1.split(' ');
             let (state, group) = (fields.next()?, fields.nth(1)?);
-            (group.parse() == Ok(self.id())).then(|| !"TtZX".contains(state))
+            (group.parse() == Ok(self.id())).then(|| is_wanted(state))
         };
         entries("/proc".into())
-            .filter(|process| runs(process).is_some())
+            .filter(|process| fits(process).is_some())
             .flat_map(|process| entries(process.path().join("task")))
-            .any(|thread| runs(&thread) == Some(true))
+            .any(|thread| fits(&thread) == Some(true))
     }
 
     /// Lets a stopped peer go on.
