@@ -203,6 +203,25 @@ fn a_flush_learns_of_an_acknowledgement_that_came_while_nobody_waited() {
 }
 
 #[test]
+fn the_direct_path_opens_behind_an_applied_message_with_no_progress() {
+    let context = builder().build().unwrap();
+    let (pair, (_region, key)) = (Pair::new(&context), heap(&context, 8));
+    let mapped = context.allocate(8, Rights::ALL).unwrap();
+    let mapped_key = context.unpack_key(mapped.key()).unwrap();
+    pair.put_and_flush(&key, 1).unwrap();
+    for (old, is_fenced) in [(0, false), (2, true)] {
+        pair.endpoint.try_put(&[2; 8], &key, 0).unwrap();
+        pair.target.progress();
+        if is_fenced {
+            pair.endpoint.fence();
+        }
+        let add = AtomicOp::Add(1u64);
+        assert_eq!(pair.endpoint.start_fetch(add, &mapped_key, 0).unwrap().test(), Some(Ok(old)));
+        assert_eq!(pair.endpoint.fetch_if_direct(add, &mapped_key, 0), Some(old + 1));
+    }
+}
+
+#[test]
 fn puts_that_nobody_awaited_are_not_lost_when_their_target_leaves() {
     let context = builder().build().unwrap();
     let (pair, (_region, key)) = (Pair::new(&context), heap(&context, 8));

@@ -253,13 +253,33 @@ impl Engine {
         while let Some(iface) =
             self.endpoints.get(conn.into()).and_then(|ep| ep.busy_loopback(&self.res))
         {
-            let (ifaces, mut sink) = self.sink(iface);
-            let reported = ifaces[iface].transport.progress(&mut sink);
-            drop(sink);
-            if reported + self.follow_up() == 0 {
+            if self.poll_one(iface) == 0 {
                 break;
             }
         }
+    }
+
+    /// After an operation on mapped memory found messages ahead of it. Their acknowledgement opens the
+    /// gate again, and a loop of such operations may never poll for it.
+    fn look_for_acknowledgement(&mut self, conn: ConnId) {
+        let ep = &self.endpoints[conn.into()];
+        let Some(lane) = ep.message_lane.filter(|_| ep.is_alive() && !ep.stream.is_settled())
+        else {
+            return;
+        };
+        let (lane, res) = (&ep.lanes[lane], &mut self.res);
+        if res.ifaces[lane.iface].caps.carries_acknowledgements {
+            lane.await_acknowledgement(res);
+            self.poll_one(lane.iface);
+            self.advance(conn);
+        }
+    }
+
+    fn poll_one(&mut self, iface: usize) -> usize {
+        let (ifaces, mut sink) = self.sink(iface);
+        let reported = ifaces[iface].transport.progress(&mut sink);
+        drop(sink);
+        reported + self.follow_up()
     }
 
     pub(crate) fn has_shut_down(&self) -> bool {

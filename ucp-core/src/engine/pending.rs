@@ -73,6 +73,7 @@ impl Engine {
             );
         }
         first.fenced |= ep.fence.take(self.fence_epoch);
+        let is_mapped = first.key().is_some_and(|key| key.is_mapped());
         ep.submit(first, request, res);
         if let Some(op) = second {
             ep.submit(op, request, res);
@@ -82,6 +83,9 @@ impl Engine {
             res.worker_flushes.mark_dirty(conn);
         }
         self.advance_after_call(conn);
+        if is_mapped {
+            self.look_for_acknowledgement(conn);
+        }
         Ok(self.conclude(request)?)
     }
 
@@ -298,10 +302,6 @@ impl Ep {
             _ => self.gate.put(op.bytes(), &key.mapping, op.offset),
         };
         done.ok_or_else(key::revoked)?;
-        // The gate stays closed until the messages are acknowledged, which needn't be soon unasked.
-        if let Some(lane) = self.message_lane.filter(|_| !self.stream.is_settled()) {
-            self.lanes[lane].await_acknowledgement(res);
-        }
         res.requests.mark_begun(request);
         Ok(true)
     }
