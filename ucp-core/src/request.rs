@@ -148,6 +148,9 @@ impl<T: Value> Request<T> {
     /// Makes progress until the operation has ended. If the deadline passes first, the error is
     /// [`ErrorKind::TimedOut`], the operation goes on, and the request can be waited for again.
     pub fn wait(&mut self, deadline: impl Into<Deadline>) -> Result<T> {
+        if let Some(result) = self.test() {
+            return result;
+        }
         if let Some((worker, id)) = self.running() {
             worker.wait_for_request(id, deadline.into())?;
         }

@@ -245,7 +245,7 @@ fn a_worker_that_had_requests_is_freed_with_its_last_handle() {
         let (pair, (region, key)) = (Pair::new(&context), heap(&context, 8));
         let add = || pair.endpoint.start_fetch(AtomicOp::Add(1u64), &key, 0);
         // More than there is room for among the spares.
-        let adds: Vec<_> = (0..100).map(|_| add()).collect();
+        let adds: Vec<_> = (0..1100).map(|_| add()).collect();
         adds.into_iter().zip(0..).for_each(|(add, old)| assert_eq!(pair.finish(add), Ok(old)));
         let mut late = outlives.then(|| add().unwrap());
         pair.settle();
@@ -256,7 +256,7 @@ fn a_worker_that_had_requests_is_freed_with_its_last_handle() {
         drop((region, key, context));
         if let Some(late) = &mut late {
             assert!(Arc::strong_count(&clock) > 1);
-            assert_eq!(late.test(), Some(Ok(100)));
+            assert_eq!(late.test(), Some(Ok(1100)));
         }
         assert_eq!(Arc::strong_count(&clock), 1);
     }

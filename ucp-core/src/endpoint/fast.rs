@@ -1,12 +1,14 @@
 //! The fast paths, as an endpoint's operations try them: direct, and then express. Each does nothing
 //! unless it can do everything, and leaves errors to the queue.
 
-use uct_core::{Atomic, Rights, View, ViewMut};
+use uct_core::{Atomic, Rights, View, ViewMut, Width};
 
 use super::Endpoint;
 use crate::{
-    RemoteKey, Result,
+    AtomicOp, RemoteKey, Result, Signal,
+    atomic::Update,
     engine::{Action, Data, Op, Started},
+    gate::order_direct_path,
     memory::Local,
     wire::{Command, Label},
 };
@@ -15,6 +17,34 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn put_directly(&self, data: View<'_>, key: &RemoteKey, offset: usize) -> bool {
         self.gate.admits(key.direct.put) && self.gate.put(data, &key.mapping, offset).is_some()
+    }
+
+    /// After `false` the data may have been put, if the flag's region went just then.
+    #[inline]
+    pub(super) fn signal_directly(
+        &self,
+        data: View<'_>,
+        key: &RemoteKey,
+        offset: usize,
+        signal: &Signal<'_>,
+    ) -> bool {
+        let Signal { key: flag, offset: at, update } = *signal;
+        let pass = if let Update::Set(_) = update { flag.direct.put } else { flag.direct.atomic };
+        if !(self.gate.admits(pass)
+            && flag.mapping.is_live()
+            && flag.facts.contains_word(at, Width::U64)
+            && self.put_directly(data, key, offset))
+        {
+            return false;
+        }
+        order_direct_path();
+        match update {
+            Update::Set(word) => self.gate.put(word[..].into(), &flag.mapping, at),
+            Update::Add(value) => {
+                self.gate.atomic(AtomicOp::Add(value).untyped(), &flag.mapping, at)
+            }
+        }
+        .is_some()
     }
 
     /// The commonest case of `put_express`, in a form that makes no call and so saves no registers.

@@ -109,6 +109,9 @@ impl Endpoint {
         signal: Signal<'_>,
         deadline: impl Into<Deadline>,
     ) -> Result<()> {
+        if self.signal_directly(data.into(), key, offset, &signal) {
+            return Ok(());
+        }
         self.run_borrowing(data.into(), deadline.into(), |data| {
             rma::put_signal(data, key, offset, &signal)
         })
@@ -337,12 +340,11 @@ impl Endpoint {
         signal: Signal<'_>,
     ) -> Result<Request> {
         // SAFETY: the caller's promise.
-        self.start(rma::put_signal(
-            Data::Local(unsafe { Local::lent(data, len) }),
-            key,
-            offset,
-            &signal,
-        ))
+        let data = unsafe { Local::lent(data, len) };
+        if self.signal_directly(data.memory().view(), key, offset, &signal) {
+            return Ok(Request::done(0));
+        }
+        self.start(rma::put_signal(Data::Local(data), key, offset, &signal))
     }
 
     /// Starts a [`send`](Self::send) of the `len` bytes at `data`. The header is copied.

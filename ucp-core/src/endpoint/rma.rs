@@ -127,6 +127,9 @@ impl Endpoint {
         signal: Signal<'_>,
     ) -> Result<(), TryError> {
         check_try_len(data)?;
+        if self.signal_directly(data.into(), key, offset, &signal) {
+            return Ok(());
+        }
         self.try_post(put_signal(Data::Transient(data.into()), key, offset, &signal))
     }
 

@@ -11,7 +11,7 @@ use super::{Shared, shared::State};
 use crate::engine::RequestId;
 
 /// How many handles of ended requests are kept for the next ones.
-const MAX_SPARE_HANDLES: usize = 64;
+const MAX_SPARE_HANDLES: usize = 1024;
 
 /// What a look at a request found.
 pub(crate) enum Look {
