@@ -106,9 +106,14 @@ fn copies(report: &Report, pair: &Pair) -> Result<()> {
     let (theirs, mut local) = (key.as_ptr()?, vec![7u8; REGION_LEN + 4096]);
     let start = local.as_ptr().align_offset(4096);
     let ours = local[start..].as_mut_ptr();
-    for (label, len) in
-        [("4k", 4 << 10), ("64k", 64 << 10), ("1m", 1 << 20), ("8m", 8 << 20), ("64m", REGION_LEN)]
-    {
+    for (label, len) in [
+        ("4k", 4 << 10),
+        ("64k", 64 << 10),
+        ("1m", 1 << 20),
+        ("8m", 8 << 20),
+        ("16m", 16 << 20),
+        ("64m", REGION_LEN),
+    ] {
         let memcpy = |from: *mut u8, to: *mut u8| {
             move |n| {
                 // SAFETY: both hold `REGION_LEN` bytes, and the peer is idle.

@@ -61,7 +61,7 @@ fn check_every_size(
 }
 
 fn largest(path: Path) -> usize {
-    path.scale(8 << 20) + 1
+    path.scale(12 << 20) + 1
 }
 
 /// Has `fill` write into the middle of a vector, and checks that it wrote nothing else.
