@@ -1,6 +1,6 @@
 //! How a caller wants to hear that an operation has ended.
 
-use std::{ffi::c_void, mem, ptr};
+use std::{ffi::c_void, hint, mem, ptr};
 
 use crate::{
     abi::*,
@@ -75,7 +75,11 @@ impl Options {
     pub(crate) unsafe fn without(param: *const RequestParam, bits: u32) -> Option<Self> {
         // SAFETY: the caller's promise.
         let mask = (!param.is_null()).then(|| unsafe { (*param).op_attr_mask })?;
-        (mask & bits == 0).then_some(Self { mask: mask & !Self::NB, source: param })
+        if mask & bits != 0 {
+            hint::cold_path();
+            return None;
+        }
+        Some(Self { mask: mask & !Self::NB, source: param })
     }
 
     pub(crate) fn nb(callback: Option<SendCallback>) -> Self {

@@ -5,7 +5,7 @@
 
 mod scattered;
 
-use std::ffi::c_void;
+use std::{ffi::c_void, ptr};
 
 use rucx::{RemoteKey, Request};
 
@@ -70,13 +70,12 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Completes it within the call, if that takes no more than a copy or one message.
+    /// Sends a put as one message, if that is possible now.
     #[inline(always)]
-    fn run_at_once(self, endpoint: &Endpoint) -> bool {
-        let Self { direction, local: Iov { buffer, length }, key, offset } = self;
-        self.run_directly(endpoint)
-            // SAFETY: the promise made to `new`.
-            || (direction == Direction::Put && unsafe { endpoint.core.put_if_express(buffer, length, key, offset) })
+    fn send_express(self, endpoint: &Endpoint) -> bool {
+        let Self { local: Iov { buffer, length }, key, offset, .. } = self;
+        // SAFETY: the promise made to `new`.
+        unsafe { endpoint.core.put_if_express(buffer, length, key, offset) }
     }
 
     #[inline(always)]
@@ -140,6 +139,21 @@ impl<'a> Call<'a> {
             (Iov { buffer: self.buffer.cast_mut().cast(), length: self.count }, self.key?);
         let offset = offset_of(self.address, key);
         Some((self.endpoint?, Transfer { direction: self.direction, local, key, offset }))
+    }
+
+    #[inline(always)]
+    unsafe fn if_plain_word(
+        self,
+        param: *const RequestParam,
+    ) -> Option<(&'a Endpoint, Transfer<'a>)> {
+        // SAFETY: the caller's promise.
+        if self.count == WORD { unsafe { self.if_plain(param) } } else { None }
+    }
+
+    #[inline(always)]
+    unsafe fn jump(self, next: Link, param: *const RequestParam) -> StatusPtr {
+        // SAFETY: the caller's promise.
+        unsafe { next(self.endpoint, self.buffer, self.count, self.address, self.key, param) }
     }
 
     /// Starts a transfer of `count` bytes; `None` if there are none.
@@ -213,89 +227,117 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Exports the four forms of one direction.
-macro_rules! forms {
-    ($direction:expr, $blocking:ident, $nbi:ident, $nb:ident, $nbx:ident) => {
-        #[unsafe(no_mangle)]
-        pub(crate) unsafe extern "C" fn $nbx(
+/// Defines a link of an `_nbx` chain.
+macro_rules! link {
+    ($(#[$attribute:meta])* $visibility:vis $name:ident, $direction:expr, |$call:ident, $param:ident| $body:expr) => {
+        $(#[$attribute])*
+        $visibility unsafe extern "C" fn $name(
             endpoint: Option<&Endpoint>,
             buffer: *const c_void,
             count: usize,
             address: u64,
             key: Option<&RemoteKey>,
-            param: *const RequestParam,
+            $param: *const RequestParam,
         ) -> StatusPtr {
-            #[inline(never)]
-            unsafe extern "C" fn rest(
-                endpoint: Option<&Endpoint>,
-                buffer: *const c_void,
-                count: usize,
-                address: u64,
-                key: Option<&RemoteKey>,
-                param: *const RequestParam,
-            ) -> StatusPtr {
-                let call = Call { direction: $direction, endpoint, buffer, count, address, key };
-                // SAFETY: the caller's promise.
-                pointer(stringify!($nbx), move || unsafe {
-                    call.with_request(Options::read(param)?)
-                })
-            }
-
-            #[inline(never)]
-            unsafe extern "C" fn put_word(
-                endpoint: &Endpoint,
-                buffer: *const c_void,
-                offset: usize,
-                address: u64,
-                key: &RemoteKey,
-                param: *const RequestParam,
-            ) -> StatusPtr {
-                // SAFETY: the caller's promise.
-                unsafe {
-                    match endpoint.core.put_word_if_in_burst(buffer.cast(), key, offset) {
-                        true => std::ptr::null_mut(),
-                        false => at_once(Some(endpoint), buffer, WORD, address, Some(key), param),
-                    }
-                }
-            }
-
-            #[inline(never)]
-            unsafe extern "C" fn at_once(
-                endpoint: Option<&Endpoint>,
-                buffer: *const c_void,
-                count: usize,
-                address: u64,
-                key: Option<&RemoteKey>,
-                param: *const RequestParam,
-            ) -> StatusPtr {
-                let call = Call { direction: $direction, endpoint, buffer, count, address, key };
-                // SAFETY: the caller's promise.
-                pointer(stringify!($nbx), move || unsafe {
-                    Ok(match call.if_plain(param) {
-                        Some((endpoint, it)) if it.run_at_once(endpoint) => std::ptr::null_mut(),
-                        _ => rest(endpoint, buffer, count, address, key, param),
-                    })
-                })
-            }
-
-            let call = Call { direction: $direction, endpoint, buffer, count, address, key };
+            let $call = Call { direction: $direction, endpoint, buffer, count, address, key };
             // SAFETY: the caller's promise.
-            unsafe {
-                if count == WORD
-                    && let Some((handle, word)) = call.if_plain(param)
-                {
-                    return match ($direction, word.run_directly(handle)) {
-                        (_, true) => std::ptr::null_mut(),
-                        (Direction::Put, _) => {
-                            put_word(handle, buffer, word.offset, address, word.key, param)
-                        }
-                        (Direction::Get, _) => rest(endpoint, buffer, count, address, key, param),
-                    };
-                }
-                at_once(endpoint, buffer, count, address, key, param)
-            }
+            unsafe { $body }
         }
+    };
+}
 
+type Link = unsafe extern "C" fn(
+    Option<&Endpoint>,
+    *const c_void,
+    usize,
+    u64,
+    Option<&RemoteKey>,
+    *const RequestParam,
+) -> StatusPtr;
+
+link!(#[unsafe(no_mangle)] pub(crate) ucp_put_nbx, Direction::Put, |call, param| {
+    match call.if_plain_word(param) {
+        Some((endpoint, word)) if word.run_directly(endpoint) => ptr::null_mut(),
+        Some((endpoint, word)) => put_word(endpoint, call.buffer, word.offset, call.address, word.key, param),
+        None => call.jump(put_mapped, param),
+    }
+});
+
+#[inline(never)]
+unsafe extern "C" fn put_word(
+    endpoint: &Endpoint,
+    buffer: *const c_void,
+    offset: usize,
+    address: u64,
+    key: &RemoteKey,
+    param: *const RequestParam,
+) -> StatusPtr {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match endpoint.core.put_word_if_in_burst(buffer.cast(), key, offset) {
+            true => ptr::null_mut(),
+            false => put_express(Some(endpoint), buffer, WORD, address, Some(key), param),
+        }
+    }
+}
+
+link!(
+    #[inline(never)]
+    put_mapped,
+    Direction::Put,
+    |call, param| match call.if_plain(param) {
+        Some((endpoint, put)) if put.run_directly(endpoint) => ptr::null_mut(),
+        _ => call.jump(put_express, param),
+    }
+);
+
+link!(
+    #[inline(never)]
+    put_express,
+    Direction::Put,
+    |call, param| pointer("ucp_put_nbx", move || {
+        Ok(match call.if_plain(param) {
+            Some((endpoint, put)) if put.send_express(endpoint) => ptr::null_mut(),
+            _ => call.jump(put_any, param),
+        })
+    })
+);
+
+link!(
+    #[inline(never)]
+    put_any,
+    Direction::Put,
+    |call, param| pointer("ucp_put_nbx", move || call.with_request(Options::read(param)?))
+);
+
+link!(#[unsafe(no_mangle)] pub(crate) ucp_get_nbx, Direction::Get, |call, param| {
+    match call.if_plain_word(param) {
+        Some((endpoint, word)) if word.run_directly(endpoint) => ptr::null_mut(),
+        Some(_) => call.jump(get_any, param),
+        None => call.jump(get_mapped, param),
+    }
+});
+
+link!(
+    #[inline(never)]
+    get_mapped,
+    Direction::Get,
+    |call, param| match call.if_plain(param) {
+        Some((endpoint, get)) if get.run_directly(endpoint) => ptr::null_mut(),
+        _ => call.jump(get_any, param),
+    }
+);
+
+link!(
+    #[inline(never)]
+    get_any,
+    Direction::Get,
+    |call, param| pointer("ucp_get_nbx", move || call.with_request(Options::read(param)?))
+);
+
+/// Exports the three older forms of one direction.
+macro_rules! forms {
+    ($direction:expr, $blocking:ident, $nbi:ident, $nb:ident) => {
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C" fn $nbi(
             endpoint: Option<&Endpoint>,
@@ -339,5 +381,5 @@ macro_rules! forms {
     };
 }
 
-forms!(Direction::Put, ucp_put, ucp_put_nbi, ucp_put_nb, ucp_put_nbx);
-forms!(Direction::Get, ucp_get, ucp_get_nbi, ucp_get_nb, ucp_get_nbx);
+forms!(Direction::Put, ucp_put, ucp_put_nbi, ucp_put_nb);
+forms!(Direction::Get, ucp_get, ucp_get_nbi, ucp_get_nb);
