@@ -20,7 +20,7 @@ pub(crate) const MAX_HEADER: usize = 8 << 10;
 /// The longest run of [`PackedPut`]s in one message.
 pub(crate) const MAX_PACKED: usize = 1 << 10;
 /// From this size on, a transfer's pieces are copied past the cache.
-pub(crate) const STREAM_FROM: usize = 12 << 20;
+pub(crate) const STREAM_FROM: usize = uct_core::ViewMut::STREAM_FROM;
 
 /// What a public message of `len` bytes takes from [`MESSAGE_WINDOW`].
 pub(crate) fn message_cost(len: usize) -> u64 {

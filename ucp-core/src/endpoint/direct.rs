@@ -23,8 +23,7 @@ impl Endpoint {
         offset: usize,
     ) -> bool {
         // SAFETY: the caller's promise.
-        let data = unsafe { View::from_raw(data, len) };
-        self.gate.admits(key.direct.put) && self.gate.put(data, &key.mapping, offset).is_some()
+        self.put_directly(unsafe { View::from_raw(data, len) }, key, offset)
     }
 
     /// # Safety

@@ -49,6 +49,12 @@ impl Default for Burst {
 }
 
 impl Burst {
+    /// Whether a put belongs to the run so far.
+    #[inline(always)]
+    fn continues(&self, conn: ConnId, region: RegionId, data: View<'_>) -> bool {
+        (self.conn, self.region) == (conn, region) && data.len() <= MAX_LEN
+    }
+
     /// Holds a put, if it continues the burst and there is room.
     #[inline(always)]
     fn hold(
@@ -59,7 +65,7 @@ impl Burst {
         offset: usize,
         data: View<'_>,
     ) -> Option<()> {
-        if (self.open_to, self.conn, self.region) != (pass, conn, region) || data.len() > MAX_LEN {
+        if self.open_to != pass || !self.continues(conn, region, data) {
             return None;
         }
         let put = PackedPut::new(offset, data.len())?;
@@ -95,9 +101,7 @@ impl Engine {
         let sent =
             self.post_express(conn, pass, Command::Put { region, offset, streaming: false }, data);
         if sent {
-            let continues =
-                (self.burst.conn, self.burst.region) == (conn, region) && data.len() <= MAX_LEN;
-            let count = if continues { before + 1 } else { 1 };
+            let count = if self.burst.continues(conn, region, data) { before + 1 } else { 1 };
             (self.burst.count, self.burst.conn, self.burst.region) = (count, conn, region);
             if count >= BURST_FROM {
                 let room = self.endpoints[conn.into()].express.max_len;
@@ -117,9 +121,7 @@ impl Engine {
         offset: usize,
         data: View<'_>,
     ) -> bool {
-        let continues =
-            (self.burst.conn, self.burst.region) == (conn, region) && data.len() <= MAX_LEN;
-        continues
+        self.burst.continues(conn, region, data)
             && (self.hold_in_burst(conn, pass, region, offset, data)
                 || (self.burst.end > self.burst.start
                     && self.send_held()

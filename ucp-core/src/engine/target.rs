@@ -47,6 +47,11 @@ impl Target {
         self.inbounds[origin.iface].remove(origin.inbound)
     }
 
+    #[inline(always)]
+    fn get(&mut self, origin: Origin) -> Option<&mut Inbound> {
+        self.inbounds.get_mut(origin.iface)?.get_mut(origin.inbound)
+    }
+
     /// A connection that is about to be owed something.
     #[inline(always)]
     pub(super) fn touch(&mut self, origin: Origin) -> Option<&mut Inbound> {
@@ -68,7 +73,7 @@ impl Target {
         len: usize,
         regions: &'a mut Hold<'_>,
     ) -> Option<ViewMut<'a>> {
-        let inbound = self.inbounds.get_mut(origin.iface)?.get_mut(origin.inbound)?;
+        let inbound = self.get(origin)?;
         if inbound.is_due { inbound.plain_put(header, len, regions) } else { None }
     }
 
@@ -81,7 +86,7 @@ impl Target {
         len: usize,
         regions: &'a mut Hold<'_>,
     ) -> Option<(ViewMut<'a>, u64)> {
-        let inbound = self.inbounds.get_mut(origin.iface)?.get_mut(origin.inbound)?;
+        let inbound = self.get(origin)?;
         Some((inbound.plain_put(header, len, regions)?, inbound.applied()))
     }
 
@@ -95,8 +100,7 @@ impl Target {
         regions: &mut Hold<'_>,
         inbox: &mut Inbox,
     ) -> u64 {
-        let table = self.inbounds.get_mut(origin.iface);
-        let Some(inbound) = table.and_then(|table| table.get_mut(origin.inbound)) else { return 0 };
+        let Some(inbound) = self.get(origin) else { return 0 };
         inbound.on_message(origin, (header, payload), reply, regions, inbox);
         let count = inbound.count_unless_told();
         if inbound.needs_turn_after(header) {
@@ -113,9 +117,7 @@ impl Target {
 
     /// Notes that a public message has been handled, which may earn its sender credit.
     pub(super) fn credit(&mut self, origin: Origin, credit: impl FnOnce(&mut Mailbox) -> bool) {
-        let inbound =
-            self.inbounds.get_mut(origin.iface).and_then(|table| table.get_mut(origin.inbound));
-        if inbound.is_some_and(|inbound| credit(&mut inbound.mailbox)) {
+        if self.get(origin).is_some_and(|inbound| credit(&mut inbound.mailbox)) {
             self.touch(origin);
         }
     }

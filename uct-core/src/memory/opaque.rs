@@ -11,7 +11,7 @@ use std::{
 use crate::{Atomic, AtomicKind, Width};
 
 /// From this size on, a copy would push out more of the cache than it gains from it.
-const STREAM_FROM: usize = 12 << 20;
+pub(super) const STREAM_FROM: usize = 12 << 20;
 /// From about this size on, the C library copies with `rep movsb`.
 const LONG_FROM: usize = 2 << 10;
 

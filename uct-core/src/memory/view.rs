@@ -118,6 +118,9 @@ impl<'a> View<'a> {
 impl<'a> ViewMut<'a> {
     /// No bytes.
     pub const EMPTY: ViewMut<'static> = ViewMut(View::EMPTY);
+    /// The size from which a copy goes past the cache. Public for `ucp-core` only.
+    #[doc(hidden)]
+    pub const STREAM_FROM: usize = opaque::STREAM_FROM;
 
     /// A view of raw memory.
     ///
