@@ -34,6 +34,10 @@ pub(super) enum Life {
 
 pub(crate) enum Notice {
     Ended(ConnId),
+    /// The offers that came to this entry may have more to be read, or nothing more.
+    Reading(ConnId),
+    /// This reader's association is over.
+    ReaderUnused(ConnId),
     /// A connection that a peer made is over. `peer` is `None` if it never said hello.
     PeerGone {
         conn: ConnId,
@@ -75,7 +79,7 @@ impl Ep {
     }
 
     #[cold]
-    fn closed() -> Error {
+    pub(super) fn closed() -> Error {
         Error::new(ErrorKind::Closed, "it has been closed")
     }
 
@@ -258,6 +262,7 @@ impl Ep {
             env.notices.push(Notice::PeerGone { conn, iface, route, peer, reason: reason.clone() });
         }
         association.end(&reason, &mut env.res);
+        env.notices.extend(self.paths.take_reader().map(Notice::ReaderUnused));
         Some(reason)
     }
 
@@ -293,10 +298,6 @@ impl Ep {
         }
         if let Life::Ended { error, clean } = &self.life {
             self.part(&error.clone(), *clean, env);
-            // Its connection has outlived its lanes, and no event says when those let go at once.
-            if self.paths.is_reading() {
-                env.res.ifaces.retry(self.paths.conn());
-            }
         }
     }
 

@@ -8,6 +8,7 @@ mod life;
 mod order;
 mod paths;
 mod queue;
+mod reader;
 mod route;
 mod status;
 mod worker_flushes;
@@ -156,14 +157,14 @@ impl Ep {
         if !self.queue.is_empty() && self.is_alive() {
             self.dispatch(env).unwrap_or_else(|error| self.fail(error));
         }
-        if self.paths.is_reading() {
-            self.paths.read_offers(self.is_alive(), env).unwrap_or_else(|error| self.fail(error));
-        }
         self.paths.serve(&mut env.res).unwrap_or_else(|error| self.fail(error));
         // Before the teardown: a flush whose operations were applied succeeds, whatever came next.
         self.flushes.finish(&self.paths, env);
         if !matches!(self.life, Life::Open) || self.paths.has_news() {
             self.advance_life(env);
+        }
+        if let Some(conn) = self.paths.reads_to_advance() {
+            env.notices.push(Notice::Reading(conn));
         }
         self.publish(env);
     }

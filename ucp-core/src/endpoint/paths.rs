@@ -5,6 +5,7 @@ use uct_core::{ConnId, ErrorKind, PeerWaker, Route, Token, View};
 use super::{
     Env, Order,
     order::{Fence, Path},
+    reader::Reading,
 };
 use crate::{
     error::{Error, Result},
@@ -32,6 +33,7 @@ pub(crate) struct Paths {
     fence: Fence,
     rounds: CompareSwap,
     max_rails: usize,
+    pub(super) reading: Reading,
 }
 
 impl Paths {
@@ -53,6 +55,7 @@ impl Paths {
             fence: Fence::new(order),
             rounds: CompareSwap::Idle,
             max_rails,
+            reading: Reading::None,
         }
     }
 
@@ -194,33 +197,6 @@ impl Paths {
             .or_else(|error| if association.link.error().is_some() { Ok(()) } else { Err(error) })
     }
 
-    #[inline(always)]
-    pub(super) fn is_reading(&self) -> bool {
-        self.association().is_some_and(Association::is_reading)
-    }
-
-    /// Has the rails read the offers that were taken, if they may, and pulls what they leave.
-    #[inline(never)]
-    pub(super) fn read_offers(&mut self, may_post: bool, env: &mut Env) -> Result<()> {
-        if may_post && self.needs_lanes(true) {
-            self.wire_up(env)?;
-        }
-        let (Some(association), Some(peer)) = (&mut self.association, &self.peer) else {
-            return Ok(());
-        };
-        let (reads, res) = (association.reads(), &mut env.res);
-        if !may_post {
-            reads.stop();
-        }
-        for _ in 0..self.lanes.len() {
-            let Some(lane) = reads.unconnected_rail(&self.lanes, res) else { break };
-            self.lanes.connect(lane, self.conn, &peer.address()?, &mut res.ifaces);
-        }
-        reads.post(&mut self.lanes, res)?;
-        association.pull_after_reads(&self.lanes);
-        Ok(())
-    }
-
     pub(crate) fn on_next_poll(&mut self, res: &mut Resources) {
         self.lanes.on_next_poll(&mut res.ifaces);
         self.association_mut().into_iter().for_each(|it| it.link.on_next_poll());
@@ -262,12 +238,7 @@ impl Paths {
                     data.and_then(View::to_array).ok_or_else(misfit)?,
                 ));
             }
-            InFlight::Read(receive) => {
-                self.association_mut()
-                    .into_iter()
-                    .for_each(|it| it.reads().on_piece(receive, lane));
-                requests.settle(receive, Ok(()));
-            }
+            InFlight::Read(receive) => requests.settle(receive, Ok(())),
             InFlight::Flush { .. } => {}
         }
         Ok(())
@@ -435,7 +406,7 @@ impl Paths {
     }
 
     /// Takes the failure of a lane. The endpoint outlives one that never connected, and an optional
-    /// one with which nothing can have been lost.
+    /// one with which nothing can have been lost. A reader outlives any.
     #[cold]
     pub(crate) fn on_lane_failure(
         &mut self,
@@ -444,14 +415,12 @@ impl Paths {
         error: Error,
     ) -> Result<()> {
         let is_cut = matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::PeerLost);
-        // A read also fails if its sender has taken the offer back.
-        let may_go = (is_optional && is_cut) || self.lanes[lane].is_reading();
         let is_idle = self.lanes[lane].is_settled() && self.lanes[lane].in_flight() == 0;
         // Their connection is still watching for the peer's death.
         let has_records_elsewhere = self.association.is_some() && self.link_on(lane).is_none();
         if self.lanes[lane].state() == LaneState::Connecting {
             self.lanes.replace_unconnected(lane, &error);
-        } else if may_go && is_idle && has_records_elsewhere {
+        } else if self.is_reader() || (is_optional && is_cut && is_idle && has_records_elsewhere) {
             self.lanes.replace(lane, &error);
         } else {
             return Err(error);

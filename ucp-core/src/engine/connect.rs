@@ -36,7 +36,7 @@ pub(crate) enum Dial<'a> {
 }
 
 impl Engine {
-    fn add_entry(
+    pub(super) fn add_entry(
         &mut self,
         pairing: Option<Pairing>,
         pair: Pair,

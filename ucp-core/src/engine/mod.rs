@@ -11,6 +11,7 @@ mod events;
 mod flush;
 mod peers;
 mod post;
+mod readers;
 mod receive;
 mod signals;
 mod snapshot;

@@ -127,6 +127,8 @@ impl Engine {
         for notice in mem::take(&mut self.env.notices) {
             match notice {
                 Notice::Ended(conn) => self.report_end(conn),
+                Notice::Reading(conn) => self.read_offers(conn),
+                Notice::ReaderUnused(reader) => self.dismiss_reader(reader),
                 Notice::PeerGone { conn, iface, route: Route::Incoming(inbound), peer, reason } => {
                     if self.incoming[iface].get(inbound) == Some(&conn) {
                         self.incoming[iface].remove(inbound);

@@ -76,9 +76,10 @@ impl Engine {
     pub(crate) fn snapshot(&self) -> Snapshot {
         let res = &self.env.res;
         let (posted_receives, unexpected_messages) = res.matcher.depths();
+        let shown = self.endpoints.iter().filter(|(_, ep)| !ep.paths.is_reader());
         Snapshot {
             worker: res.identity.name(),
-            endpoints: self.endpoints.iter().map(|(_, ep)| self.snapshot_of(ep)).collect(),
+            endpoints: shown.map(|(_, ep)| self.snapshot_of(ep)).collect(),
             requests: res.requests.len(),
             posted_receives,
             unexpected_messages,

@@ -162,8 +162,10 @@ impl Lane {
         self.in_flight.len() - self.flushes_in_flight - self.reads_in_flight
     }
 
-    pub(crate) fn is_reading(&self) -> bool {
-        self.reads_in_flight > 0
+    pub(crate) fn is_reading_for(&self, receive: RequestId) -> bool {
+        self.in_flight
+            .iter()
+            .any(|(_, entry)| matches!(entry, InFlight::Read(it) if *it == receive))
     }
 
     pub(crate) fn is_rail(&self) -> bool {

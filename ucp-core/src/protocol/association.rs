@@ -222,8 +222,8 @@ impl Association {
         &mut self.receiver.offers.reads
     }
 
-    pub(crate) fn pull_after_reads(&mut self, lanes: &[Lane]) {
-        self.receiver.offers.pull_after_reads(lanes);
+    pub(crate) fn pull_after_reads(&mut self, lanes: &[Lane]) -> bool {
+        self.receiver.offers.pull_after_reads(lanes)
     }
 
     /// How many calls of this side's wait for their responses.

@@ -13,7 +13,6 @@ use crate::{
     error::Result,
     link::{self, Iface, Ifaces, Lane, LaneState, MAX_LANES},
     memory::Cursor,
-    request::RequestId,
     wire::{Entry, Identity},
 };
 
@@ -115,15 +114,15 @@ pub(super) struct Read {
     pub(super) posted: usize,
     /// No more will be.
     has_stopped: bool,
-    /// How many pieces have been posted, and how many each lane has in flight.
+    /// How many pieces have been posted, and which lanes have had one.
     pieces: usize,
-    in_flight: [u32; MAX_LANES],
+    has_used: [bool; MAX_LANES],
 }
 
 impl Read {
     pub(super) fn new(id: u64, len: usize, keys: Keys, receive: Receive) -> Self {
-        let in_flight = [0; MAX_LANES];
-        Self { id, len, receive, keys, posted: 0, has_stopped: false, pieces: 0, in_flight }
+        let has_used = [false; MAX_LANES];
+        Self { id, len, receive, keys, posted: 0, has_stopped: false, pieces: 0, has_used }
     }
 
     fn key_on(&self, lane: &Lane) -> Option<DeviceKey> {
@@ -175,7 +174,7 @@ impl Read {
                     lane.record_read(self.receive.request, into.len());
                     lane.push(&mut res.ifaces);
                     (self.posted, self.pieces) = (self.posted + into.len(), self.pieces + 1);
-                    self.in_flight[index] += 1;
+                    self.has_used[index] = true;
                     self.has_stopped = self.posted == self.len;
                 }
                 Some(_) => self.has_stopped = true,
@@ -184,14 +183,14 @@ impl Read {
         Ok(())
     }
 
-    /// Whether no device will write to its buffer any more. A piece that was lost voids them all.
+    /// Whether no device will write to its buffer any more. A lane that has gone may have lost a piece,
+    /// which voids them all.
     fn has_ended(&mut self, lanes: &[Lane]) -> bool {
-        for (lane, count) in lanes.iter().zip(&mut self.in_flight) {
-            if lane.state() == LaneState::Gone && *count > 0 {
-                (*count, self.posted, self.has_stopped) = (0, 0, true);
-            }
+        let used = || lanes.iter().zip(self.has_used).filter(|it| it.1).map(|it| it.0);
+        if used().any(|lane| lane.state() == LaneState::Gone) {
+            (self.posted, self.has_stopped) = (0, true);
         }
-        self.has_stopped && self.in_flight == [0; MAX_LANES]
+        self.has_stopped && !used().any(|lane| lane.is_reading_for(self.receive.request))
     }
 }
 
@@ -215,17 +214,6 @@ impl Reads {
             }
         }
         Ok(())
-    }
-
-    /// Leaves what hasn't been posted to the pulls.
-    pub(crate) fn stop(&mut self) {
-        self.0.iter_mut().for_each(|read| read.has_stopped = true);
-    }
-
-    pub(crate) fn on_piece(&mut self, request: RequestId, lane: usize) {
-        if let Some(read) = self.0.iter_mut().find(|read| read.receive.request == request) {
-            read.in_flight[lane] -= 1;
-        }
     }
 
     pub(super) fn pop_ended(&mut self, lanes: &[Lane]) -> Option<Read> {

@@ -316,13 +316,15 @@ impl Inbound {
         self.pulls.push_back(Target::Receive(Landing::new(Some(receive), len - from)));
     }
 
-    /// Pulls the rest of each offer that the devices are done with.
-    pub(super) fn pull_after_reads(&mut self, lanes: &[Lane]) {
+    /// Pulls the rest of each offer that the devices are done with, and says whether there was one.
+    pub(super) fn pull_after_reads(&mut self, lanes: &[Lane]) -> bool {
+        let before = self.reads();
         while let Some(mut read) = self.reads.pop_ended(lanes) {
             let from = read.posted.min(read.len - 1);
             read.receive.cursor.advance(from);
             self.pull(read.id, from, read.len, read.receive);
         }
+        self.reads() < before
     }
 
     /// Pulls an offer, which isn't empty, for a message that is held meanwhile.

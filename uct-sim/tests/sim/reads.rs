@@ -1,11 +1,11 @@
 //! Long messages that the receiver's devices read from the sender's buffer.
 
-use std::rc::Rc;
+use std::{rc::Rc, time::Duration};
 
-use ucp_core::{CloseMode, ErrorKind, Receiving, Transfer};
+use ucp_core::{CloseMode, Endpoint, ErrorKind, Receiving, Transfer};
 use uct_sim::{Fault, Hold, Model, Network};
 
-use crate::support::{PATIENCE, Pair, Rank, kind, noise};
+use crate::support::{Log, PATIENCE, Pair, Rank, kind, noise};
 
 const LEN: usize = (1 << 20) + 5;
 
@@ -129,5 +129,48 @@ fn a_receive_that_is_being_read_ends_with_its_sender_or_its_worker() {
         }
         network.run_until_idle();
         assert!(receive.has_ended() && receive.wait(PATIENCE).is_err());
+    }
+}
+
+/// The target's endpoint for replies, on the origin's connection.
+fn way_back(pair: &Pair) -> Endpoint {
+    let made = Log::new();
+    let write = made.writer();
+    pair.target.worker.on_message(1, move |it| write(it.reply_endpoint().unwrap().clone()));
+    pair.path.ep.send(1, &[], &[], PATIENCE).unwrap();
+    pair.network.run_until_idle();
+    made.take().remove(0)
+}
+
+#[test]
+fn an_offer_that_is_withdrawn_under_a_read_fails_nothing_of_the_readers_own() {
+    for (lanes, is_reply) in [vec![Model::rc()], vec![Model::rc(), Model::ugni_smsg()]]
+        .into_iter()
+        .flat_map(|lanes| [(lanes.clone(), true), (lanes, false)])
+    {
+        let pair = Pair::new(lanes);
+        let (there, back) = (pair.path.ep.clone(), way_back(&pair));
+        let ((sender, offerer), (receiver, own), mode) = match is_reply {
+            true => ((&pair.target, back), (&pair.origin, there), CloseMode::Force),
+            false => ((&pair.origin, there), (&pair.target, back), CloseMode::Leave),
+        };
+        let path = receiver.path_to(sender);
+        own.put(&[1], &path.key, 0, PATIENCE).unwrap();
+        own.flush(PATIENCE).unwrap();
+        let send = offerer.start_send_tagged(1, noise(LEN)).unwrap();
+        pair.network.run_until_idle();
+
+        receiver.node.port(0).hold(Hold::Everything);
+        let mut receive = receiver.worker.start_receive(1, vec![0; LEN]);
+        pair.network.run_for(Duration::from_millis(1));
+        own.try_put(&[2], &path.key, 0).unwrap();
+        let close = offerer.start_close(mode).unwrap();
+        assert_eq!(kind(send.wait(PATIENCE)), ErrorKind::Cancelled);
+        receiver.node.port(0).release();
+
+        assert_eq!(kind(receive.wait(PATIENCE)), ErrorKind::PeerClosed);
+        own.flush(PATIENCE).unwrap();
+        assert_eq!((path.word(0), receiver.node.port(0).counters().zero_copy > 0), (2, true));
+        drop(close);
     }
 }

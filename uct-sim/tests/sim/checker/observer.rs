@@ -153,7 +153,7 @@ impl Observer {
     pub(super) fn endpoint_failed(&mut self, ep: usize, error: &Error) {
         let peering = &self.peerings[ep];
         let excused = match error.kind() {
-            ErrorKind::Revoked => self.uses_retired(ep) || self.may_read_a_lost_offer(ep),
+            ErrorKind::Revoked => self.uses_retired(ep),
             ErrorKind::Closed if peering.withdraws => true,
             ErrorKind::PeerLost
             | ErrorKind::PeerClosed

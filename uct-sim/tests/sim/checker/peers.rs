@@ -8,7 +8,6 @@ use uct_sim::Node;
 
 use super::{
     layout::{Set, members},
-    letters::Letter,
     observer::Observer,
     program::{EndpointPlan, Making, Program},
     receiving::set_handler,
@@ -148,14 +147,6 @@ impl Observer {
                     || self.uses_retired(partner)
                     || !self.peerings[partner].provoked.is_empty()
             })
-    }
-
-    /// If the sender on a shared connection fails, a device that reads its offer may find that out first.
-    pub(super) fn may_read_a_lost_offer(&self, ep: usize) -> bool {
-        let partner = self.peerings[ep].plan.making.partner();
-        let is_read =
-            |it: &Letter| Some(it.ep) == partner && it.offer.is_some() && it.len >= 16 << 10;
-        self.may_be_cut(ep) && self.letters.those(is_read) != 0
     }
 
     /// Whether all that has left an endpoint must arrive.
