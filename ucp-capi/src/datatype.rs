@@ -6,6 +6,8 @@ use rucx::raw::{Memory, Packer};
 
 use crate::{
     abi::*,
+    import,
+    memory::Handle,
     request::Options,
     status::{Failure, Out, Result, given, not_null, status},
 };
@@ -82,28 +84,33 @@ impl Data<'_> {
     ///
     /// The promise made to `new` holds until the operation has ended, but for an array of pieces.
     #[inline(always)]
-    pub(crate) unsafe fn memory(self, side: Side) -> Result<Memory> {
+    unsafe fn memory(self, side: Side) -> Result<Memory> {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
                 Self::Contiguous(piece) => Ok(Memory::contiguous(piece.buffer, piece.length)),
-                _ => self.scattered_memory(side),
+                _ => self.scattered_memory(side, None),
             }
         }
     }
 
     #[inline(never)]
-    unsafe fn scattered_memory(self, side: Side) -> Result<Memory> {
+    unsafe fn scattered_memory(self, side: Side, imported: Option<&Handle>) -> Result<Memory> {
         // SAFETY: the caller's promise.
         unsafe {
             Ok(match self {
                 Self::Contiguous(piece) | Self::Pieces(&[piece]) => {
+                    let piece = import::locate(piece, imported)?;
                     Memory::contiguous(piece.buffer, piece.length)
                 }
                 Self::Pieces(pieces) => {
-                    let pieces = Vec::from(pieces).into_iter();
+                    let pieces = pieces.iter().map(|&piece| import::locate(piece, imported));
+                    let pieces = pieces.collect::<Result<Vec<_>>>()?.into_iter();
                     let len = self.packed_len()?;
                     Memory::pieces(len, pieces.map(|it| (it.buffer.cast_const(), it.length)))
+                }
+                Self::Generic(..) if imported.is_some() => {
+                    return Err(Failure::invalid("a generic datatype can't use imported memory"));
                 }
                 Self::Generic(generic, buffer, count) => {
                     let pass = Box::new(generic.start(buffer, count, side)?);
@@ -133,7 +140,13 @@ pub(crate) unsafe fn memory(
     side: Side,
 ) -> Result<Memory> {
     // SAFETY: the caller's promise.
-    unsafe { Data::new(buffer, count, options.datatype_or_bytes())?.memory(side) }
+    unsafe {
+        let data = Data::new(buffer, count, options.datatype_or_bytes())?;
+        match options.imported() {
+            None => data.memory(side),
+            imported => data.scattered_memory(side, imported),
+        }
+    }
 }
 
 /// The options and the length in bytes of a call that has contiguous data, may return a request, and
@@ -149,8 +162,9 @@ pub(crate) unsafe fn plain(
     param: *const RequestParam,
     unusual: u32,
 ) -> Option<(Options, usize)> {
+    let unusual = unusual | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
     // SAFETY: the caller's promise.
-    let options = unsafe { Options::without(param, unusual | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) }?;
+    let options = unsafe { Options::without(param, unusual) }?;
     let len = match options.datatype() {
         None => count,
         Some(datatype) if datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG => {

@@ -2,12 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 
-use rucx::{Region, RemoteKey};
+use rucx::RemoteKey;
 
 use crate::{
     abi::*,
     context::Context,
     endpoint::Endpoint,
+    memory::Handle,
     status::{Failure, Out, Result, given, not_null, status},
     text,
     worker::Worker,
@@ -20,8 +21,8 @@ pub(crate) fn offset_of(address: u64, key: &RemoteKey) -> usize {
     (address as usize).wrapping_sub(key.base_address())
 }
 
-fn pack(region: Option<&Region>, out: Out<'_, *mut u8>, out_len: Out<'_, usize>) -> Result<()> {
-    let key = given(region, "the memory handle")?.key();
+fn pack(handle: Option<&Handle>, out: Out<'_, *mut u8>, out_len: Out<'_, usize>) -> Result<()> {
+    let key = given(handle, "the memory handle")?.region.key();
     given(out_len, "the place for the size")?.write(key.len());
     given(out, "the place for the buffer")?.write(text::copy_for_caller(key)?);
     Ok(())
@@ -30,16 +31,16 @@ fn pack(region: Option<&Region>, out: Out<'_, *mut u8>, out_len: Out<'_, usize>)
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_rkey_pack(
     _: *const Context,
-    region: Option<&Region>,
+    handle: Option<&Handle>,
     out: Out<'_, *mut u8>,
     out_len: Out<'_, usize>,
 ) -> Status {
-    status("ucp_rkey_pack", || pack(region, out, out_len))
+    status("ucp_rkey_pack", || pack(handle, out, out_len))
 }
 
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_memh_pack(
-    region: Option<&Region>,
+    handle: Option<&Handle>,
     params: *const MemhPackParams,
     out: Out<'_, *mut u8>,
     out_len: Out<'_, usize>,
@@ -48,9 +49,9 @@ pub(crate) unsafe extern "C" fn ucp_memh_pack(
         not_null(params, "the parameters")?;
         let flags = field!(params.flags if UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0);
         if flags & UCP_MEMH_PACK_FLAG_EXPORT != 0 {
-            return Err(Failure::unsupported("rucx has no exported memory handles"));
+            given(handle, "the memory handle")?.check_exportable()?;
         }
-        pack(region, out, out_len)
+        pack(handle, out, out_len)
     })
 }
 

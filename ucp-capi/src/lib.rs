@@ -18,6 +18,7 @@ mod context;
 mod datatype;
 mod endpoint;
 mod flush;
+mod import;
 mod info;
 mod key;
 mod libucs;

@@ -13,7 +13,10 @@ use std::{
     time::Duration,
 };
 
-use rucx::{FlushMode, Order, raw::Ticket};
+use rucx::{
+    FlushMode, Order,
+    raw::{Ticket, filter_address},
+};
 
 use crate::{
     abi::*,
@@ -263,7 +266,11 @@ pub(crate) unsafe extern "C" fn ucp_worker_query(
     status("ucp_worker_query", || {
         let worker = given(worker, "the worker")?;
         not_null(attr, "the attributes")?;
-        let address = worker.core.address();
+        let flags = field!(attr.address_flags if UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS).unwrap_or(0);
+        let is_wanted = |transport: &str| {
+            flags & UCP_WORKER_ADDRESS_FLAG_NET_ONLY == 0 || !matches!(transport, "shm" | "self")
+        };
+        let address = &filter_address(worker.core.address(), is_wanted)?;
         fill!(attr.thread_mode if UCP_WORKER_ATTR_FIELD_THREAD_MODE => worker.thread_mode);
         fill!(attr.address if UCP_WORKER_ATTR_FIELD_ADDRESS => text::copy_for_caller(address)?);
         fill!(attr.address_length if UCP_WORKER_ATTR_FIELD_ADDRESS => address.len());
@@ -301,10 +308,10 @@ pub(crate) unsafe extern "C" fn ucp_worker_address_query(
 ) -> Status {
     status("ucp_worker_address_query", || {
         not_null(attr, "the attributes")?;
-        // A worker has one address, and no other worker has the same.
+        // All of a worker's addresses are the same but for their transports, and like no other's.
         let mut hasher = DefaultHasher::new();
         // SAFETY: the caller's promise.
-        hasher.write(unsafe { text::packed(address, "the address") }?);
+        hasher.write(&filter_address(unsafe { text::packed(address, "the address") }?, |_| false)?);
         fill!(attr.worker_uid if UCP_WORKER_ADDRESS_ATTR_FIELD_UID => hasher.finish());
         Ok(())
     })

@@ -89,12 +89,16 @@ constants! {
     u64 {
         UCP_WORKER_ATTR_FIELD_THREAD_MODE = 1 << 0,
         UCP_WORKER_ATTR_FIELD_ADDRESS = 1 << 1,
+        UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS = 1 << 2,
         UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER = 1 << 3,
         UCP_WORKER_ATTR_FIELD_NAME = 1 << 4,
         UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING = 1 << 5,
     }
     u64 {
         UCP_WORKER_ADDRESS_ATTR_FIELD_UID = 1 << 0,
+    }
+    u32 {
+        UCP_WORKER_ADDRESS_FLAG_NET_ONLY = 1 << 0,
     }
     u32 {
         UCP_WAKEUP_EDGE = 1 << 16,
@@ -148,6 +152,10 @@ constants! {
         UCP_MEM_ADVISE_PARAM_FIELD_LENGTH = 1 << 1,
         UCP_MEM_ADVISE_PARAM_FIELD_ADVICE = 1 << 2,
     }
+    u32 {
+        UCP_MADV_NORMAL = 0,
+        UCP_MADV_WILLNEED = 1,
+    }
     u64 {
         [new] UCP_MEMH_PACK_PARAM_FIELD_FLAGS = 1 << 0,
         [new] UCP_MEMH_PACK_FLAG_EXPORT = 1 << 0,
@@ -160,6 +168,7 @@ constants! {
         UCP_OP_ATTR_FIELD_FLAGS = 1 << 4,
         UCP_OP_ATTR_FIELD_REPLY_BUFFER = 1 << 5,
         UCP_OP_ATTR_FIELD_RECV_INFO = 1 << 7,
+        UCP_OP_ATTR_FIELD_MEMH = 1 << 8,
         [new] UCP_OP_ATTR_FIELD_REMOTE_DATATYPE = 1 << 9,
         [new] UCP_OP_ATTR_FIELD_REMOTE = 1 << 10,
         [new] UCP_OP_ATTR_FIELD_REMOTE_COUNT = 1 << 11,
@@ -210,6 +219,7 @@ constants! {
     u64 {
         [new] UCP_DT_LOCAL_SGL_FIELD_BUFFERS = 1 << 0,
         [new] UCP_DT_LOCAL_SGL_FIELD_LENGTHS = 1 << 1,
+        [new] UCP_DT_LOCAL_SGL_FIELD_MEMHS = 1 << 2,
         [new] UCP_DT_LOCAL_SGL_FIELD_COUNTS = 1 << 3,
         [new] UCP_DT_LOCAL_SGL_FIELD_STRIDES = 1 << 4,
     }

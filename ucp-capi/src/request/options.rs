@@ -5,6 +5,8 @@ use std::{ffi::c_void, hint, mem, ptr};
 use crate::{
     abi::*,
     datatype::BYTES,
+    import,
+    memory::Handle,
     status::{Result, not_null},
 };
 
@@ -101,7 +103,8 @@ impl Options {
         Ok(Self { mask: unsafe { (*param).op_attr_mask }, source: param })
     }
 
-    /// The parameters, unless they are null or have one of these bits. For the fast paths.
+    /// The parameters, unless they are null or have one of these bits. For the fast paths. The bit of
+    /// a memory handle counts only if that is an imported one.
     ///
     /// # Safety
     ///
@@ -110,11 +113,21 @@ impl Options {
     pub(crate) unsafe fn without(param: *const RequestParam, bits: u32) -> Option<Self> {
         // SAFETY: the caller's promise.
         let mask = (!param.is_null()).then(|| unsafe { (*param).op_attr_mask })?;
-        if mask & bits != 0 {
+        let options = Self { mask, source: param };
+        if options.has(bits) {
             hint::cold_path();
-            return None;
+            if mask & bits != UCP_OP_ATTR_FIELD_MEMH || options.imported().is_some() {
+                return None;
+            }
         }
-        Some(Self { mask, source: param })
+        Some(options)
+    }
+
+    /// The handle of the call's buffer, if that is another process's memory.
+    #[inline(always)]
+    pub(crate) fn imported<'a>(self) -> Option<&'a Handle> {
+        // SAFETY: the promise made to `read`.
+        option!(self.memh if UCP_OP_ATTR_FIELD_MEMH).and_then(|it| unsafe { import::imported(it) })
     }
 
     #[inline(always)]

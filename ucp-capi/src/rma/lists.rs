@@ -7,6 +7,7 @@ use crate::{
     abi::*,
     datatype::array,
     endpoint::Endpoint,
+    import,
     key::offset_of,
     request::{self, Options},
     status::{Failure, Result, given, not_null},
@@ -50,6 +51,10 @@ pub(super) unsafe fn start(
         ),
         false => Default::default(),
     };
+    let handles = match field!(local.memhs if UCP_DT_LOCAL_SGL_FIELD_MEMHS) {
+        Some(first) if !first.is_null() => column!(local.memhs if UCP_DT_LOCAL_SGL_FIELD_MEMHS),
+        _ => &[],
+    };
     if options.is_now_or_never() {
         return Err(Failure::expected(UCS_ERR_NO_RESOURCE));
     }
@@ -66,7 +71,10 @@ pub(super) unsafe fn start(
             continue;
         }
         let span = stride.saturating_mul(blocks - 1).saturating_add(len);
-        let start = Iov { buffer: buffers[index], length: span }.checked()?.buffer;
+        // SAFETY: the caller's promise.
+        let imported = handles.get(index).and_then(|&it| unsafe { import::imported(it) });
+        let piece = Iov { buffer: buffers[index], length: span }.checked()?;
+        let start = import::locate(piece, imported.or(options.imported()))?.buffer;
         // SAFETY: the caller's promise.
         let key = given(unsafe { keys[index].as_ref() }, "a key")?;
         let offset = offset_of(addresses[index], key);

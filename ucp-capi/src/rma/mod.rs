@@ -14,8 +14,9 @@ use rucx::{
 
 use crate::{
     abi::*,
-    datatype::{BYTES, Data, Side},
+    datatype::{self, BYTES, Data, Side},
     endpoint::Endpoint,
+    import,
     key::offset_of,
     request::{self, Options},
     status::{Failure, Result, given, guard, pointer, status},
@@ -23,8 +24,10 @@ use crate::{
 
 const WORD: usize = 8;
 /// Parameters with which an `_nbx` call is more than a copy of `count` bytes that may return null.
-const UNUSUAL: u32 =
-    UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+const UNUSUAL: u32 = UCP_OP_ATTR_FIELD_DATATYPE
+    | UCP_OP_ATTR_FIELD_MEMH
+    | UCP_OP_ATTR_FLAG_NO_IMM_CMPL
+    | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
@@ -127,17 +130,22 @@ impl Call<'_> {
                 return lists::start(endpoint, self, options);
             }
             match Data::new(self.buffer, self.count, options.datatype_or_bytes())? {
-                Data::Contiguous(Iov { length: count, .. }) => match (Self { count, ..self }) {
-                    call if call.run_mapped() => None,
-                    call if options.is_now_or_never() && count > 0 => {
-                        call.run_now_or_never(endpoint).map(|()| None)?
+                Data::Contiguous(piece) => {
+                    let Iov { buffer, length: count } = import::locate(piece, options.imported())?;
+                    match (Self { buffer: buffer.cast(), count, ..self }) {
+                        call if call.run_mapped() => None,
+                        call if options.is_now_or_never() && count > 0 => {
+                            call.run_now_or_never(endpoint).map(|()| None)?
+                        }
+                        call => call.start_bytes(endpoint)?,
                     }
-                    call => call.start_bytes(endpoint)?,
-                },
+                }
                 _ if options.is_now_or_never() => {
                     return Err(Failure::expected(UCS_ERR_NO_RESOURCE));
                 }
-                data => self.start(endpoint, data.memory(side)?)?,
+                _ => {
+                    self.start(endpoint, datatype::memory(self.buffer, self.count, options, side)?)?
+                }
             }
         };
         request::hand_over(endpoint.worker.get(), ticket, options)

@@ -196,6 +196,26 @@ pub(super) unsafe fn typed(datatype: u64) -> RequestParam {
     c!(RequestParam { op_attr_mask: UCP_OP_ATTR_FIELD_DATATYPE, datatype })
 }
 
+pub(super) fn remote_list(addresses: &[u64], lengths: &[usize], keys: &[Handle]) -> RemoteSgl {
+    RemoteSgl {
+        field_mask: UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS
+            | UCP_DT_REMOTE_SGL_FIELD_LENGTHS
+            | UCP_DT_REMOTE_SGL_FIELD_RKEYS,
+        remote_addrs: addresses.as_ptr(),
+        lengths: lengths.as_ptr(),
+        rkeys: keys.as_ptr().cast(),
+    }
+}
+
+pub(super) unsafe fn listed(remote: &RemoteSgl, count: usize) -> RequestParam {
+    let mut param = typed(UCP_DATATYPE_SGL);
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_REMOTE_DATATYPE
+        | UCP_OP_ATTR_FIELD_REMOTE
+        | UCP_OP_ATTR_FIELD_REMOTE_COUNT;
+    (param.remote_datatype, param.remote, param.remote_count) = (UCP_DATATYPE_SGL, remote, count);
+    param
+}
+
 /// Parameters for an atomic of `size` bytes that fetches.
 pub(super) unsafe fn fetching(size: usize, result: *mut u8) -> RequestParam {
     c!(RequestParam {
@@ -461,8 +481,11 @@ impl Pair {
 
     pub(super) unsafe fn unconnected(setup: impl Into<Setup>, len: usize) -> Self {
         let setup = setup.into();
-        let (origin, target) = (Node::new(setup), Node::new(setup));
-        let memory = Memory::new(&target, setup.path, len);
+        Self::between(Node::new(setup), Node::new(setup), setup.path, len)
+    }
+
+    pub(super) unsafe fn between(origin: Node, target: Node, path: Path, len: usize) -> Self {
+        let memory = Memory::new(&target, path, len);
         let ep = origin.connect(&target.address());
         let key = Key::new(ep, &memory.packed_key());
         Self { ep, key: key.0, _key: key, memory, origin, target }

@@ -9,6 +9,7 @@ tests! {
         wrong_combinations_of_parameters_are_refused,
         a_fixed_allocation_replaces_what_is_mapped_there,
         advice_must_lie_within_its_region,
+        advice_brings_in_the_pages_of_a_lazy_region,
         keys_compare_by_their_region,
         a_key_is_short_with_every_transport,
     ],
@@ -85,6 +86,23 @@ unsafe fn advice_must_lie_within_its_region() {
     assert_eq!([advise(-1, 8), advise(1, 4096), advise(1, usize::MAX)], [UCS_ERR_INVALID_PARAM; 3]);
 }
 
+unsafe fn advice_brings_in_the_pages_of_a_lazy_region() {
+    const LEN: usize = 1 << 20;
+    let node = Node::new(Path::Mapped);
+    let lazy = mapping(null_mut(), LEN, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_NONBLOCK);
+    let memory = Memory::map(&node, &lazy);
+    let (address, mut page) = (memory.start.add(LEN / 2), 0_u8);
+    for (advice, status, is_resident) in [
+        (9, UCS_ERR_INVALID_PARAM, 0),
+        (UCP_MADV_NORMAL, UCS_OK, 0),
+        (UCP_MADV_WILLNEED, UCS_OK, 1),
+    ] {
+        let params = MemAdviseParams { field_mask: 7, address: address.add(9), length: 1, advice };
+        assert_eq!(ucp_mem_advise(node.context, memory.handle, &params), status);
+        assert_eq!((libc::mincore(address.cast(), 1, &mut page), page & 1), (0, is_resident));
+    }
+}
+
 unsafe fn keys_compare_by_their_region() {
     let pair = Pair::new(Path::Heap, 8);
     let other = Memory::new(&pair.target, Path::Heap, 8);
@@ -101,14 +119,11 @@ unsafe fn keys_compare_by_their_region() {
 unsafe fn a_key_is_short_with_every_transport() {
     let node = Node::new(Setup { settings: &[("TLS", "all")], ..Path::Mapped.into() });
     let memory = Memory::new(&node, Path::Mapped, 1 << 20);
-    let (mut params, mut start) = (MemhPackParams { field_mask: 0, flags: 0 }, null_mut());
+    let (params, mut start) = (MemhPackParams { field_mask: 0, flags: 0 }, null_mut());
     let len = made(|out| ucp_memh_pack(memory.handle, &params, &mut start, out));
     assert!(len < 256, "{len}");
     assert_eq!(slice::from_raw_parts(start, len), memory.packed_key());
     ucp_memh_buffer_release(start, null_mut());
-    (params.field_mask, params.flags) =
-        (UCP_MEMH_PACK_PARAM_FIELD_FLAGS, UCP_MEMH_PACK_FLAG_EXPORT);
-    assert_eq!(ucp_memh_pack(memory.handle, &params, &mut start, &mut 0), UCS_ERR_UNSUPPORTED);
 }
 
 unsafe fn an_empty_region_has_a_key(path: Path) {

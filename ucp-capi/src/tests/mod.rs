@@ -13,6 +13,7 @@ mod atomics;
 mod endpoints;
 mod fixture;
 mod fork;
+mod imports;
 mod listeners;
 mod memory;
 mod messages;

@@ -89,26 +89,6 @@ unsafe fn an_iov_gathers_and_scatters(path: Path) {
     assert!(pair.memory.has(0, &data[10..]));
 }
 
-fn remote_list(addresses: &[u64], lengths: &[usize], keys: &[Handle]) -> RemoteSgl {
-    RemoteSgl {
-        field_mask: UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS
-            | UCP_DT_REMOTE_SGL_FIELD_LENGTHS
-            | UCP_DT_REMOTE_SGL_FIELD_RKEYS,
-        remote_addrs: addresses.as_ptr(),
-        lengths: lengths.as_ptr(),
-        rkeys: keys.as_ptr().cast(),
-    }
-}
-
-unsafe fn listed(remote: &RemoteSgl, count: usize) -> RequestParam {
-    let mut param = typed(UCP_DATATYPE_SGL);
-    param.op_attr_mask |= UCP_OP_ATTR_FIELD_REMOTE_DATATYPE
-        | UCP_OP_ATTR_FIELD_REMOTE
-        | UCP_OP_ATTR_FIELD_REMOTE_COUNT;
-    (param.remote_datatype, param.remote, param.remote_count) = (UCP_DATATYPE_SGL, remote, count);
-    param
-}
-
 unsafe fn a_strided_list_keeps_its_pattern_or_is_packed(path: Path) {
     let (pair, mut bytes) = (Pair::new(path, 16), *b"ab.cd.ef");
     let buffer = bytes.as_mut_ptr();

@@ -18,6 +18,7 @@ tests! {
         the_version_is_that_of_the_newest_header,
         open_mpi_can_parse_the_resources,
         queries_fill_only_what_their_mask_names,
+        a_network_address_leaves_out_shared_memory_and_names_the_same_worker,
         structs_are_read_only_as_far_as_their_mask_names,
         settings_come_from_the_file_the_environment_and_the_prefix_in_turn,
         unknown_settings_are_ignored_and_logged_at_debug_level,
@@ -91,14 +92,33 @@ unsafe fn queries_fill_only_what_their_mask_names() {
     ok(ucp_worker_query(node.worker, &mut worker));
     assert_eq!((text(&worker.name), worker.max_am_header), ("first", 1));
     assert_eq!(std::slice::from_raw_parts(worker.address, worker.address_length), node.address());
-    let uid = |address| {
-        let mut attr = c!(WorkerAddressAttr { field_mask: UCP_WORKER_ADDRESS_ATTR_FIELD_UID });
-        ok(ucp_worker_address_query(address, &mut attr));
-        attr.worker_uid
-    };
     assert_eq!(uid(worker.address), uid(node.address().as_ptr()));
     assert_ne!(uid(worker.address), uid(other.address().as_ptr()));
     ucp_worker_release_address(node.worker, worker.address);
+}
+
+unsafe fn uid(address: *const u8) -> u64 {
+    let mut attr = c!(WorkerAddressAttr { field_mask: UCP_WORKER_ADDRESS_ATTR_FIELD_UID });
+    ok(ucp_worker_address_query(address, &mut attr));
+    attr.worker_uid
+}
+
+unsafe fn a_network_address_leaves_out_shared_memory_and_names_the_same_worker() {
+    let setup = Setup { settings: &[("TLS", "shm,self,tcp")], ..Path::Heap.into() };
+    let (node, peer) = (Node::new(setup), Node::new(setup));
+    let mut attr = c!(WorkerAttr {
+        field_mask: UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+        address_flags: UCP_WORKER_ADDRESS_FLAG_NET_ONLY,
+    });
+    ok(ucp_worker_query(node.worker, &mut attr));
+    assert_eq!(uid(attr.address), uid(node.address().as_ptr()));
+    let ep = peer.connect(std::slice::from_raw_parts(attr.address, attr.address_length));
+    ucp_worker_release_address(node.worker, attr.address);
+    let workers = [node.worker, peer.worker];
+    ok(wait(&workers, ucp_tag_send_nbx(ep, &7, 1, 1, PLAIN)));
+    ok(wait(&workers, ucp_tag_recv_nbx(node.worker, &mut 0, 1, 1, !0, PLAIN)));
+    let lanes = printed(|stream| ucp_ep_print_info(ep, stream));
+    assert!(lanes.contains("tcp/lo: Connected"), "{lanes}");
 }
 
 /// An older header's struct is shorter. These end at a page that can't be read.

@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::{AtomicOp, Context, RegionBuilder, Word};
 use crate::{
     error::{Error, Result},
-    memory::Pinned,
+    memory::{Pinned, RemoteKey},
     request::Kept,
     wire::KeyInfo,
 };
@@ -43,6 +43,9 @@ pub(super) enum Backing {
         _owner: Pages,
     },
     Vec(Vec<u8>),
+    Import {
+        mapping: RemoteKey,
+    },
     /// The caller does, or there are none.
     Foreign,
 }

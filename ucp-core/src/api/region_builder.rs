@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    memory::Pinned,
+    memory::{Pinned, RemoteKey},
     wire::{Entry, KeyInfo},
 };
 
@@ -109,6 +109,37 @@ impl RegionBuilder {
         unsafe { self.finish(start, len, Backing::Foreign) }
     }
 
+    /// Makes a region of a peer's memory, which must be [mapped](RemoteKey::is_mapped) here with the
+    /// rights to read and write. So this process can move that one's data for it.
+    ///
+    /// The new key has the same [`base_address`](RemoteKey::base_address), and no right that `key`
+    /// lacks. It allows no atomics if the owner's run on a device. Once the owner unregisters the
+    /// memory, the bytes here mean nothing.
+    pub fn import(mut self, key: &RemoteKey) -> Result<Region> {
+        let (theirs, transfers) = (key.0.info, Rights::READ | Rights::WRITE);
+        if key.is_empty() {
+            return self.allocate(0);
+        }
+        if !theirs.rights.contains(transfers) {
+            let message =
+                format!("an import needs {transfers:?}, and the region grants {:?}", theirs.rights);
+            return Err(Error::new(ErrorKind::PermissionDenied, message));
+        }
+        let start = key.as_ptr()?;
+        key.0.check(theirs.owner, transfers, 0, theirs.len)?;
+        if theirs.atomic_device.is_some() || !theirs.rights.contains(Rights::ATOMIC) {
+            self.rights = Rights::from_bits(self.rights.bits() & transfers.bits())
+                .expect("a subset of rights is valid");
+        }
+        self.atomic_device = None;
+        // SAFETY: the backing keeps the mapping, which is writable, and yields no references.
+        let mut region =
+            unsafe { self.finish(start, theirs.len, Backing::Import { mapping: key.clone() }) }?;
+        // As for a part, this keeps its own atomics off the CPU.
+        region.info.atomic_device = theirs.atomic_device;
+        Ok(region)
+    }
+
     pub(super) fn part_of(
         mut self,
         whole: &Arc<Region>,
@@ -192,7 +223,11 @@ impl RegionBuilder {
 
         let inner = &self.context.domains;
         let region = inner.regions.insert(memory, self.rights, atomic_device.is_some())?;
-        let (owner, base, rights) = (inner.id, start.addr(), self.rights);
+        let base = match &backing {
+            Backing::Import { mapping } => mapping.base_address(),
+            _ => start.addr(),
+        };
+        let (owner, rights) = (inner.id, self.rights);
         let info = KeyInfo { owner, region, base, len, rights, atomic_device };
         let devices = pinned.registrations.iter().map(|(domain, pin)| (*domain, pin.pack()));
         let allocator = backing.mapping().map(|(domain, it)| (domain, it.pack()));

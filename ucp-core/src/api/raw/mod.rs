@@ -18,12 +18,20 @@ use crate::{
     error::Result,
     memory::{Cursor, Local},
     request::{RequestId, Started},
+    wire::Address,
 };
 pub use crate::{
     memory::Packer,
     protocol::Delivery,
     request::{Hook, Outcome},
 };
+
+/// A shorter address of the same worker, with only the transports whose names `keep` accepts.
+pub fn filter_address(address: &[u8], keep: impl Fn(&str) -> bool) -> Result<Vec<u8>> {
+    let mut address = Address::unpack(address)?;
+    address.entries.retain(|entry| keep(entry.transport));
+    address.pack()
+}
 
 /// An operation that is running, or whose outcome nobody has taken. Only its own [`Worker`] may be
 /// given it. If it is dropped, its slot stays taken for the worker's life.
