@@ -6,20 +6,30 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use uct_core::{ConnId, ErrorKind};
 
 use super::{Message, OwnedMessage, Request, Worker};
 use crate::{
     error::{Error, Result},
+    ids::PeerId,
     request::{RequestId, Started},
     runtime::{Deadline, Shared},
+    trace,
 };
+
+/// About what a sender's reply endpoint takes, which its messages keep.
+const SENDER_WEIGHT: u64 = 4 << 10;
 
 /// The messages and calls of one id, in the order that they arrived. [`Worker::message_queue`] makes it.
 ///
 /// A message counts as unhandled while it waits here, so a sender that is 1 MiB ahead has to wait. It
 /// may still be waiting when its peer is reported gone.
+///
+/// Of the messages of peers that have gone, a queue keeps up to the worker's
+/// [`unexpected_budget`](crate::WorkerBuilder::unexpected_budget). When another peer's first message
+/// comes, the newest of those past that are [dropped](Self::dropped).
 ///
 /// The queue keeps its worker alive. Dropping it drops the messages that wait, and those that come later.
 pub struct MessageQueue {
@@ -32,6 +42,10 @@ pub struct MessageQueue {
 #[derive(Default)]
 struct State {
     messages: VecDeque<Waiting>,
+    /// The weight of them all, and the share of each sender that isn't known to have gone.
+    weight: u64,
+    senders: HashMap<PeerId, (ConnId, u64)>,
+    dropped: u64,
     /// Ends at the next change.
     news: Option<RequestId>,
     /// The queue or its handler is gone.
@@ -43,13 +57,61 @@ struct Waiting {
     message: OwnedMessage,
     conn: ConnId,
     cost: u64,
+    /// What it counts against the queue's limit.
+    weight: u64,
 }
 
 impl Waiting {
     fn repay(self) -> OwnedMessage {
-        let Self { message, conn, cost } = self;
+        let Self { message, conn, cost, .. } = self;
         drop(message.worker.enter().map(|mut engine| engine.repay(conn, message.peer, cost)));
         message
+    }
+}
+
+impl State {
+    fn push(&mut self, message: OwnedMessage, conn: ConnId, cost: u64) {
+        let (_, share) = self.senders.entry(message.peer).or_insert((conn, 0));
+        let weight = cost + if *share == 0 { SENDER_WEIGHT } else { 0 };
+        *share += weight;
+        self.weight += weight;
+        self.messages.push_back(Waiting { message, conn, cost, weight });
+    }
+
+    fn pop(&mut self) -> Option<Waiting> {
+        let oldest = self.messages.pop_front()?;
+        self.weight -= oldest.weight;
+        if let Some((_, share)) = self.senders.get_mut(&oldest.message.peer) {
+            // A sender that had gone is entered again if more of its messages were still to be queued.
+            *share = share.saturating_sub(oldest.weight);
+            if *share == 0 {
+                self.senders.remove(&oldest.message.peer);
+            }
+        }
+        Some(oldest)
+    }
+
+    /// Takes out what peers that have gone have left past the limit. Credit bounds the others.
+    fn shed(&mut self, worker: &Shared) -> Vec<Waiting> {
+        let (mut shed, mut spared) = (Vec::new(), Vec::new());
+        let Ok(engine) = worker.peek() else { return shed };
+        let budget = engine.unexpected_budget();
+        if self.weight <= budget {
+            return shed;
+        }
+        self.senders.retain(|&peer, &mut (conn, _)| engine.is_connected(conn, peer));
+        let limit = self.senders.values().fold(budget, |sum, it| sum.saturating_add(it.1));
+        while let Some(newest) = self.messages.pop_back_if(|_| self.weight > limit) {
+            if self.senders.contains_key(&newest.message.peer) {
+                spared.push(newest);
+            } else {
+                self.weight -= newest.weight;
+                shed.push(newest);
+            }
+        }
+        self.messages.extend(spared.into_iter().rev());
+        self.dropped += shed.len() as u64;
+        shed
     }
 }
 
@@ -62,10 +124,21 @@ struct Feeder {
 impl Feeder {
     fn feed(&self, message: &mut Message<'_>) {
         let mut state = self.state.lock();
-        if !state.is_closed {
-            let (message, conn, cost) = message.keep_unpaid();
-            state.messages.push_back(Waiting { message, conn, cost });
-            self.tell(&mut state);
+        if state.is_closed {
+            return;
+        }
+        let (message, conn, cost) = message.keep_unpaid();
+        let is_new = !state.senders.contains_key(&message.peer);
+        let shed = if is_new { state.shed(&message.worker) } else { Vec::new() };
+        state.push(message, conn, cost);
+        self.tell(&mut state);
+        drop(state);
+        if !shed.is_empty() {
+            trace::event!(
+                WARN,
+                count = shed.len(),
+                "a full queue dropped messages of peers that have gone"
+            );
         }
     }
 
@@ -98,7 +171,7 @@ impl Worker {
 impl MessageQueue {
     /// The oldest message, if one waits. It makes no progress.
     pub fn try_receive(&mut self) -> Option<OwnedMessage> {
-        let oldest = self.state.lock().messages.pop_front();
+        let oldest = self.state.lock().pop();
         oldest.map(Waiting::repay)
     }
 
@@ -132,9 +205,14 @@ impl MessageQueue {
         }
     }
 
+    /// How many messages it has dropped, because peers that have gone had left too many.
+    pub fn dropped(&self) -> u64 {
+        self.state.lock().dropped
+    }
+
     fn take_or_ask_for_news(&mut self) -> Result<Option<OwnedMessage>> {
         let mut state = self.state.lock();
-        if let Some(oldest) = state.messages.pop_front() {
+        if let Some(oldest) = state.pop() {
             drop(state);
             return Ok(Some(oldest.repay()));
         }

@@ -255,6 +255,16 @@ impl Engine {
         conn.map(|conn| self.drop_connection(conn, reason())).is_some()
     }
 
+    /// Whether an entry still has this connection.
+    pub(crate) fn is_connected(&self, conn: ConnId, peer: PeerId) -> bool {
+        let association = self.endpoints.get(conn.into()).and_then(|ep| ep.paths.association());
+        association.is_some_and(|it| it.id() == peer)
+    }
+
+    pub(crate) fn unexpected_budget(&self) -> u64 {
+        self.env.res.settings.unexpected_budget as u64
+    }
+
     pub(crate) fn peers(&self) -> Vec<PeerInfo> {
         let info = |(&id, &conn): (&PeerId, &ConnId)| {
             Some(PeerInfo::new(id, self.endpoints[conn.into()].paths.peer()?))

@@ -71,3 +71,25 @@ fn a_starved_writer_gets_credit_though_another_peer_took_the_first_room() {
     }
     write.wait(PATIENCE).unwrap();
 }
+
+#[test]
+fn a_queue_keeps_a_bounded_amount_from_peers_that_have_gone_and_all_from_those_that_stay() {
+    const LEN: usize = 100 << 10;
+    let network = Rc::new(Network::new(0, [Model::stream()]));
+    let (sender, receiver) = (Rank::new(&network), receiver(&network, 5 * LEN));
+    let mut queue = receiver.worker.message_queue(1);
+    let connect = || sender.worker.connect(receiver.worker.address()).unwrap();
+    let stays = connect();
+    for round in 0..2 {
+        for number in 1..=8 {
+            let leaves = connect();
+            leaves.send(1, &[number], &[0; LEN], PATIENCE).unwrap();
+            stays.send(1, &[0], &[0; LEN], PATIENCE).unwrap();
+            leaves.close(PATIENCE).unwrap();
+            network.run_until_idle();
+        }
+        let kept = std::iter::from_fn(|| queue.try_receive()).map(|it| it.header()[0]);
+        assert_eq!(kept.collect::<Vec<_>>(), [1, 0, 2, 0, 3, 0, 4, 0, 0, 0, 0, 8, 0]);
+        assert_eq!(queue.dropped(), 3 * (round + 1));
+    }
+}
