@@ -200,8 +200,14 @@ impl Ep {
     #[cold]
     pub(super) fn take_news(&mut self, env: &mut Env) {
         let is_begun = self.queue.operations().next().is_some_and(|(op, _)| op.begun);
+        let has_closed = matches!(self.life, Life::Ended { clean: true, .. });
         if let Some(association) = self.paths.association_mut() {
             let refusal = association.take_refusal();
+            // What was refused is then its hello, so the peer will never hear its goodbye.
+            if let Some(error) = refusal.as_ref().filter(|_| has_closed && association.is_dialled())
+            {
+                association.link.fail(error.clone());
+            }
             let (left, error) = (association.peer_left(), association.link.error().cloned());
             let ends_pair = is_by_ticket(association)
                 || (left == Some(Left::Worker) && !association.is_dialled());

@@ -147,7 +147,8 @@ impl Op {
     /// Whether it has no bytes to move, and nothing else to do.
     #[inline(always)]
     pub(crate) fn is_void(&self) -> bool {
-        !matches!(self.action, Action::Send(_)) && self.len() == 0
+        let is_news = |it: &Outgoing| !matches!(it.envelope, Envelope::Bytes { is_last: false });
+        !matches!(&self.action, Action::Send(message) if is_news(message)) && self.len() == 0
     }
 
     #[inline(always)]

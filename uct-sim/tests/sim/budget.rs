@@ -93,3 +93,13 @@ fn a_queue_keeps_a_bounded_amount_from_peers_that_have_gone_and_all_from_those_t
         assert_eq!(queue.dropped(), 3 * (round + 1));
     }
 }
+
+#[test]
+fn an_empty_write_ends_though_its_stream_has_no_credit() {
+    let network = Rc::new(Network::new(0, [Model::stream()]));
+    let (writer, reader) = (Rank::new(&network), receiver(&network, 0));
+    let out = writer.path_to(&reader).ep;
+    out.write_stream(&vec![1; CREDIT], PATIENCE).unwrap();
+    network.run_until_idle();
+    out.write_stream(&[], PATIENCE).unwrap();
+}

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucp_core::{AtomicOp, CloseMode, Context, Rights};
+use ucp_core::{AtomicOp, CloseMode, Context, Order, Rights};
 use uct_sim::{Model, Network};
 
 use crate::support::*;
@@ -97,4 +97,17 @@ fn a_completed_message_outlives_a_close_that_does_not_wait() {
     a_completed_message_outlives(|path, _origin| {
         path.ep.start_close(CloseMode::Leave).unwrap().wait(PATIENCE).unwrap();
     });
+}
+
+#[test]
+fn a_client_that_has_closed_lets_go_of_a_connection_whose_hello_is_refused() {
+    let pair = Pair::unconnected(0, [windows()]);
+    let (client, server) = (&pair.origin.worker, &pair.target.worker);
+    let (accepted, invitation) = server.raw().expect(client.address(), Order::Relaxed).unwrap();
+    let (endpoint, dialler) = client.raw().connect_later(Order::Relaxed).unwrap();
+    dialler.dial(server.address(), invitation.ticket()).unwrap();
+    drop(accepted.start_close(CloseMode::Leave).unwrap());
+    endpoint.close(PATIENCE).unwrap();
+    pair.network.run_until_idle();
+    assert_eq!(pair.port(0).counters().open_connections, 0);
 }

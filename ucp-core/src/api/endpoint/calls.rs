@@ -48,7 +48,14 @@ impl Endpoint {
     pub fn start_call(&self, id: u16, header: &[u8], data: impl Into<Vec<u8>>) -> Result<Call> {
         let (data, response) = (Cursor::owning(data.into()), Response::default());
         let posted = self.post_exchange(id, header, data, Exchange::call(response.clone()));
-        Ok(Call { request: self.request(posted)?, response, _endpoint: self.clone() })
+        let request = match self.request(posted) {
+            // Its way back has ended. It may have gone out, so this is its outcome and no refusal.
+            Err(error) if error.kind() == ErrorKind::PeerClosed && error.endpoint().is_none() => {
+                Request::failed(error)
+            }
+            request => request?,
+        };
+        Ok(Call { request, response, _endpoint: self.clone() })
     }
 
     /// This is the reply endpoint of the call's message.

@@ -108,6 +108,9 @@ impl Endpoint<'_> {
     }
 
     fn get_scattered(self, Memory(mut into): Memory, key: &RemoteKey, mut offset: usize) -> Posted {
+        if into.len() == 0 {
+            return self.ticket(self.0.post_get(Local::EMPTY, key, offset));
+        }
         if let Some(staged) = into.stage() {
             let get = (Op::new(Action::Get(staged), offset), Some(&key.0));
             return self.ticket(self.0.post([get], Keep::Memory, Some(Kept::Cursor(into))));
