@@ -6,14 +6,16 @@ use std::time::Duration;
 use ucp_core::{
     AtomicOp, Endpoint, Error, ErrorKind, Order, RemoteKey, Request, Result, Rights, Signal,
     Transfer, TransferError, Word, Worker,
+    raw::{self, Delivery, Ticket},
 };
 
 use super::{
+    datatypes,
     history::Effect,
     layout::{self, OpId, POISON, REGION_LEN, Set},
     letters::{Letter, tag_of},
     observer::{Memory, Observer, Purpose},
-    program::{Answer, Ending, Form, Operation},
+    program::{Answer, Ending, Form, Operation, Shape},
     runner::Runner,
     words::{Kind, Rmw, Span},
 };
@@ -26,6 +28,10 @@ pub(super) enum Pending {
     Narrow(Request<u32>),
     Wide(Request<u64>),
     Transfer(Transfer),
+    /// As `Raw`. It only ever gets a hook.
+    Ticket(Ticket),
+    /// It is only ever tested.
+    Call(ucp_core::Call),
 }
 
 impl Pending {
@@ -35,6 +41,8 @@ impl Pending {
             Self::Narrow(request) => request.test().is_some(),
             Self::Wide(request) => request.test().is_some(),
             Self::Transfer(transfer) => transfer.has_ended(),
+            Self::Call(call) => call.has_ended(),
+            Self::Ticket(_) => unreachable!(),
         }
     }
 
@@ -46,6 +54,8 @@ impl Pending {
             Self::Narrow(mut request) => End::Value(request.test().unwrap().map(u64::from)),
             Self::Wide(mut request) => End::Value(request.test().unwrap()),
             Self::Transfer(transfer) => End::from(transfer.wait(Duration::ZERO)),
+            Self::Call(mut call) => End::Response(call.wait(Duration::ZERO)),
+            Self::Ticket(_) => unreachable!(),
         };
         end.report(purpose, observer);
     }
@@ -61,6 +71,11 @@ impl Pending {
             }
             Self::Wide(request) => request.on_complete(worker, |r| then(End::Value(r))),
             Self::Transfer(transfer) => transfer.on_complete(worker, |r| then(r.into())),
+            Self::Ticket(ticket) => {
+                let then = |it: raw::Outcome| then(End::Raw(it.error.map_or(Ok(()), Err)));
+                datatypes::hook(worker, &ticket, Box::new(then));
+            }
+            Self::Call(_) => unreachable!(),
         }
     }
 }
@@ -70,6 +85,7 @@ enum End {
     Value(Result<u64>),
     Raw(Result<()>),
     Buffer(Result<()>, Vec<u8>),
+    Response(Result<Vec<u8>>),
 }
 
 impl From<Result<ucp_core::Buffer, TransferError>> for End {
@@ -87,6 +103,7 @@ impl End {
     fn error(&self) -> Option<Error> {
         match self {
             Self::Value(result) => result.clone().err(),
+            Self::Response(result) => result.clone().err(),
             Self::Raw(result) | Self::Buffer(result, _) => result.clone().err(),
         }
     }
@@ -94,6 +111,10 @@ impl End {
     fn report(self, purpose: &Purpose, observer: &mut Observer) {
         match self {
             Self::Value(result) => observer.ended(purpose, result, None),
+            Self::Response(result) => {
+                let &Purpose::Call { ep, op } = purpose else { unreachable!() };
+                observer.call_ended(ep, op, result);
+            }
             Self::Buffer(result, buffer) => {
                 observer.ended(purpose, result.map(|()| 0), Some(buffer))
             }
@@ -123,6 +144,7 @@ impl Form {
         match self {
             Self::Owned(ending) | Self::Raw(ending) => ending,
             Self::Try | Self::Blocking { .. } => Ending::Tested,
+            Self::Typed(_) => Ending::Callback,
         }
     }
 }
@@ -155,9 +177,39 @@ impl Call<'_> {
         }
     }
 
+    /// The same with a datatype. `start` also gets the endpoint's raw calls.
+    fn typed(
+        &mut self,
+        shape: Shape,
+        is_source: bool,
+        start: impl FnOnce(raw::Endpoint<'_>, raw::Memory) -> raw::Posted,
+    ) -> Called {
+        shape.scatter(&mut self.buffer);
+        // SAFETY: see `raw`.
+        match start(self.endpoint.raw(), unsafe { shape.memory(&mut self.buffer, is_source) }) {
+            Ok(Some(ticket)) => Ok(Pending::Ticket(ticket)),
+            ended => self.returned(ended.map(drop)),
+        }
+    }
+
+    fn bytes(&mut self, is_last: bool) -> Called {
+        let ep = self.endpoint;
+        match self.form {
+            _ if is_last => {
+                ep.finish_stream().map(Pending::Plain).map_err(|it| End::Value(Err(it)))
+            }
+            Form::Blocking { .. } => self.returned(ep.write_stream(&self.buffer, self.deadline)),
+            Form::Typed(shape) => {
+                self.typed(shape, true, |ep, data| ep.write_stream(data, Delivery::Eager))
+            }
+            _ => self.owned(|data| ep.start_write_stream(data)),
+        }
+    }
+
     fn put(&mut self, key: &RemoteKey, at: usize, signal: Option<Signal<'_>>) -> Called {
         let (ep, data, deadline) = (self.endpoint, &self.buffer[..], self.deadline);
         match (self.form, signal) {
+            (Form::Typed(shape), _) => self.typed(shape, true, |ep, data| ep.put(data, key, at)),
             (Form::Try, None) => self.returned(ep.try_put(data, key, at)),
             (Form::Try, Some(signal)) => self.returned(ep.try_put_signal(data, key, at, signal)),
             (Form::Blocking { .. }, None) => self.returned(ep.put(data, key, at, deadline)),
@@ -185,6 +237,7 @@ impl Call<'_> {
                 let result = ep.get(&mut self.buffer, key, at, self.deadline);
                 self.returned(result)
             }
+            Form::Typed(shape) => self.typed(shape, false, |ep, into| ep.get(into, key, at)),
             Form::Try | Form::Owned(_) => self.owned(|into| ep.start_get(into, key, at)),
             // SAFETY: see `raw`.
             Form::Raw(_) => self.raw(|into, len| unsafe { ep.get_raw(into, len, key, at) }),
@@ -194,6 +247,10 @@ impl Call<'_> {
     fn tagged(&mut self, tag: u64, sync: bool) -> Called {
         let (ep, data, deadline) = (self.endpoint, &self.buffer[..], self.deadline);
         match (self.form, sync) {
+            (Form::Typed(shape), _) => {
+                let delivery = if sync { Delivery::Offer } else { Delivery::Auto };
+                self.typed(shape, true, |ep, data| ep.send_tagged(tag, data, delivery))
+            }
             (Form::Blocking { .. }, false) => self.returned(ep.send_tagged(tag, data, deadline)),
             (Form::Blocking { .. }, true) => {
                 self.returned(ep.send_tagged_sync(tag, data, deadline))
@@ -206,6 +263,10 @@ impl Call<'_> {
     fn send(&mut self, id: u16, header: &[u8], is_offer: bool) -> Called {
         let ep = self.endpoint;
         match self.form {
+            Form::Typed(shape) => {
+                let delivery = if is_offer { Delivery::Offer } else { Delivery::Eager };
+                self.typed(shape, true, |ep, data| ep.send(id, header, data, delivery, true))
+            }
             _ if is_offer => self.owned(|data| ep.start_offer(id, header, data)),
             Form::Try => self.returned(ep.try_send(id, header, &self.buffer)),
             Form::Blocking { .. } => {
@@ -273,7 +334,7 @@ impl Operation {
             }
             Self::Get { region, .. } => vec![(region, Rights::READ)],
             Self::Atomic { region, .. } => vec![(region, Rights::ATOMIC)],
-            Self::Send { .. } | Self::Tagged { .. } => Vec::new(),
+            _ => Vec::new(),
         }
     }
 
@@ -292,6 +353,11 @@ impl Operation {
 impl Runner<'_> {
     pub(super) fn post(&mut self, ep: usize, operation: &Operation, form: Form, askew: bool) {
         let Some(endpoint) = self.endpoint(ep) else { return };
+        let reader =
+            self.program.pair_of(ep).filter(|_| matches!(operation, Operation::Bytes { .. }));
+        if reader.is_some_and(|it| self.observer.lock().inflows[it].finish.is_some()) {
+            return;
+        }
         let is_offer = operation.offer(self.program.rendezvous_from).is_some();
         let (deadline, may_pass) = match is_offer {
             true => (self.deadline_for_a_match(), true),
@@ -300,6 +366,9 @@ impl Runner<'_> {
         let may_pass = may_pass && matches!(form, Form::Blocking { .. });
         let had_failed = self.observer.lock().peerings[ep].error.is_some();
         let (op, ops) = self.record(ep, operation, may_pass);
+        if let Form::Typed(shape) = form {
+            self.observer.lock().shapes.insert(op, shape);
+        }
         // No flush waits for an offer.
         let covered = if is_offer { 0 } else { ops };
         let mut call = Call { endpoint: &endpoint, form, deadline, buffer: Vec::new() };
@@ -316,7 +385,7 @@ impl Runner<'_> {
             return match called {
                 Err(end) => end.report(&purpose, &mut observer),
                 Ok(pending) => {
-                    if let Pending::Raw(_) = pending {
+                    if let Pending::Raw(_) | Pending::Ticket(_) = pending {
                         observer.lent.insert(op, (purpose.clone(), call.buffer));
                     }
                     drop(observer);
@@ -338,6 +407,7 @@ impl Runner<'_> {
         if had_failed || (error.endpoint().is_none() && !still_runs) {
             observer.history.refuse(ops);
             observer.letters.sent.remove(&op);
+            reader.inspect(|&reader| observer.inflows[reader].refuse(op));
         }
         if let Err(End::Buffer(_, buffer)) = called {
             observer.came_back(&purpose, buffer, false);
@@ -346,16 +416,17 @@ impl Runner<'_> {
 
     /// Enters an operation in the history, and returns its id and those of it and its signal.
     fn record(&self, ep: usize, operation: &Operation, may_time_out: bool) -> (OpId, Set) {
-        let Observer { history, peerings, letters, .. } = &mut *self.observer.lock();
+        let Observer { history, peerings, letters, inflows, streamed, .. } =
+            &mut *self.observer.lock();
         let peering = &mut peerings[ep];
         peering.provoked.extend(may_time_out.then_some(ErrorKind::TimedOut));
         peering.may_abort |= may_time_out;
         operation.needs().iter().for_each(|need| peering.regions |= 1 << need.0);
         let in_order = self.program.endpoints[ep].order == Order::Program;
-        // Fences order no tagged message.
-        let ordered = !letters.those(|it| it.class.is_some());
+        // Fences order no tagged message, and no stream.
+        let ordered = !(letters.those(|it| it.class.is_some()) | *streamed);
         let fenced = match operation {
-            Operation::Tagged { .. } => 0,
+            Operation::Tagged { .. } | Operation::Bytes { .. } => 0,
             _ => ordered & if in_order { peering.posted } else { peering.fenced },
         };
         let effect = match operation.clone() {
@@ -364,14 +435,20 @@ impl Runner<'_> {
             }
             Operation::Get { region, cells } => Effect::Read { region, cells },
             Operation::Atomic { region, word, rmw, .. } => Effect::Atomic { region, word, rmw },
-            Operation::Put { .. } | Operation::Send { .. } | Operation::Tagged { .. } => {
-                Effect::None
-            }
+            _ => Effect::None,
         };
         let op = history.post(effect, fenced);
         let (mut ops, to, offer) =
             (1 << op, peering.plan.to, operation.offer(self.program.rendezvous_from));
-        let letter = |class, header_len, len| Letter { ep, to, class, header_len, len, offer };
+        let letter = |class, header_len, len| Letter {
+            ep,
+            to,
+            class,
+            header_len,
+            len,
+            offer,
+            response: None,
+        };
         match *operation {
             Operation::Put { flag: Some(flag), .. } => {
                 let effect = Effect::Write { region: flag.region, cells: flag.cell..flag.cell + 1 };
@@ -382,6 +459,16 @@ impl Runner<'_> {
             }
             Operation::Tagged { class, len, .. } => {
                 _ = letters.sent.insert(op, letter(Some(class), 0, len))
+            }
+            Operation::Call { header_len, len, response } => {
+                _ = letters.sent.insert(op, Letter { response, ..letter(None, header_len, len) })
+            }
+            Operation::Bytes { len, is_last } => {
+                let inflow = &mut inflows[self.program.pair_of(ep).unwrap()];
+                // A write of nothing waits for nothing, so its end says nothing of those before it.
+                inflow.writes.extend((len > 0 || is_last).then_some((op, len)));
+                inflow.finish = is_last.then_some(op);
+                *streamed |= ops;
             }
             _ => {}
         }
@@ -447,6 +534,19 @@ impl Runner<'_> {
             Operation::Tagged { class, len, sync } => {
                 call.buffer = layout::pattern(op, 1..1 + len);
                 (Purpose::Write { ep, op }, call.tagged(tag_of(op, class), sync))
+            }
+            Operation::Bytes { len, is_last } => {
+                call.buffer = layout::pattern(op, 1..1 + len);
+                (Purpose::Write { ep, op }, call.bytes(is_last))
+            }
+            Operation::Call { header_len, len, .. } => {
+                let (header, data) =
+                    (layout::pattern(op, 0..header_len), layout::pattern(op, 1..1 + len));
+                let started = call.endpoint.start_call(ep as u16, &header, data);
+                (
+                    Purpose::Call { ep, op },
+                    started.map(Pending::Call).map_err(|it| End::Response(Err(it))),
+                )
             }
         }
     }

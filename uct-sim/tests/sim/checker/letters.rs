@@ -25,6 +25,8 @@ pub(super) struct Letter {
     pub(super) len: usize,
     /// If it is an offer: what a handler that sees it as one does. A tagged one is taken.
     pub(super) offer: Option<Answer>,
+    /// If it is a call that its handler answers: the length of that.
+    pub(super) response: Option<usize>,
 }
 
 /// The tag of a message: its class, below the number of its operation.
@@ -61,6 +63,8 @@ pub(super) struct Letters {
     /// In the order that they were posted.
     pub(super) receives: Vec<Receive>,
     pub(super) handled: Set,
+    /// The calls whose response was accepted.
+    pub(super) responded: Set,
     /// The offers whose send succeeded, each with the number of receives that had been posted.
     pub(super) answered: Vec<(OpId, usize)>,
 }

@@ -3,6 +3,7 @@
 //! `SIM_SEEDS=7` runs one program, and `SIM_SEEDS=0..50000` a range of them.
 
 mod calls;
+mod datatypes;
 mod history;
 mod layout;
 mod letters;
@@ -11,6 +12,8 @@ mod peers;
 mod program;
 mod receiving;
 mod runner;
+mod streams;
+mod variations;
 mod words;
 
 use std::{
@@ -108,10 +111,11 @@ fn random_programs_keep_the_promises() {
     println!("the programs of seeds {seeds:?} kept the promises");
 }
 
-/// Room that was made and then left unused; an `Ask` inside a hello; a close behind an offer's data.
+/// Room that was made and then left unused; an `Ask` inside a hello; a close behind an offer's data; a
+/// reply that is cancelled under a read.
 #[test]
 fn rare_programs_keep_the_promises() {
-    for program in [566_011, 593_778, 680_653, 587_270, 425_536].map(Program::generate) {
+    for program in [566_011, 593_778, 680_653, 587_270, 425_536, 173_684].map(Program::plain) {
         assert!(run(&program, None).is_ok(), "{}", explain(program));
     }
 }

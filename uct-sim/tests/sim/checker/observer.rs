@@ -3,15 +3,17 @@
 
 use std::collections::BTreeMap;
 
-use ucp_core::{Endpoint, Error, ErrorKind, FlushMode, PeerId, Receiving, Region, Result};
+use ucp_core::{Endpoint, EndpointId, Error, ErrorKind, FlushMode, PeerId, Region, Result};
 
 use super::{
+    datatypes::Running,
     history::{History, Verdict},
     layout::{OpId, POISON, REGION_LEN, Set, members},
     letters::{Fates, Letters},
     peers::Peering,
-    program::Answer,
+    program::{Answer, Shape},
     receiving::DECLINED,
+    streams::Inflow,
 };
 
 pub(super) enum Memory {
@@ -33,6 +35,11 @@ pub(super) enum Purpose {
         op: OpId,
     },
     Fetch {
+        ep: usize,
+        op: OpId,
+    },
+    /// No flush waits for its end.
+    Call {
         ep: usize,
         op: OpId,
     },
@@ -68,7 +75,16 @@ pub(super) struct Observer {
     pub(super) new_endpoints: Vec<(usize, Endpoint)>,
     pub(super) letters: Letters,
     /// The receives that are running, by their number among the letters' receives.
-    pub(super) receiving: Vec<(usize, Receiving)>,
+    pub(super) receiving: Vec<(usize, Running)>,
+    /// The endpoints that have carried responses, each with its worker. One is none of the program's if
+    /// its caller was a reply's endpoint that had dialled.
+    pub(super) responders: Vec<(usize, EndpointId)>,
+    /// By endpoint.
+    pub(super) inflows: Vec<Inflow>,
+    /// The writes to streams.
+    pub(super) streamed: Set,
+    /// The datatype of each operation that has one.
+    pub(super) shapes: BTreeMap<OpId, Shape>,
     /// By worker: it has crashed or been dropped.
     pub(super) is_gone: Vec<bool>,
     /// The peers that each worker has been told are gone.
@@ -103,6 +119,10 @@ impl Observer {
             new_endpoints: Vec::new(),
             letters: Letters::default(),
             receiving: Vec::new(),
+            responders: Vec::new(),
+            inflows: Vec::new(),
+            streamed: 0,
+            shapes: BTreeMap::new(),
             is_gone: vec![false; workers],
             gone_peers: Vec::new(),
             is_at_rest: false,
@@ -197,6 +217,7 @@ impl Observer {
                     self.came_back(purpose, buffer, result.is_ok());
                 }
             }
+            Purpose::Call { .. } => unreachable!("it ends with a response"),
             Purpose::Flush { ep, mode, covers, doomed } => {
                 let (cancels, ok) = (mode == FlushMode::Cancel, result.is_ok());
                 self.expect(ok || !cancels, || format!("cancelling endpoint {ep} failed"));
@@ -208,7 +229,12 @@ impl Observer {
             }
             Purpose::WorkerFlush { worker, mode, ref covers } => {
                 let losses = result.as_ref().err().map_or(&[][..], Error::losses);
-                let mut known = 0;
+                let is_responder = |loss: &&Error| {
+                    let id = loss.endpoint();
+                    id.is_some_and(|id| self.responders.contains(&(worker, id)))
+                        && !self.peerings.iter().any(|it| (it.worker, it.id) == (worker, id))
+                };
+                let mut known = losses.iter().filter(is_responder).count();
                 for (ep, &covers) in covers.iter().enumerate() {
                     let Peering { id, worker: owner, .. } = self.peerings[ep];
                     let loss = losses.iter().find(|loss| owner == worker && loss.endpoint() == id);
@@ -260,7 +286,7 @@ impl Observer {
     }
 
     /// Takes back an operation's memory, and judges what a read that succeeded left in it.
-    pub(super) fn came_back(&mut self, purpose: &Purpose, buffer: Vec<u8>, succeeded: bool) {
+    pub(super) fn came_back(&mut self, purpose: &Purpose, mut buffer: Vec<u8>, succeeded: bool) {
         let (Purpose::Write { ep, op } | Purpose::Get { ep, op } | Purpose::Fetch { ep, op }) =
             *purpose
         else {
@@ -270,6 +296,7 @@ impl Observer {
         self.expect(!lent, || format!("the buffer of {op} came back while a device has it"));
         match purpose {
             Purpose::Get { .. } if succeeded => {
+                self.shapes.get(&op).inspect(|shape| shape.gather(&mut buffer));
                 let verdict = self.history.read(op, &buffer);
                 self.note(verdict);
             }

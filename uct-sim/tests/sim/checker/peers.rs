@@ -78,6 +78,7 @@ pub(super) fn connect(
         let replier = program.endpoints.iter().position(|it| it.making == Making::Reply { to: ep });
         set_handler(to, (ep, plan), replier, observer.clone());
         let node = |worker: usize| nodes[program.workers[worker]].clone();
+        observer.lock().inflows.push(Default::default());
         observer.lock().peerings.push(Peering {
             id: endpoints[ep].as_ref().map(Endpoint::id),
             worker: plan.from,
@@ -94,7 +95,9 @@ pub(super) fn connect(
             is_closed: false,
             withdraws: false,
             is_severed: false,
-            is_two_way: program.hooks_failures || plan.making.partner().is_some(),
+            is_two_way: program.hooks_failures
+                || program.has_streams()
+                || plan.making.partner().is_some(),
             error: None,
             reported: false,
             peer: None,
@@ -147,6 +150,19 @@ impl Observer {
                     || self.uses_retired(partner)
                     || !self.peerings[partner].provoked.is_empty()
             })
+    }
+
+    /// Whether the endpoint that carries the responses to this one's calls may have ended.
+    pub(super) fn way_back_may_end(&self, ep: usize) -> bool {
+        let partner = self.peerings[ep].plan.making.partner();
+        let is_it = |&back: &usize| {
+            Some(back) == partner || self.peerings[back].plan.making.partner() == Some(ep)
+        };
+        (0..self.peerings.len()).filter(is_it).any(|back| {
+            self.peerings[back].is_closed
+                || !self.peerings[back].provoked.is_empty()
+                || !self.delivers(back)
+        })
     }
 
     /// Whether all that has left an endpoint must arrive.
@@ -238,11 +254,13 @@ impl Runner<'_> {
                 return Err(format!("rank {rank} has leaked a connection"));
             }
         }
-        for worker in (0..self.workers.len()).filter_map(|worker| self.worker(worker)) {
+        for (index, worker) in (0..self.workers.len()).filter_map(|it| Some((it, self.worker(it)?)))
+        {
+            let may_wait = self.observer.lock().bytes_that_may_wait(index) as u64;
             let it = worker.snapshot().unwrap();
             let counts =
                 [it.endpoints.len(), it.requests, it.posted_receives, it.unexpected_messages];
-            if (counts, it.stored_bytes, worker.peers().len()) != ([0; 4], 0, 0) {
+            if (counts, worker.peers().len()) != ([0; 4], 0) || it.stored_bytes > may_wait {
                 return Err(format!(
                     "a worker still keeps something: {:?}",
                     (counts, it.stored_bytes)

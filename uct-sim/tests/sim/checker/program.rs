@@ -102,15 +102,39 @@ pub(super) enum Taking {
     Blocking,
     Started,
     Claim,
+    Typed(Shape),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Reading {
+    Owned,
+    /// It ends only with a multiple of `unit` bytes.
+    Typed {
+        shape: Shape,
+        unit: usize,
+    },
+}
+
+/// A datatype.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shape {
+    /// A list of this many.
+    Pieces(usize),
+    /// By callbacks, in elements of this length.
+    Packed(usize),
 }
 
 /// Which of an operation's calls is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Form {
     Try,
-    Blocking { hasty: bool },
+    Blocking {
+        hasty: bool,
+    },
     Owned(Ending),
     Raw(Ending),
+    /// A raw call with a datatype and a hook.
+    Typed(Shape),
 }
 
 /// What becomes of a request.
@@ -123,11 +147,42 @@ pub(super) enum Ending {
 
 #[derive(Clone, Debug)]
 pub(super) enum Operation {
-    Put { region: usize, cells: Range<usize>, flag: Option<Flag> },
-    Get { region: usize, cells: Range<usize> },
-    Atomic { region: usize, word: usize, rmw: Rmw, fetch: bool },
-    Send { header_len: usize, len: usize, offer: Option<Answer> },
-    Tagged { class: u64, len: usize, sync: bool },
+    Put {
+        region: usize,
+        cells: Range<usize>,
+        flag: Option<Flag>,
+    },
+    Get {
+        region: usize,
+        cells: Range<usize>,
+    },
+    Atomic {
+        region: usize,
+        word: usize,
+        rmw: Rmw,
+        fetch: bool,
+    },
+    Send {
+        header_len: usize,
+        len: usize,
+        offer: Option<Answer>,
+    },
+    Tagged {
+        class: u64,
+        len: usize,
+        sync: bool,
+    },
+    /// A write to the stream, or its end.
+    Bytes {
+        len: usize,
+        is_last: bool,
+    },
+    /// With no `response`, which is a length, its handler drops it.
+    Call {
+        header_len: usize,
+        len: usize,
+        response: Option<usize>,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -164,6 +219,12 @@ pub(super) enum Action {
         how: Taking,
     },
     CancelReceive(usize),
+    Read {
+        ep: usize,
+        room: usize,
+        how: Reading,
+    },
+    CancelRead(usize),
     Fence(Scope),
     Flush {
         scope: Scope,
@@ -207,11 +268,15 @@ pub(super) enum Action {
     Steps(usize),
 }
 
-fn pick<T: Clone>(rng: &mut Rng, items: &[T]) -> T {
+pub(super) fn pick<T: Clone>(rng: &mut Rng, items: &[T]) -> T {
     items[rng.usize(..items.len())].clone()
 }
 
-fn one_in(rng: &mut Rng, odds: u32) -> bool {
+pub(super) fn ending(rng: &mut Rng) -> Ending {
+    pick(rng, &[Ending::Tested, Ending::Tested, Ending::Callback, Ending::Dropped])
+}
+
+pub(super) fn one_in(rng: &mut Rng, odds: u32) -> bool {
     rng.u32(..odds) == 0
 }
 
@@ -288,6 +353,11 @@ fn add_way_back(endpoints: &mut Vec<EndpointPlan>, ep: usize, rng: &mut Rng) {
 
 impl Program {
     pub(super) fn generate(seed: u64) -> Self {
+        Self::plain(seed).varied()
+    }
+
+    /// One with no datatype, stream or call.
+    pub(super) fn plain(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed ^ 0x5eed);
         let (harsh, loses_keys) = (rng.bool(), one_in(rng, 8));
         let mut lanes = vec![lane(rng, harsh, loses_keys)];
@@ -415,16 +485,12 @@ impl<'a> Author<'a> {
         }
     }
 
-    fn ending(&mut self) -> Ending {
-        pick(self.rng, &[Ending::Tested, Ending::Tested, Ending::Callback, Ending::Dropped])
-    }
-
     fn form(&mut self) -> Form {
         match self.rng.u8(..8) {
             0 | 1 => Form::Try,
             2 => Form::Blocking { hasty: one_in(self.rng, 4) },
-            3..6 => Form::Owned(self.ending()),
-            _ => Form::Raw(self.ending()),
+            3..6 => Form::Owned(ending(self.rng)),
+            _ => Form::Raw(ending(self.rng)),
         }
     }
 
@@ -552,11 +618,11 @@ impl<'a> Author<'a> {
     fn upset(&mut self) -> Action {
         let (ep, (rank, lane)) = (self.ep(), self.port());
         match self.rng.u8(..if self.harsh { 13 } else { 8 }) {
-            0 | 1 => Action::Close { ep, mode: CloseMode::Flush, ending: self.ending() },
-            2 => Action::Close { ep, mode: CloseMode::Force, ending: self.ending() },
+            0 | 1 => Action::Close { ep, mode: CloseMode::Flush, ending: ending(self.rng) },
+            2 => Action::Close { ep, mode: CloseMode::Force, ending: ending(self.rng) },
             3 => Action::DropEndpoint(ep),
             4 | 5 => Action::Unregister(self.region(ep)),
-            6 => Action::Close { ep, mode: CloseMode::Leave, ending: self.ending() },
+            6 => Action::Close { ep, mode: CloseMode::Leave, ending: ending(self.rng) },
             7..=9 => Action::DropWorker(self.rng.usize(..self.program.workers.len())),
             10 => Action::Crash(rank),
             11 => Action::Evict { worker: self.program.endpoints[ep].to, nth: self.rng.usize(..4) },

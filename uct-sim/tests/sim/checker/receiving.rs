@@ -1,12 +1,13 @@
 //! The receiver's side of a program: its handlers, receives and claims.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use ucp_core::{Claimed, Error, ErrorKind, Message, Received, Result, Tags, Worker};
 
 use super::{
-    layout::{self, POISON},
+    datatypes::{Filled, Running},
+    layout::{self, OpId, POISON, Set},
     observer::Observer,
     program::{Answer, EndpointPlan, Filter, Taking},
     runner::Runner,
@@ -50,9 +51,9 @@ impl Observer {
         let next = waiting.find_map(|(&op, it)| {
             let is_it =
                 (message.header(), len) == (&layout::pattern(op, 0..it.header_len)[..], it.len);
-            (is_it || it.offer.is_none()).then_some((op, is_it, it.to, it.offer))
+            (is_it || it.offer.is_none()).then_some((op, is_it, it.to, it.offer, it.response))
         });
-        let Some((op, true, worker, offer)) = next else {
+        let Some((op, true, worker, offer, response)) = next else {
             return self.note(Err(format!("endpoint {ep} delivered something else than {next:?}")));
         };
         self.letters.handled |= 1 << op;
@@ -65,42 +66,68 @@ impl Observer {
             Some(Some(Answer::Take)) => {
                 let receive = self.letters.post(worker, None, len);
                 self.letters.receives[receive].taken = Some(op);
-                self.receiving.push((receive, message.claim().start_receive(vec![POISON; len])));
+                let receiving = message.claim().start_receive(vec![POISON; len]);
+                self.receiving.push((receive, Running::Owned(receiving)));
             }
             Some(Some(Answer::Decline)) => message.claim().decline(DECLINED),
             Some(Some(Answer::Ignore)) => {}
+        }
+        if let Some(len) = response {
+            let is_accepted = message.respond(layout::pattern(op, 2..2 + len)).is_ok();
+            self.letters.responded |= Set::from(is_accepted) << op;
+            self.responders.extend(message.reply_endpoint().map(|it| (worker, it.id())));
         }
         self.history.began(op);
         self.look();
     }
 
-    fn matched(&mut self, receive: usize, Received { tag, len, .. }: Received) {
+    /// Judges the end of a call.
+    pub(super) fn call_ended(&mut self, ep: usize, op: OpId, result: Result<Vec<u8>>) {
+        let [is_handled, has_response] =
+            [self.letters.handled, self.letters.responded].map(|set| set & 1 << op != 0);
+        let is_right = match &result {
+            Ok(data) => {
+                let len = self.letters.sent[&op].response.filter(|_| has_response);
+                len.is_some_and(|len| *data == layout::pattern(op, 2..2 + len))
+            }
+            Err(error) if error.endpoint().is_some() => return self.endpoint_failed(ep, error),
+            Err(error) if error.kind() == ErrorKind::Refused => is_handled && !has_response,
+            // The way back has ended, or the connection that this endpoint may outlive.
+            Err(error) => {
+                matches!(error.kind(), ErrorKind::PeerClosed | ErrorKind::PeerLost | ErrorKind::Io)
+                    && (self.may_be_cut(ep) || self.way_back_may_end(ep))
+            }
+        };
+        self.expect(is_right, || format!("call {op} ended with {result:?}"));
+    }
+
+    fn matched(&mut self, receive: usize, tag: u64, len: usize) {
         let verdict = self.letters.matched(receive, tag, len);
         self.note(verdict.map(drop));
     }
 
     /// Judges the end of a receive. All of `buffer` was poison, and it may have been cut.
-    fn received(&mut self, receive: usize, result: Result<Received>, buffer: Vec<u8>) {
+    fn received(&mut self, receive: usize, Filled { error, tag, len, buffer }: Filled) {
         let is_lent = self.peerings.iter().any(|it| it.target.is_lent(&buffer));
         self.expect(!is_lent, || format!("receive {receive} ended while a device has its buffer"));
-        match result {
-            Ok(received) => {
+        match error {
+            None => {
                 if self.letters.receives[receive].taken.is_none() {
-                    self.matched(receive, received);
+                    self.matched(receive, tag, len);
                 }
                 let op = self.letters.receives[receive].taken.unwrap_or(0);
-                let (data, rest) = buffer.split_at(received.len.min(buffer.len()));
+                let (data, rest) = buffer.split_at(len.min(buffer.len()));
                 let len = self.letters.sent.get(&op).map_or(0, |it| it.len);
                 let is_intact = data == layout::pattern(op, 1..1 + len) && is_poison(rest);
                 self.expect(is_intact, || format!("receive {receive} got a damaged message {op}"));
             }
-            Err(error) if error.was_taken_back() => {
+            Some(error) if error.was_taken_back() => {
                 self.expect(is_poison(&buffer), || {
                     format!("receive {receive} was taken back, and written")
                 });
                 self.letters.give_up(receive, self.arrived());
             }
-            Err(error) => self.receive_failed(receive, &error, &buffer),
+            Some(error) => self.receive_failed(receive, &error, &buffer),
         }
         self.watch(buffer);
     }
@@ -123,14 +150,7 @@ impl Observer {
     /// Takes in the receives that have ended.
     pub(super) fn collect_receives(&mut self) {
         let ended: Vec<_> = self.receiving.extract_if(.., |it| it.1.has_ended()).collect();
-        for (receive, mut receiving) in ended {
-            match receiving.wait(Duration::ZERO) {
-                Ok((received, buffer)) => self.received(receive, Ok(received), buffer.into_vec()),
-                Err(error) => {
-                    self.received(receive, Err(error), receiving.into_buffer().unwrap().into_vec())
-                }
-            }
-        }
+        ended.into_iter().for_each(|(receive, it)| self.received(receive, it.into_filled()));
     }
 
     /// Says whether there was a message.
@@ -139,9 +159,10 @@ impl Observer {
             self.letters.give_up(receive, self.arrived());
             return false;
         };
-        self.matched(receive, claimed.info());
+        let Received { tag, len, .. } = claimed.info();
+        self.matched(receive, tag, len);
         let room = self.letters.receives[receive].room;
-        self.receiving.push((receive, claimed.start_receive(vec![POISON; room])));
+        self.receiving.push((receive, Running::Owned(claimed.start_receive(vec![POISON; room]))));
         true
     }
 }
@@ -159,10 +180,16 @@ impl Runner<'_> {
         match how {
             Taking::Blocking => {
                 let result = handle.receive(tags, &mut buffer, self.deadline_for_a_match());
-                self.observer.lock().received(receive, result, buffer);
+                let filled = Filled::new(result.map(|it| (it.tag, it.len)), buffer);
+                self.observer.lock().received(receive, filled);
             }
             Taking::Started => {
-                let receiving = handle.start_receive(tags, buffer);
+                let receiving = Running::Owned(handle.start_receive(tags, buffer));
+                self.observer.lock().receiving.push((receive, receiving));
+            }
+            Taking::Typed(shape) => {
+                let start = |into| handle.raw().receive(tags, into);
+                let receiving = Running::typed(&handle, (shape, room), start);
                 self.observer.lock().receiving.push((receive, receiving));
             }
             Taking::Claim => {
@@ -186,7 +213,9 @@ impl Runner<'_> {
         let count = receiving.len().max(1);
         let chosen = receiving.get_mut(nth % count);
         let chosen = chosen.filter(|it| self.can_act(letters.receives[it.0].worker));
-        chosen.into_iter().for_each(|it| _ = it.1.cancel());
+        if let Some((receive, running)) = chosen {
+            running.cancel(self.workers[letters.receives[*receive].worker].as_ref());
+        }
     }
 
     /// With the network at rest: cancels the receives, and claims each message that is left.

@@ -184,6 +184,8 @@ impl<'a> Runner<'a> {
         self.run_to_rest()?;
         self.check_all_ended(0)?;
         self.check_all_received()?;
+        self.read_all_streams();
+        self.run_to_rest()?;
 
         for worker in 0..self.workers.len() {
             self.flush(Scope::Worker(worker), FlushMode::Remote, Form::Blocking { hasty: false });
@@ -195,6 +197,7 @@ impl<'a> Runner<'a> {
         self.check_for_leaks()?;
         let mut observer = self.observer.lock();
         observer.conclude(|worker| !self.can_act(worker));
+        observer.judge_streams(|ep| !self.can_act(self.program.endpoints[ep].from));
         observer.verdict.clone()
     }
 
@@ -210,7 +213,7 @@ impl<'a> Runner<'a> {
 
     /// The same, and lets the time pass for which news of a peer's end may be kept back.
     fn run_to_rest(&mut self) -> Verdict {
-        for _ in 0..if self.program.hooks_failures { 3 } else { 0 } {
+        for _ in 0..if self.program.hooks_failures || self.program.has_streams() { 3 } else { 0 } {
             self.run_until_idle()?;
             self.network.run_for(PATIENCE);
         }
@@ -290,6 +293,7 @@ impl<'a> Runner<'a> {
         let mut observer = self.observer.lock();
         observer.look();
         observer.collect_receives();
+        observer.collect_reads();
         observer.new_endpoints.drain(..).for_each(|(ep, it)| self.endpoints[ep] = Some(it));
         for (purpose, _, request) in self.pending.extract_if(.., |pending| pending.2.has_ended()) {
             request.report(&purpose, &mut observer);
@@ -315,6 +319,8 @@ impl<'a> Runner<'a> {
                 _ = self.receive(worker, filter, room, how)
             }
             Action::CancelReceive(nth) => self.cancel_receive(nth),
+            Action::Read { ep, room, how } => self.read(ep, room, how),
+            Action::CancelRead(ep) => self.cancel_read(ep),
             Action::Fence(scope) => self.fence(scope),
             Action::Flush { scope, mode, form } => self.flush(scope, mode, form),
             Action::Close { ep, mode, ending } => {
