@@ -12,6 +12,7 @@ use crate::{
 on_paths! {
     every: [
         scattered_blocks_go_and_come_back_and_touch_nothing_else,
+        long_blocks_that_overfill_the_transport_go_and_come_back,
         a_strided_list_moves_a_column,
         a_notice_finds_every_block_in_place,
         one_bad_block_refuses_the_whole_list,
@@ -28,14 +29,27 @@ fn local(pair: &Pair, bytes: Vec<u8>) -> Arc<Region> {
     Arc::new(pair.context.register(bytes, Rights::NONE).unwrap())
 }
 
+const SLOT: usize = 40 << 10;
+
 fn scattered_blocks_go_and_come_back_and_touch_nothing_else(path: Path) {
-    const SLOT: usize = 40 << 10;
-    let (count, mut random) = (path.scale(64), fastrand::Rng::with_seed(1));
+    go_and_come_back(path, 64, |index, random| [0, 1, 8, random.usize(..SLOT - 8)][index % 4]);
+}
+
+/// These go several to a call, in runs that a short one ends now and then.
+fn long_blocks_that_overfill_the_transport_go_and_come_back(path: Path) {
+    go_and_come_back(path, 400, |index, random| match index % 100 {
+        90 => 100,
+        _ => random.usize(SLOT / 4..SLOT - 8),
+    });
+}
+
+fn go_and_come_back(path: Path, count: usize, len_of: fn(usize, &mut fastrand::Rng) -> usize) {
+    let (count, mut random) = (path.scale(count), fastrand::Rng::with_seed(1));
     let pair = Pair::new(path, count * SLOT);
     let mut places: Vec<_> = (0..count).collect();
     random.shuffle(&mut places);
     let blocks = places.into_iter().enumerate().map(|(from, to)| {
-        let len = [0, 1, 8, random.usize(..SLOT - 8)][from % 4];
+        let len = len_of(from, &mut random);
         Block { local: from * SLOT + 1, remote: to * SLOT + random.usize(..8), len }
     });
     let (blocks, source) = (Vec::from_iter(blocks), pattern(1, count * SLOT));

@@ -213,6 +213,23 @@ pub unsafe trait Transport: Send {
         unsupported("messages")
     }
 
+    /// Sends messages or replies in order, as [`send`](Self::send) or [`reply`](Self::reply) would, and
+    /// says how many it took. It may stop at any; zero stands for [`Post::Full`].
+    ///
+    /// The core calls this with several long payloads, so that they can share a system call.
+    fn send_many(&mut self, route: Route, messages: &[(Header, View<'_>)]) -> Result<usize> {
+        for (sent, &(header, payload)) in messages.iter().enumerate() {
+            let post = match route {
+                Route::Outgoing(conn) => self.send(conn, header, payload)?,
+                Route::Incoming(inbound) => self.reply(inbound, header, payload)?,
+            };
+            if post == Post::Full {
+                return Ok(sent);
+            }
+        }
+        Ok(messages.len())
+    }
+
     /// Sends off whatever is being held back on a route. A failure is reported by `progress`.
     fn push(&mut self, route: Route) {
         let _ = route;

@@ -78,6 +78,7 @@ pub(crate) fn pack(bytes: &mut Vec<u8>, last_tag: &mut u64, header: Header, len:
 }
 
 /// Appends a head, after so much padding that `payload` would be aligned behind it as it is in memory.
+/// The same write has `skipped` bytes of earlier payloads, which aren't among `bytes`.
 ///
 /// The kernel tends to copy a write to the start of a page. Some processors copy at less than half
 /// speed when the destination lies a few bytes further into its page than the source, as it would
@@ -87,10 +88,11 @@ pub(crate) fn pack_aligned(
     last_tag: &mut u64,
     header: Header,
     payload: View<'_>,
+    skipped: usize,
 ) {
     let start = bytes.len();
     pack(bytes, last_tag, header, payload.len());
-    let len = payload.as_ptr().addr().wrapping_sub(bytes.len() + SHORT_HEAD) % LINE;
+    let len = payload.as_ptr().addr().wrapping_sub(skipped + bytes.len() + SHORT_HEAD) % LINE;
     bytes.extend_from_slice(&first_word(PADDING, 0, len).to_le_bytes());
     bytes.resize(bytes.len() + len, 0);
     bytes[start..].rotate_right(SHORT_HEAD + len);

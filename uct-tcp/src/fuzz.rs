@@ -100,7 +100,7 @@ mod tests {
             if rng.bool() {
                 frame::pack(&mut bytes, &mut last_tag, header, payload.len());
             } else {
-                frame::pack_aligned(&mut bytes, &mut last_tag, header, payload[..].into());
+                frame::pack_aligned(&mut bytes, &mut last_tag, header, payload[..].into(), 0);
                 assert_eq!(bytes.len() % 64, payload.as_ptr().addr() % 64);
             }
             bytes.extend(&payload);

@@ -49,6 +49,8 @@ pub(crate) struct Link {
     pub(crate) peer: SocketAddr,
     pub(crate) hello: Hello,
     pub(crate) reader: FrameReader,
+    /// How many bytes in its socket have been delivered already.
+    pub(crate) peeked: usize,
     pub(crate) writer: FrameWriter,
     pub(crate) flow: Flow,
     pub(crate) output: Output,
@@ -73,6 +75,7 @@ impl Link {
             peer,
             hello,
             reader: FrameReader::default(),
+            peeked: 0,
             writer: FrameWriter::default(),
             flow: Flow::Clear,
             output: Output::Unused,

@@ -49,6 +49,12 @@ pub(crate) struct FrameReader {
 }
 
 impl FrameReader {
+    /// Whether a large payload is under way, or likely.
+    #[inline]
+    pub(crate) fn is_bulk(&self) -> bool {
+        self.bulk > 0
+    }
+
     /// Reads and delivers one turn's worth, and says how many bytes that was.
     #[inline]
     pub(crate) fn receive(

@@ -10,13 +10,16 @@ use std::{
 };
 
 use rustix::{
-    event::{self, PollFd, PollFlags, Timespec, epoll},
+    event::{self, PollFd, PollFlags, Timespec},
     io::Errno,
     net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt},
 };
-use uct_core::{Error, Result, View, ViewMut, os::Private};
+use uct_core::{View, ViewMut, os::Private};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// The most pieces of memory in one write.
+pub(crate) const MAX_PIECES: usize = 128;
 
 /// The most that [`Socket::discard`] takes in one call.
 const DISCARD: usize = 1 << 20;
@@ -101,10 +104,19 @@ impl Socket {
         if tail.is_empty() {
             return net::send(self, bytes, SendFlags::NOSIGNAL);
         }
-        let mut pieces = [piece(bytes.into()), piece(tail)];
-        // SAFETY: both pieces are readable during the call, and the kernel only reads them.
+        self.write_pieces(&[bytes.into(), tail])
+    }
+
+    /// The same for up to [`MAX_PIECES`] pieces.
+    #[inline]
+    pub(crate) fn write_pieces(&self, views: &[View<'_>]) -> Result<usize, Errno> {
+        let mut room = [MaybeUninit::uninit(); MAX_PIECES];
+        let pieces = &mut room[..views.len()];
+        pieces.iter_mut().zip(views).for_each(|(slot, &view)| _ = slot.write(piece(view)));
+        // SAFETY: every piece has been set, and is readable during the call. The kernel only reads.
         outcome(unsafe {
-            libc::sendmsg(self.0.as_raw_fd(), &message(&mut pieces), libc::MSG_NOSIGNAL)
+            let message = message(pieces.assume_init_mut());
+            libc::sendmsg(self.0.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
         })
     }
 
@@ -292,64 +304,15 @@ fn piece(view: View<'_>) -> libc::iovec {
     libc::iovec { iov_base: view.as_ptr().cast_mut().cast(), iov_len: view.len() }
 }
 
-fn message(pieces: &mut [libc::iovec; 2]) -> libc::msghdr {
+fn message(pieces: &mut [libc::iovec]) -> libc::msghdr {
     // SAFETY: all zeroes are a message with no name, pieces or control data.
     let mut message: libc::msghdr = unsafe { mem::zeroed() };
     message.msg_iov = pieces.as_mut_ptr();
-    message.msg_iovlen = 2;
+    message.msg_iovlen = pieces.len() as _;
     message
 }
 
 fn outcome(returned: isize) -> Result<usize, Errno> {
     usize::try_from(returned)
         .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
-}
-
-/// A set of descriptors, each known by a token.
-#[derive(Debug)]
-pub(crate) struct Epoll(Private<OwnedFd>);
-
-impl Epoll {
-    pub(crate) fn new() -> Result<Self> {
-        let made = epoll::create(epoll::CreateFlags::CLOEXEC);
-        made.map(|fd| Self(Private::new(fd)))
-            .map_err(|cause| Error::os("create an epoll set", cause))
-    }
-
-    pub(crate) fn add(
-        &self,
-        fd: impl AsFd,
-        token: u64,
-        on: epoll::EventFlags,
-    ) -> Result<(), Errno> {
-        epoll::add(self, fd, epoll::EventData::new_u64(token), on)
-    }
-
-    pub(crate) fn modify(&self, fd: impl AsFd, token: u64, on: epoll::EventFlags) {
-        // This needs no memory, so it can't fail for a member.
-        let _ = epoll::modify(self, fd, epoll::EventData::new_u64(token), on);
-    }
-
-    /// Closing isn't enough: a child that is about to `exec` may hold the same socket.
-    pub(crate) fn remove(&self, fd: impl AsFd) {
-        let _ = epoll::delete(self, fd);
-    }
-
-    /// As many events as there is room for, which are none after a signal.
-    #[inline]
-    pub(crate) fn wait<'a>(
-        &self,
-        room: &'a mut [MaybeUninit<epoll::Event>],
-        timeout: Option<Duration>,
-    ) -> &'a [epoll::Event] {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        epoll::wait(self, room, timeout.as_ref()).map_or(&[], |(ready, _)| ready)
-    }
-}
-
-impl AsFd for Epoll {
-    #[inline]
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

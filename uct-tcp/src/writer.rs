@@ -5,7 +5,7 @@ use uct_core::{Header, View};
 
 use crate::{
     frame::{self, LastFrame},
-    sys::Socket,
+    sys::{MAX_PIECES, Socket},
 };
 
 /// From this size on, a payload that isn't held goes from the caller's memory straight to the socket.
@@ -16,6 +16,9 @@ pub(crate) const LARGE: usize = 32 << 10;
 
 /// Held frames go out once they fill this much.
 const BATCH: usize = 240 << 10;
+
+/// The most frames whose payloads share a write.
+pub(crate) const MAX_FRAMES: usize = MAX_PIECES / 2;
 
 /// How many empty buffers a worker keeps.
 const SPARES: usize = 4;
@@ -68,7 +71,7 @@ impl FrameWriter {
             self.hold(header, payload);
             return View::EMPTY;
         }
-        frame::pack_aligned(&mut self.bytes, &mut self.last_tag, header, payload);
+        frame::pack_aligned(&mut self.bytes, &mut self.last_tag, header, payload, 0);
         payload
     }
 
@@ -80,25 +83,58 @@ impl FrameWriter {
         tail: View<'_>,
         spares: &mut Spares,
     ) -> Result<(), Errno> {
-        match socket.write(&self.bytes[self.written..], tail) {
-            Ok(len) => self.written += len,
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(cause) => return Err(cause),
+        self.written += taken(socket.write(&self.bytes[self.written..], tail))?;
+        self.keep_rest(tail, spares);
+        Ok(())
+    }
+
+    /// Writes what is held and then up to [`MAX_FRAMES`] more frames, with no copy of their payloads,
+    /// and says how many it took. The last is the one in which the socket stopped.
+    pub(crate) fn write_many(
+        &mut self,
+        socket: &Socket,
+        frames: &[(Header, View<'_>)],
+        spares: &mut Spares,
+    ) -> Result<usize, Errno> {
+        // Where the bytes before each payload start and end.
+        let (mut bounds, mut skipped) = ([self.written; MAX_FRAMES + 1], 0);
+        for (end, &(header, payload)) in bounds[1..].iter_mut().zip(frames) {
+            frame::pack_aligned(&mut self.bytes, &mut self.last_tag, header, payload, skipped);
+            (*end, skipped) = (self.bytes.len(), skipped + payload.len());
         }
+        let mut pieces = [[View::EMPTY; 2]; MAX_FRAMES];
+        for (at, &(_, payload)) in frames.iter().enumerate() {
+            pieces[at] = [self.bytes[bounds[at]..bounds[at + 1]].into(), payload];
+        }
+        let mut left = taken(socket.write_pieces(pieces[..frames.len()].as_flattened()))?;
+        let mut last = 0;
+        while let Some(beyond @ 1..) =
+            left.checked_sub(pieces[last].iter().map(|it| it.len()).sum())
+        {
+            (left, last) = (beyond, last + 1);
+        }
+        let (header, tail) = frames[last];
+        self.bytes.truncate(bounds[last + 1]);
+        (self.last_tag, self.written) = (header.tag, bounds[last] + left);
+        self.keep_rest(tail, spares);
+        Ok(last + 1)
+    }
+
+    /// After a write of the bytes and `tail`, which `written` counts too.
+    #[inline]
+    fn keep_rest(&mut self, tail: View<'_>, spares: &mut Spares) {
         let of_tail = self.written.checked_sub(self.bytes.len());
         if of_tail.is_some() {
             self.bytes.clear();
             self.written = 0;
         }
         if of_tail != Some(tail.len()) {
-            tail.chunk(of_tail.unwrap_or(0), usize::MAX).append_to(&mut self.bytes);
-            return Ok(());
+            return tail.chunk(of_tail.unwrap_or(0), usize::MAX).append_to(&mut self.bytes);
         }
         let buffer = std::mem::take(&mut self.bytes);
         if spares.0.len() < SPARES {
             spares.0.push(buffer);
         }
-        Ok(())
     }
 
     /// What is still to be written, with the `last` frame after it.
@@ -107,4 +143,10 @@ impl FrameWriter {
         self.bytes.extend(last.into_iter().flat_map(LastFrame::pack));
         self.bytes
     }
+}
+
+/// How many bytes a write took, which are none if the socket is full.
+#[inline]
+fn taken(written: Result<usize, Errno>) -> Result<usize, Errno> {
+    if let Err(Errno::AGAIN | Errno::INTR) = written { Ok(0) } else { written }
 }

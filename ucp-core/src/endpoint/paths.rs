@@ -1,5 +1,7 @@
 //! An endpoint's ways to its peer, and the one place that picks among them.
 
+use std::ops::Range;
+
 use uct_core::{ConnId, ErrorKind, PeerWaker, Route, Token, View};
 
 use super::{
@@ -354,6 +356,28 @@ impl Paths {
             }
             _ => self.issue_records(op, key, res),
         }
+    }
+
+    /// The lengths of the puts to `key` that can go as a run of records.
+    #[inline]
+    pub(super) fn run_lens(&self, key: &Key) -> Range<usize> {
+        let association = self.association().filter(|_| !key.is_mapped() && !key.has_devices());
+        association.map_or(0..0, |it| it.link.run_lens())
+    }
+
+    /// Sends as many of a run of puts as can go now, and says how many. `first` is the oldest of them.
+    pub(super) fn issue_run<'a>(
+        &mut self,
+        first: &Op,
+        puts: impl Iterator<Item = (usize, View<'a>)> + Clone,
+        key: &Key,
+        res: &mut Resources,
+    ) -> Result<usize> {
+        let may_go = self.pick(first, Some(key), res)? == Path::Records
+            && !self.is_draining()
+            && self.lets_pass(Path::Records, first, res)?;
+        let association = self.association_mut().filter(|it| may_go && it.link.error().is_none());
+        association.map_or(Ok(0), |it| it.write_puts(puts, key, res))
     }
 
     fn issue_records(

@@ -77,6 +77,15 @@ impl Queue {
         self.entries.push_back(Entry::Flush(scope, waiter));
     }
 
+    /// All of the oldest entry has gone out.
+    #[inline]
+    fn retire_front(&mut self, env: &mut Env) {
+        if let Some(Entry::Operation(op, _)) = self.entries.pop_front() {
+            self.copies -= usize::from(op.request.is_none());
+            op.succeed(&mut env.res);
+        }
+    }
+
     fn after_shrinking(&mut self, requests: &mut Requests) {
         if self.len() < MAX_QUEUED {
             self.awaiting_room.drain(..).for_each(|request| requests.settle(request, Ok(())));
@@ -174,7 +183,10 @@ impl Ep {
         if op.class() == Class::Ordered {
             op.fenced |= self.paths.take_fence(env.fence_epoch);
         }
-        if self.queue.is_empty() && self.is_alive() {
+        // The later blocks of a list wait for each other, until the call advances the endpoint.
+        let awaits_run = is_accepted
+            && key.is_some_and(|key| op.as_run_part(&self.paths.run_lens(key)).is_some());
+        if self.queue.is_empty() && self.is_alive() && !awaits_run {
             match self.paths.issue(&mut op, key.map(|key| &**key), &self.flags, &mut env.res) {
                 Ok(true) => {
                     op.succeed(&mut env.res);
@@ -209,7 +221,9 @@ impl Ep {
 
     /// Works through the queue until an entry has to wait.
     pub(super) fn dispatch(&mut self, env: &mut Env) -> Result<()> {
-        while let Some(entry) = self.queue.entries.front_mut() {
+        loop {
+            while self.queue.len() > 1 && self.dispatch_run(env)? {}
+            let Some(entry) = self.queue.entries.front_mut() else { break };
             let is_done = match entry {
                 Entry::Operation(op, key) => {
                     self.paths.issue(op, key.as_deref(), &self.flags, &mut env.res)?
@@ -224,13 +238,34 @@ impl Ep {
             if !is_done {
                 break;
             }
-            if let Some(Entry::Operation(op, _)) = self.queue.entries.pop_front() {
-                self.queue.copies -= usize::from(op.request.is_none());
-                op.succeed(&mut env.res);
-            }
+            self.queue.retire_front(env);
         }
         self.queue.after_shrinking(&mut env.res.requests);
         Ok(())
+    }
+
+    /// Sends the puts at the head of the queue as a run, and says whether any went that way.
+    fn dispatch_run(&mut self, env: &mut Env) -> Result<bool> {
+        let entries = &self.queue.entries;
+        let Some(Entry::Operation(first, Some(key))) = entries.front() else { return Ok(false) };
+        let lens = self.paths.run_lens(key);
+        let puts = entries.iter().map_while(|entry| match entry {
+            Entry::Operation(op, Some(its_key)) if Arc::ptr_eq(its_key, key) => {
+                Some((op.offset, op.as_run_part(&lens)?))
+            }
+            _ => None,
+        });
+        if puts.clone().nth(1).is_none() {
+            return Ok(false);
+        }
+        let count = self.paths.issue_run(first, puts, key, &mut env.res)?;
+        for _ in 0..count {
+            if let Some(Entry::Operation(op, _)) = self.queue.entries.front() {
+                env.res.requests.mark_begun(op.request);
+            }
+            self.queue.retire_front(env);
+        }
+        Ok(count > 0)
     }
 
     /// Keeps a request open until the queue is short.

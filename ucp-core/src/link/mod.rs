@@ -15,5 +15,5 @@ pub(crate) use iface::{Iface, Ifaces, accepted};
 pub use info::{LaneCounters, LaneInfo, LaneStatus};
 pub(crate) use lane::{Effect, InFlight, Lane, LaneFlush, LaneState, MAX_LANES};
 pub(crate) use timer::{HoldTimer, StartTimer};
-pub(crate) use tx::{Class, Link};
+pub(crate) use tx::{Class, Link, MAX_RUN};
 pub(crate) use wireup::{Lanes, Parting, check_reachable, rails_to};

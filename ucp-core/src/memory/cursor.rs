@@ -113,6 +113,12 @@ impl Cursor {
         Local { memory: self.piece, lending: self.lending }
     }
 
+    /// All the bytes to send, if they are contiguous.
+    #[inline(always)]
+    pub(crate) fn whole(&self) -> Option<View<'_>> {
+        self.is_contiguous().then(|| self.piece.view())
+    }
+
     /// All of it, if it is contiguous.
     #[inline(always)]
     pub(crate) fn into_local(self) -> Local {

@@ -292,7 +292,23 @@ impl Association {
         is_written
     }
 
-    /// The same for a message with no header, if that is the best way for it.
+    /// The same for a run of puts, each with its offset. It says how many there was room for.
+    pub(crate) fn write_puts<'a>(
+        &mut self,
+        puts: impl Iterator<Item = (usize, View<'a>)> + Clone,
+        key: &Key,
+        res: &mut Resources,
+    ) -> Result<usize> {
+        if !self.introduce(res)? || !self.link.try_select(key.info.region, &mut res.ifaces)? {
+            return Ok(0);
+        }
+        let run = puts.clone().map(|(offset, data)| (Head::new(Kind::Put, 0, offset as u64), data));
+        let count = self.link.write_run(run, &mut res.ifaces)?;
+        puts.take(count).for_each(|(_, data)| self.link.mark(Class::Ordered, data.len()));
+        Ok(count)
+    }
+
+    /// Writes a message with no header out of line, if that is the best way for it.
     #[inline]
     pub(crate) fn write_message(
         &mut self,

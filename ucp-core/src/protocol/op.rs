@@ -1,5 +1,7 @@
 //! An operation, from its call until all of it has gone out.
 
+use std::ops::Range;
+
 use uct_core::{Atomic, Rights, View, Width};
 
 use super::{Delivery, Envelope, Outgoing, Resources};
@@ -167,6 +169,14 @@ impl Op {
             Action::ShortPut { bytes, len } => Ok(bytes[..usize::from(*len)].into()),
             _ => Ok(View::EMPTY),
         }
+    }
+
+    /// Its bytes, if it is a put that can be part of a run: one message, with no fence before it.
+    #[inline]
+    pub(crate) fn as_run_part(&self, lens: &Range<usize>) -> Option<View<'_>> {
+        let Action::Put(data) = &self.action else { return None };
+        let is_plain = !(self.fenced | self.signal | self.streaming);
+        data.whole().filter(|bytes| is_plain && lens.contains(&bytes.len()))
     }
 
     /// The next contiguous piece of the caller's own memory, for a put or get.

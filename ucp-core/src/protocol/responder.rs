@@ -15,7 +15,7 @@ use uct_core::{Rights, View};
 use super::Payload;
 use crate::{
     error::Result,
-    link::{Ifaces, Link},
+    link::{Ifaces, Link, MAX_RUN},
     memory::{Hold, Reduction},
     trace,
     wire::{Head, Kind, REPLY_WINDOW, Refusal, RegionId, SNAPSHOT_LEN, flag, word_at},
@@ -244,6 +244,34 @@ impl Responder {
         Ok(())
     }
 
+    /// Answers the oldest gets as a run, and says how many bytes that was; `None` if they are no run.
+    fn send_run(
+        &mut self,
+        hold: &mut Hold<'_>,
+        link: &mut Link,
+        ifaces: &mut Ifaces,
+    ) -> Result<Option<usize>> {
+        let Some(&Owed::OpenGet { region: first, .. }) = self.owed.front() else { return Ok(None) };
+        let lens = link.run_lens();
+        let gets = self.owed.iter().take(MAX_RUN).map_while(|owed| match *owed {
+            Owed::OpenGet { region, offset, left, .. } => {
+                (region == first && lens.contains(&left)).then_some((offset, left))
+            }
+            _ => None,
+        });
+        let end = gets.clone().map(|(offset, len)| offset + len).max();
+        let Some(end) = end.filter(|_| gets.clone().nth(1).is_some()) else { return Ok(None) };
+        order_records();
+        // The oldest is refused when it is sent alone.
+        let Ok(source) = hold.find(first, Rights::READ, 0, end) else { return Ok(None) };
+        let replies = gets.clone().map(|(offset, len)| (DATA, source.view().chunk(offset, len)));
+        let count = link.write_run(replies, ifaces)?;
+        let sent = gets.take(count).map(|(_, len)| len).sum();
+        self.owed.drain(..count);
+        self.open_gets -= count;
+        Ok(Some(sent))
+    }
+
     /// Sends the next piece of what is owed, and says how many bytes that was; `None` if it can't.
     pub(super) fn send_next(
         &mut self,
@@ -251,6 +279,11 @@ impl Responder {
         link: &mut Link,
         ifaces: &mut Ifaces,
     ) -> Result<Option<usize>> {
+        if self.open_gets > 1
+            && let Some(sent) = self.send_run(hold, link, ifaces)?
+        {
+            return Ok((sent > 0).then_some(sent));
+        }
         let (sent, left) = match self.owed.front_mut() {
             None => return Ok(None),
             Some(Owed::Snapshot { left }) => {

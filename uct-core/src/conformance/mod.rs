@@ -135,6 +135,7 @@ macro_rules! conformance_tests {
                 replies_of_every_length_arrive_intact
                 header_words_arrive_unchanged
                 streams_in_both_directions_stay_in_order
+                many_at_once_arrive_in_order_whatever_is_refused
                 the_first_message_needs_no_push
                 push_progress_and_arm_each_send_what_was_held_back
                 the_latest_acknowledgement_arrives_if_they_are_carried

@@ -13,7 +13,8 @@ use std::{
 
 use uct_core::{
     Arm, Capabilities, ConnId, Connect, Disconnect, Events, Flush, FlushScope, Header, InboundId,
-    Lookout, PendingAdd, Post, Result, Route, Setup, Table, Token, Transport, View, os,
+    Lookout, PendingAdd, Post, Result, Route, Setup, Table, Token, Transport, View,
+    internal::Epoll, os,
 };
 
 use self::receive::HotLink;
@@ -25,7 +26,6 @@ use crate::{
     link::{Link, Links},
     liveness::{Timeout, Timer},
     manager::{ConnectionManager, DialId, DialRequest, Mailbox},
-    sys::Epoll,
     writer::Spares,
 };
 
@@ -39,6 +39,8 @@ pub(crate) struct Tcp {
     /// Holds the timer, and every link but the hot one.
     epoll: Epoll,
     heat: HotLink,
+    /// The link in the epoll set that the last `progress` may have only peeked at.
+    peeked_link: Option<Route>,
     /// The read buffer of all links. It is empty until there is one.
     scratch: Box<[u8]>,
 
@@ -77,6 +79,7 @@ impl Tcp {
             mailbox,
             epoll,
             heat: HotLink::default(),
+            peeked_link: None,
             scratch: Box::default(),
             round: 1,
             to_push: Vec::new(),
@@ -106,7 +109,7 @@ impl Tcp {
         if let Some(dial_id) = self.dialling.remove(conn) {
             self.manager.cancel(dial_id);
         }
-        self.forget(Route::Outgoing(conn)).filter(|_| !self.manager.lineage.is_forked())
+        self.forget(Route::Outgoing(conn)).filter(|_| !self.manager.is_forked())
     }
 }
 
@@ -197,6 +200,10 @@ unsafe impl Transport for Tcp {
         self.post(Route::Incoming(to), header, payload)
     }
 
+    fn send_many(&mut self, route: Route, messages: &[(Header, View<'_>)]) -> Result<usize> {
+        self.post_many(route, messages)
+    }
+
     fn push(&mut self, route: Route) {
         self.push_link(route);
     }
@@ -224,6 +231,7 @@ unsafe impl Transport for Tcp {
 
     fn arm(&mut self) -> Arm {
         self.begin_round();
+        self.consume_peeked();
         self.cool();
         let is_busy = self.heat.hot().is_some() || (self.links.len() > 0 && self.is_ready());
         if is_busy || self.mailbox.has_mail() { Arm::Busy } else { Arm::Armed }
@@ -232,7 +240,7 @@ unsafe impl Transport for Tcp {
 
 impl Drop for Tcp {
     fn drop(&mut self) {
-        if self.manager.lineage.is_forked() {
+        if self.manager.is_forked() {
             return;
         }
         self.manager.unregister(self.credentials);

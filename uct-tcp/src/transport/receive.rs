@@ -50,8 +50,6 @@ fn route(token: u64) -> Route {
 #[derive(Debug, Default)]
 pub(super) struct HotLink {
     hot: Option<Route>,
-    /// How many bytes in its socket have been delivered already.
-    peeked: usize,
     /// When it last had input, if it is an incoming link.
     last_input: Option<Instant>,
     /// The link that was read last, and how many times in a row.
@@ -90,6 +88,7 @@ impl Tcp {
     #[inline(never)]
     pub(super) fn serve(&mut self, events: &mut dyn Events) -> usize {
         let mut work = self.begin_round();
+        self.consume_peeked();
         if self.mailbox.has_mail() {
             work += self.open_mail(events);
         }
@@ -123,6 +122,10 @@ impl Tcp {
             if flags.contains(EventFlags::HUP) && self.was_reset(route) && self.begin_grace(route) {
                 continue;
             }
+            if flags == EventFlags::IN && ready.len() == 1 {
+                // The worker isn't busy, so its answer matters more than a system call.
+                self.peeked_link = Some(route);
+            }
             if flags != EventFlags::OUT {
                 self.read(route, events);
             }
@@ -134,6 +137,16 @@ impl Tcp {
             }
         }
         work + ready.len()
+    }
+
+    /// Takes what has been delivered out of a socket in the epoll set, which is ready until then.
+    #[inline]
+    pub(super) fn consume_peeked(&mut self) {
+        if let Some(link) = self.peeked_link.take().and_then(|route| self.links.get(route))
+            && let Err(cause) = link.socket.consume(&mut link.peeked)
+        {
+            link.give_up(cause);
+        }
     }
 
     /// Whether anything in the epoll set is ready.
@@ -182,9 +195,10 @@ impl Tcp {
     #[inline]
     fn read(&mut self, route: Route, events: &mut dyn Events) -> bool {
         let Some(link) = self.links.get(route) else { return false };
-        let received = if self.heat.hot == Some(route) {
-            let (peeked, last_input) = (&mut self.heat.peeked, self.heat.last_input.as_mut());
-            let source = Peeking { socket: &link.socket, peeked, last_input };
+        let is_hot = self.heat.hot == Some(route);
+        let received = if is_hot || (self.peeked_link == Some(route) && !link.reader.is_bulk()) {
+            let last_input = self.heat.last_input.as_mut().filter(|_| is_hot);
+            let source = Peeking { socket: &link.socket, peeked: &mut link.peeked, last_input };
             link.reader.receive(source, &mut self.scratch, route, events)
         } else {
             link.reader.receive(&link.socket, &mut self.scratch, route, events)
@@ -197,7 +211,7 @@ impl Tcp {
                 }
             }
             // Only epoll would show a reset that lies behind a backlog.
-            Ok(_) if self.heat.hot == Some(route) => self.cool(),
+            Ok(_) if is_hot => self.cool(),
             Ok(_) => self.heat.streak = None,
             Err(End::Broken(Errno::CONNRESET)) if self.begin_grace(route) => {}
             Err(end) => self.end(route, end, events),
@@ -220,7 +234,7 @@ impl Tcp {
         if let Some(route) = self.heat.hot
             && let Some(link) = self.links.get(route)
         {
-            let consumed = link.socket.consume(&mut self.heat.peeked);
+            let consumed = link.socket.consume(&mut link.peeked);
             match consumed.and_then(|()| self.epoll.add(&link.socket, token(route), EventFlags::IN))
             {
                 Ok(()) => self.heat.hot = None,
@@ -246,7 +260,7 @@ impl Tcp {
     #[cold]
     fn open_mail(&mut self, events: &mut dyn Events) -> usize {
         // A forked child must not take the lock, which the parent's thread may have held.
-        if self.manager.lineage.is_forked() {
+        if self.manager.is_forked() {
             return 0;
         }
         let mail = self.mailbox.collect();

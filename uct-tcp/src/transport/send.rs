@@ -2,18 +2,21 @@
 
 use std::mem;
 
-use rustix::event::epoll::EventFlags;
+use rustix::{event::epoll::EventFlags, io::Errno};
 use uct_core::{Error, ErrorKind, Header, PendingAdd, Post, Result, Route, View};
 
 use super::{Tcp, receive::token};
 use crate::{
     frame::MAX_MESSAGE,
     link::{Flow, Output},
-    writer::{GATHERED, LARGE},
+    writer::{GATHERED, LARGE, MAX_FRAMES},
 };
 
 /// From this size on, asking whether the socket has room costs little beside the copy that it saves.
 const CHECKED: usize = 128 << 10;
+
+/// The most bytes of payloads in one write, which keeps the worker from its other links.
+const MAX_WRITE: usize = 4 << 20;
 
 impl Tcp {
     pub(super) fn post(&mut self, route: Route, header: Header, payload: View<'_>) -> Result<Post> {
@@ -38,8 +41,7 @@ impl Tcp {
         let is_held = link.writer.can_hold(payload) && (is_corked || (!is_urgent && len < LARGE));
         // What the socket doesn't take would have to be copied, so it is better to wait.
         if len >= CHECKED && !is_held && !link.socket.is_writable() {
-            self.push_link(route);
-            self.stall(route, Flow::Blocked);
+            self.wait_for_socket(route);
             return Ok(Post::Full);
         }
 
@@ -56,6 +58,38 @@ impl Tcp {
             self.write(route, tail);
         }
         Ok(Post::Accepted)
+    }
+
+    pub(super) fn post_many(
+        &mut self,
+        route: Route,
+        frames: &[(Header, View<'_>)],
+    ) -> Result<usize> {
+        let mut len = 0;
+        let fit_one_write = frames.iter().take(MAX_FRAMES).take_while(|(_, payload)| {
+            len += payload.len();
+            len <= MAX_WRITE && payload.len() <= MAX_MESSAGE
+        });
+        let count = fit_one_write.count();
+        let Some(link) = self.links.get(route).filter(|link| count > 1 && link.has_room()) else {
+            let Some(&(header, payload)) = frames.first() else { return Ok(0) };
+            return Ok(usize::from(self.post(route, header, payload)? == Post::Accepted));
+        };
+        link.is_corked = false;
+        if frames[0].1.len() >= CHECKED && !link.socket.is_writable() {
+            self.wait_for_socket(route);
+            return Ok(0);
+        }
+        link.led_in_round = self.round;
+        link.writer.prepare(&mut self.spares);
+        let written = link.writer.write_many(&link.socket, &frames[..count], &mut self.spares);
+        self.after_write(route, written.map(drop));
+        Ok(written.unwrap_or(0))
+    }
+
+    fn wait_for_socket(&mut self, route: Route) {
+        self.push_link(route);
+        self.stall(route, Flow::Blocked);
     }
 
     pub(super) fn check_left(&mut self, route: Route) -> bool {
@@ -110,11 +144,18 @@ impl Tcp {
     /// Writes a link's writer, and then `tail`.
     fn write(&mut self, route: Route, tail: View<'_>) {
         let Some(link) = self.links.get(route) else { return };
+        let written = link.writer.write(&link.socket, tail, &mut self.spares);
+        self.after_write(route, written);
+    }
+
+    #[inline]
+    fn after_write(&mut self, route: Route, written: Result<(), Errno>) {
+        let Some(link) = self.links.get(route) else { return };
         let needs_keepalive = link.keepalive.is_none() && !link.peer.ip().is_loopback();
         if link.output != Output::Awaited {
             link.output = Output::Unchecked;
         }
-        match link.writer.write(&link.socket, tail, &mut self.spares) {
+        match written {
             Err(cause) => {
                 link.give_up(cause);
                 // The way through epoll is the one that heeds a reset that this write has taken.

@@ -5,11 +5,13 @@
 
 mod acknowledgements;
 mod departure;
+mod run;
 
 use std::collections::VecDeque;
 
 use uct_core::{ConnId, RECORD_ALIGN, Route, Transport, View};
 
+pub(crate) use self::run::MAX_RUN;
 use super::{
     Ifaces, LaneCounters, accepted,
     iface::Waiting,
@@ -124,7 +126,8 @@ impl Link {
             departures: VecDeque::new(),
             messages_acknowledged: 0,
             message_ends: VecDeque::new(),
-            eager_asks: EAGER_ASKS,
+            // One shows whether flushes follow. Many peers exchange only a few messages.
+            eager_asks: 1,
             last_lone: 0,
         }
     }
@@ -400,17 +403,23 @@ impl Link {
         ifaces: &mut Ifaces,
     ) -> Result<bool> {
         let route = self.route;
-        let has_company = !self.room.written().is_empty() || self.hold == Hold::Gathering;
-        if has_company && !self.has_windows && !self.is_stalled() {
-            ifaces.transport(self.iface).into_iter().for_each(|transport| transport.cork(route));
-        }
-        let is_sent = self.vacate(ifaces)?
+        let is_sent = self.make_way(ifaces)?
             && self.attempt(ifaces, |transport| send(transport, route, head, payload))?.is_some();
         if is_sent {
             self.room.close(1);
             self.count_message(ifaces);
         }
         Ok(is_sent)
+    }
+
+    /// As [`vacate`](Self::vacate), before a payload that goes out of line.
+    #[inline]
+    fn make_way(&mut self, ifaces: &mut Ifaces) -> Result<bool> {
+        let has_company = !self.room.written().is_empty() || self.hold == Hold::Gathering;
+        if has_company && !self.has_windows && !self.is_stalled() {
+            ifaces.transport(self.iface).into_iter().for_each(|it| it.cork(self.route));
+        }
+        self.vacate(ifaces)
     }
 
     /// What was written last is an operation, or a piece of one, that moves `bytes`.

@@ -80,6 +80,32 @@ pub fn streams_in_both_directions_stay_in_order(fixture: &Fixture) {
     pair.expect_prefix(link.replies(), &[]);
 }
 
+pub fn many_at_once_arrive_in_order_whatever_is_refused(fixture: &Fixture) {
+    let mut pair = Pair::new(fixture);
+    let Some(link) = pair.link() else { return };
+    let longest = pair.offers.max_message.min(100_000);
+    let letters = Vec::from_iter((0..300).map(|number| {
+        let dice = scramble(number as u64);
+        (Header { tag: dice % 3, arg: dice >> 40 }, noise(number, (dice >> 8) as usize % longest))
+    }));
+    let messages = Vec::from_iter(letters.iter().map(|&(header, it)| (header, it.into())));
+    for way in [link.messages(), link.replies()] {
+        let mut rest = &messages[..];
+        // The receiver gets its turns only when the route is full.
+        while !rest.is_empty() {
+            let offered = &rest[..rest.len().min(40)];
+            let taken = pair.retry(way.from, |side| {
+                Ok(Some(side.call().send_many(way.from, offered)?).filter(|&taken| taken > 0))
+            });
+            let taken = taken.expect("a sound route doesn't fail");
+            assert!(taken <= offered.len(), "it took {taken} of {}", offered.len());
+            rest = &rest[taken..];
+        }
+        pair.side(way.from).call().push(way.from);
+        pair.expect(Who::Both, way, &letters);
+    }
+}
+
 pub fn the_first_message_needs_no_push(fixture: &Fixture) {
     let mut pair = Pair::new(fixture);
     let Some(link) = pair.link() else { return };
