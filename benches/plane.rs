@@ -1,10 +1,11 @@
 //! Lists, accumulate, prefaulting and signals, each beside a floor that is measured in the same run.
 //!
 //! The target is a thread with a context of its own. Run `cargo bench --bench plane` on idle cores.
+//! An argument, such as `tcp_lists`, picks parts by name.
 
 use std::{
     hint::black_box,
-    io::{Read, Write},
+    io::{self, Read, Write},
     net::{TcpListener, TcpStream},
     os::fd::AsFd,
     sync::{
@@ -21,7 +22,10 @@ use rucx::{
     transport::os::{self, Bell},
 };
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::{
+    net::sockopt,
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const BLOCKS: usize = 300;
@@ -116,8 +120,8 @@ fn scattered() -> Vec<Block> {
     (0..BLOCKS).map(|at| Block { local: local[at], remote: remote[at], len: BLOCK }).collect()
 }
 
-/// `floor` moves the same blocks in its own way.
-fn lists(pair: &Pair, path: &str, floor_name: &str, mut floor: impl FnMut()) {
+/// `floor` moves the same blocks in its own way, for a "put" or a "get".
+fn lists(pair: &Pair, path: &str, floor_name: &str, mut floor: impl FnMut(&'static str)) {
     let local = Arc::new(pair.origin.context().register(vec![1; SPAN], Rights::NONE).unwrap());
     let (endpoint, key, blocks) = (&pair.endpoint, &pair.key, scattered());
     for name in ["put", "get"] {
@@ -130,14 +134,14 @@ fn lists(pair: &Pair, path: &str, floor_name: &str, mut floor: impl FnMut()) {
             request.unwrap().wait(PATIENCE).unwrap();
             pair.flush();
         };
-        let times = medians(101, || [time(list), time(&mut floor)]);
+        let times = medians(101, || [time(list), time(|| floor(name))]);
         report(&format!("{name} of 300 blocks of 40 KiB, {path}"), floor_name, times);
     }
 }
 
 fn mapped_lists() {
     let (from, mut to, blocks) = (vec![1u8; SPAN], vec![2u8; SPAN], scattered());
-    lists(&Pair::new("shm", true, SPAN), "mapped", "memcpy", || {
+    lists(&Pair::new("shm", true, SPAN), "mapped", "memcpy", |_| {
         for block in &blocks {
             black_box(&mut to[block.remote..][..BLOCK])
                 .copy_from_slice(&from[block.local..][..BLOCK]);
@@ -145,20 +149,59 @@ fn mapped_lists() {
     });
 }
 
+/// Calls `step` with how many bytes have moved, until that is `len`. It polls, as rucx does.
+fn move_all(len: usize, mut step: impl FnMut(usize) -> io::Result<usize>) {
+    let mut moved = 0;
+    while moved < len {
+        match step(moved) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            stepped => moved += stepped.unwrap(),
+        }
+    }
+}
+
+/// The floor is the fastest stream that we know, in the list's direction: Reno, ends that never sleep,
+/// and one buffer. That starts at a page, or the kernel's copy can take twice as long.
 fn tcp_lists() {
+    const LEN: usize = BLOCKS * BLOCK;
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    let (mut receiver, _) = listener.accept().unwrap();
-    [&sender, &receiver].into_iter().for_each(|socket| socket.set_nodelay(true).unwrap());
-    thread::spawn(move || {
-        pin(Side::Target);
-        let mut to = vec![2; BLOCKS * BLOCK];
-        while receiver.read_exact(&mut to).and_then(|()| receiver.write_all(&[1])).is_ok() {}
+    let mut origin = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let (mut target, _) = listener.accept().unwrap();
+    for socket in [&origin, &target] {
+        socket.set_nodelay(true).and_then(|()| socket.set_nonblocking(true)).unwrap();
+        sockopt::set_tcp_congestion(socket, "reno").unwrap();
+    }
+    let mut buffers = [1, 2].map(|byte| vec![byte; LEN + 4096]);
+    let [ours, theirs] = buffers.each_mut().map(|buffer| {
+        let start = buffer.as_ptr().align_offset(4096);
+        &mut buffer[start..][..LEN]
     });
-    let (pair, from) = (Pair::new("tcp", false, SPAN), vec![1; BLOCKS * BLOCK]);
-    pair.served(|| {
-        lists(&pair, "TCP", "one write to a socket", || {
-            sender.write_all(&from).and_then(|()| sender.read_exact(&mut [0])).unwrap();
+    let (pair, (ask, asked)) = (Pair::new("tcp", false, SPAN), mpsc::channel());
+    thread::scope(|scope| {
+        // One thread serves both, so that neither takes the other's processor.
+        let worker = &pair.target;
+        scope.spawn(move || {
+            pin(Side::Target);
+            loop {
+                match asked.try_recv() {
+                    Ok("put") => {
+                        move_all(LEN, |at| target.read(&mut theirs[at..]));
+                        move_all(1, |_| target.write(&[1]));
+                    }
+                    Ok(_) => move_all(LEN, |at| target.write(&theirs[at..])),
+                    Err(mpsc::TryRecvError::Empty) => _ = worker.progress(),
+                    Err(mpsc::TryRecvError::Disconnected) => return,
+                }
+            }
+        });
+        lists(&pair, "TCP", "a bare stream", move |name| {
+            ask.send(name).unwrap();
+            if name == "put" {
+                move_all(LEN, |at| origin.write(&ours[at..]));
+                move_all(1, |_| origin.read(&mut [0]));
+            } else {
+                move_all(LEN, |at| origin.read(&mut ours[at..]));
+            }
         });
     });
 }
@@ -249,10 +292,13 @@ fn signals() {
 
 fn main() {
     pin(Side::Origin);
-    mapped_lists();
-    tcp_lists();
-    accumulate("shm");
-    accumulate("tcp");
-    prefault();
-    signals();
+    let parts: [(&str, fn()); 5] = [
+        ("mapped_lists", mapped_lists),
+        ("tcp_lists", tcp_lists),
+        ("accumulate", || ["shm", "tcp"].into_iter().for_each(accumulate)),
+        ("prefault", prefault),
+        ("signals", signals),
+    ];
+    let wanted = std::env::args().skip(1).find(|it| !it.starts_with('-')).unwrap_or_default();
+    parts.into_iter().filter(|(name, _)| name.contains(&wanted)).for_each(|(_, run)| run());
 }
