@@ -7,7 +7,7 @@ use std::{
     collections::{BTreeSet, HashMap},
     future,
     mem::{self, MaybeUninit},
-    os::fd::{AsFd, OwnedFd},
+    os::fd::AsFd,
     panic::{self, AssertUnwindSafe},
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
@@ -15,10 +15,11 @@ use std::{
     time::Instant,
 };
 
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use uct_core::{
     Error, Result,
-    os::{self, Bell, Lineage, Private},
+    internal::Epoll,
+    os::{self, Bell, Lineage},
 };
 
 type Work = Pin<Box<dyn Future<Output = ()> + Send>>;
@@ -42,10 +43,10 @@ where
         Some(executor) => executor.clone(),
         None => running.insert(Executor::start(process)?).clone(),
     };
-    let mut inbox = lock(&executor.inbox);
-    inbox.last_id += 1;
-    let task = Task { id: inbox.last_id, executor: Arc::downgrade(&executor) };
-    inbox.commands.push((task.id, Command::Start(Box::pin(work(task.clone())))));
+    let mut commands = lock(&executor.commands);
+    commands.last_id += 1;
+    let task = Task { id: commands.last_id, executor: Arc::downgrade(&executor) };
+    commands.queue.push((task.id, Command::Start(Box::pin(work(task.clone())))));
     executor.bell.ring();
     Ok(task)
 }
@@ -70,7 +71,7 @@ impl Task {
 
     fn command(&self, command: Command) {
         if let Some(executor) = self.executor.upgrade() {
-            lock(&executor.inbox).commands.push((self.id, command));
+            lock(&executor.commands).queue.push((self.id, command));
             executor.bell.ring();
         }
     }
@@ -82,17 +83,18 @@ impl Task {
         on: EventFlags,
         until: Option<Instant>,
     ) -> Result<()> {
-        /// Closing wouldn't do: the socket may live on, here or in a child that is about to `exec`.
         struct Watched<'a, S: AsFd>(Arc<Executor>, &'a S);
 
         impl<S: AsFd> Drop for Watched<'_, S> {
             fn drop(&mut self) {
-                let _ = epoll::delete(&self.0.epoll, self.1);
+                self.0.epoll.remove(self.1);
             }
         }
 
         let executor = self.own_executor();
-        epoll::add(&executor.epoll, socket, EventData::new_u64(self.id), on)
+        executor
+            .epoll
+            .add(socket, self.id, on)
             .map_err(|cause| Error::os("watch a socket", cause))?;
         let _watched = Watched(executor, socket);
         self.suspend(until).await;
@@ -143,49 +145,48 @@ enum Command {
 }
 
 #[derive(Default)]
-struct Inbox {
-    commands: Vec<(u64, Command)>,
+struct Commands {
+    queue: Vec<(u64, Command)>,
     last_id: u64,
 }
 
 struct Executor {
-    epoll: Private<OwnedFd>,
+    epoll: Epoll,
     bell: Bell,
-    inbox: Mutex<Inbox>,
+    commands: Mutex<Commands>,
     /// Left by the task that is being polled.
     resume_at: Mutex<Option<Instant>>,
 }
 
 impl Executor {
     fn start(process: &'static Process) -> Result<Arc<Self>> {
-        let failed = |cause| Error::os("create an epoll set for listeners", cause);
-        let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC)).map_err(failed)?;
-        let (bell, (inbox, resume_at)) = (Bell::new()?, Default::default());
-        epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN).map_err(failed)?;
-        let executor = Arc::new(Self { epoll, bell, inbox, resume_at });
+        let (epoll, bell, (commands, resume_at)) =
+            (Epoll::new()?, Bell::new()?, Default::default());
+        epoll
+            .add(&bell, BELL, EventFlags::IN)
+            .map_err(|cause| Error::os("watch an eventfd", cause))?;
+        let executor = Arc::new(Self { epoll, bell, commands, resume_at });
         let (tasks, timers) = Default::default();
-        let thread = Thread { executor: executor.clone(), tasks, timers };
-        os::spawn("rucx-listen", || thread.run(process))?;
+        let event_loop = EventLoop { executor: executor.clone(), tasks, timers };
+        os::spawn("rucx-listen", || event_loop.run(process))?;
         Ok(executor)
     }
 }
 
 /// The thread's own state.
-struct Thread {
+struct EventLoop {
     executor: Arc<Executor>,
     tasks: HashMap<u64, (Work, Option<Instant>)>,
     timers: BTreeSet<(Instant, u64)>,
 }
 
-impl Thread {
+impl EventLoop {
     fn run(mut self, process: &Process) {
         let mut room = [MaybeUninit::uninit(); 64];
         while !(self.tasks.is_empty() && self.retire(process)) {
             let wait =
                 self.timers.first().map(|(at, _)| at.saturating_duration_since(Instant::now()));
-            let wait = wait.and_then(|wait| wait.try_into().ok());
-            let ready = epoll::wait(&self.executor.epoll, &mut room, wait.as_ref());
-            for event in ready.map_or(&mut [][..], |(ready, _)| ready) {
+            for event in self.executor.epoll.wait(&mut room, wait) {
                 match event.data.u64() {
                     BELL => self.run_commands(),
                     id => self.poll(id),
@@ -200,12 +201,12 @@ impl Thread {
     /// Makes the next task start a new thread, unless one is on its way to this.
     fn retire(&self, process: &Process) -> bool {
         let mut running = lock(&process.running);
-        running.take_if(|executor| lock(&executor.inbox).commands.is_empty()).is_some()
+        running.take_if(|executor| lock(&executor.commands).queue.is_empty()).is_some()
     }
 
     fn run_commands(&mut self) {
         self.executor.bell.silence();
-        let commands = mem::take(&mut lock(&self.executor.inbox).commands);
+        let commands = mem::take(&mut lock(&self.executor.commands).queue);
         for (id, command) in commands {
             match command {
                 Command::Start(work) => self.resume(id, work),

@@ -19,6 +19,8 @@ mod error;
 mod events;
 mod flush_groups;
 mod ids;
+#[doc(hidden)]
+pub mod internal;
 mod lookout;
 mod memory;
 pub mod os;

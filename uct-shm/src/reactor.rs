@@ -8,20 +8,18 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     panic::{self, AssertUnwindSafe},
     sync::{Arc, OnceLock, Weak},
-    thread::{self, JoinHandle},
+    thread,
     time::{Duration, Instant},
 };
 
 use rustix::{
-    event::{
-        Timespec,
-        epoll::{self, EventData, EventFlags},
-    },
+    event::epoll::{self, EventFlags},
     io::Errno,
 };
 use uct_core::{
     Error, Result,
-    os::{self, Bell, Private},
+    internal::{Epoll, Thread},
+    os::{Bell, Private},
 };
 
 use crate::lock::Lock;
@@ -34,7 +32,7 @@ pub(crate) trait Handler: Send + Sync {
 type Timer = (Instant, Box<dyn FnOnce() + Send>);
 
 pub(crate) struct Reactor {
-    epoll: Private<OwnedFd>,
+    epoll: Epoll,
     /// Rung when the thread has to look at `state` again.
     bell: Bell,
     state: Lock<State>,
@@ -52,19 +50,18 @@ struct State {
 impl Reactor {
     /// Starts the thread, which runs until the result is dropped.
     pub(crate) fn start() -> Result<Running> {
-        let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
-            .map_err(|cause| Error::os("create an epoll descriptor", cause))?;
-        let reactor = Arc::new(Self { epoll, bell: Bell::new()?, state: Lock::default() });
+        let reactor =
+            Arc::new(Self { epoll: Epoll::new()?, bell: Bell::new()?, state: Lock::default() });
         reactor.add(reactor.bell.as_fd(), 0, EventFlags::IN)?;
         // Waiting on a channel would leave the main thread a handle that valgrind reports as lost.
         let id = Arc::new(OnceLock::new());
         let (theirs, their_id) = (reactor.clone(), id.clone());
-        let thread = os::spawn("rucx-shm", move || {
+        let thread = Thread::spawn("rucx-shm", move || {
             let _ = their_id.set(rustix::thread::gettid().as_raw_nonzero().get().cast_unsigned());
             // A panic has been reported by then.
-            while panic::catch_unwind(AssertUnwindSafe(|| theirs.turn())).unwrap_or(true) {}
+            while panic::catch_unwind(AssertUnwindSafe(|| theirs.run_once())).unwrap_or(true) {}
         })?;
-        Ok(Running { reactor, id: *id.wait(), thread: Some(thread) })
+        Ok(Running { reactor, id: *id.wait(), thread })
     }
 
     /// Calls `handler` on the events of `fd`, until the result is dropped.
@@ -99,27 +96,22 @@ impl Reactor {
     }
 
     fn add(&self, fd: BorrowedFd<'_>, number: u64, events: EventFlags) -> Result<()> {
-        epoll::add(&self.epoll, fd, EventData::new_u64(number), events).map_err(|cause| {
+        self.epoll.add(fd, number, events).map_err(|cause| {
             let limit = if cause == Errno::NOSPC { " (`fs.epoll.max_user_watches`)" } else { "" };
             Error::os(format_args!("watch a shared-memory peer{limit}"), cause)
         })
     }
 
     /// Sleeps once, and says whether to go on.
-    fn turn(&self) -> bool {
+    fn run_once(&self) -> bool {
         let due = self.state.lock().timers.iter().map(|(due, _)| *due).min();
         let wait = due.map(|due| due.saturating_duration_since(Instant::now()));
-        let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
         let mut buffer = [MaybeUninit::uninit(); 32];
-        let events = match epoll::wait(&self.epoll, &mut buffer, wait.as_ref()) {
-            Ok((events, _)) => events,
-            Err(Errno::INTR) => return true,
-            Err(cause) => {
-                tracing::error!(%cause, "can't watch shared-memory peers");
-                thread::sleep(Duration::from_secs(1));
-                &mut []
-            }
-        };
+        let events = self.epoll.try_wait(&mut buffer, wait).unwrap_or_else(|cause| {
+            tracing::error!(%cause, "can't watch shared-memory peers");
+            thread::sleep(Duration::from_secs(1));
+            &[]
+        });
         for epoll::Event { flags, data, .. } in events.iter().copied() {
             let handler = self.state.lock().handlers.get(&data.u64()).and_then(Weak::upgrade);
             match handler {
@@ -150,8 +142,7 @@ impl AsFd for Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         if !self.reactor.state.is_forked() {
-            // Closing isn't enough for a descriptor that another process shares.
-            let _ = epoll::delete(&self.reactor.epoll, &self.fd);
+            self.reactor.epoll.remove(&self.fd);
             self.reactor.state.lock().handlers.remove(&self.number);
         }
     }
@@ -162,19 +153,17 @@ pub(crate) struct Running {
     pub(crate) reactor: Arc<Reactor>,
     /// The kernel's number for the thread.
     pub(crate) id: u32,
-    thread: Option<JoinHandle<()>>,
+    thread: Thread,
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
-        if self.reactor.state.is_forked() {
-            // The thread stayed in the parent, and may have held the lock.
-            return std::mem::forget(thread);
+        if self.thread.is_forked() {
+            return;
         }
         self.reactor.state.lock().is_stopped = true;
         self.reactor.bell.ring();
-        let _ = thread.join();
+        self.thread.join();
         // They may keep the reactor alive.
         let timers = std::mem::take(&mut self.reactor.state.lock().timers);
         drop(timers);

@@ -45,7 +45,7 @@ struct TcpDomain {
 
 impl TcpDomain {
     fn manager(&self) -> Result<Arc<ConnectionManager>> {
-        manager::refuse_fork(self.lineage)?;
+        manager::refuse_fork(self.lineage.is_forked())?;
         let mut current = self.manager.lock();
         if let Some((manager, ports_freed)) = &*current {
             if let Some(manager) = manager.upgrade() {

@@ -4,12 +4,12 @@ use std::{
     mem::discriminant,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering},
+        atomic::{AtomicU8, AtomicU32, Ordering},
     },
 };
 
 use parking_lot::Mutex;
-use uct_core::{Alarm, ConnId, Error, ErrorKind, Result, os};
+use uct_core::{Alarm, ConnId, Error, ErrorKind, Result, internal::Mailbox, os};
 
 use crate::{
     adapter::Adapter,
@@ -44,9 +44,7 @@ pub(crate) struct InterfaceQueues {
     pairs: Arc<AtomicU32>,
     max_pairs: u32,
     /// `None` once the worker has gone.
-    notices: Mutex<Option<Vec<Notice>>>,
-    has_notices: AtomicBool,
-    alarm: Alarm,
+    notices: Mailbox<Option<Vec<Notice>>>,
 }
 
 /// Names one dial of a worker. The serial number tells the uses of a connection's id apart.
@@ -171,9 +169,7 @@ impl InterfaceQueues {
             receives,
             pairs: Arc::default(),
             max_pairs,
-            notices: Mutex::new(Some(Vec::new())),
-            has_notices: AtomicBool::new(false),
-            alarm,
+            notices: Mailbox::new(Some(Vec::new()), alarm),
         };
         Ok((Arc::new(queues), buffers))
     }
@@ -215,18 +211,15 @@ impl InterfaceQueues {
 
     /// Leaves a notice and wakes the worker. Returns whether the worker is still there.
     pub(crate) fn post(&self, new: Notice) -> bool {
-        let mut waiting = self.notices.lock();
-        let Some(notices) = waiting.as_mut() else { return false };
-        // What repeats doesn't pile up for a worker that never looks: the latest stands for all.
-        if matches!(new, Notice::Tick | Notice::Broken(_)) {
-            notices.retain(|old| discriminant(old) != discriminant(&new));
-        }
-        notices.push(new);
-        // Relaxed, here and below: it only says to take the lock, and `raise` publishes it.
-        self.has_notices.store(true, Ordering::Relaxed);
-        drop(waiting);
-        self.alarm.raise();
-        true
+        self.notices.post(|waiting| {
+            let Some(notices) = waiting else { return false };
+            // What repeats doesn't pile up for a worker that never looks: the latest stands for all.
+            if matches!(new, Notice::Tick | Notice::Broken(_)) {
+                notices.retain(|old| discriminant(old) != discriminant(&new));
+            }
+            notices.push(new);
+            true
+        })
     }
 
     /// Takes back a connection that the worker hasn't seen yet.
@@ -239,13 +232,11 @@ impl InterfaceQueues {
 
     #[inline]
     pub(crate) fn has_notices(&self) -> bool {
-        self.has_notices.load(Ordering::Relaxed)
+        self.notices.has_mail()
     }
 
     pub(crate) fn collect(&self) -> Vec<Notice> {
-        let mut waiting = self.notices.lock();
-        self.has_notices.store(false, Ordering::Relaxed);
-        waiting.as_mut().map(std::mem::take).unwrap_or_default()
+        self.notices.collect().as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     /// Collects the notices for the last time.

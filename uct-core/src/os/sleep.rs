@@ -8,7 +8,7 @@ use std::{
 use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec, epoll};
 
 use super::Private;
-use crate::{Error, Result};
+use crate::{Error, Result, internal::Epoll};
 
 /// A descriptor that is readable from when it is rung until it is silenced.
 #[derive(Debug)]
@@ -42,19 +42,18 @@ impl AsFd for Bell {
 
 /// A descriptor that is readable while any of its members is.
 #[derive(Debug)]
-pub struct Poller(Private<OwnedFd>);
+pub struct Poller(Epoll);
 
 impl Poller {
     /// A poller with no members.
     pub fn new() -> Result<Self> {
-        epoll::create(epoll::CreateFlags::CLOEXEC)
-            .map(|fd| Self(Private::new(fd)))
-            .map_err(|cause| Error::os("create an epoll descriptor", cause))
+        Epoll::new().map(Self)
     }
 
     /// Adds a member, which stays one until it is closed.
     pub fn add(&self, member: BorrowedFd<'_>) -> Result<()> {
-        epoll::add(&self.0, member, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+        self.0
+            .add(member, 0, epoll::EventFlags::IN)
             .map_err(|cause| Error::os("watch a descriptor", cause))
     }
 

@@ -9,14 +9,14 @@ use std::{
 };
 
 use rustix::{event::epoll::EventFlags, io::Errno};
-use uct_core::{Error, ErrorKind, Result, View, os::Bell};
+use uct_core::{Error, ErrorKind, Result, View, internal::Epoll, os::Bell};
 
 use super::{Established, Shared, Topic};
 use crate::{
     handshake::{HELLO_LEN, Hello, Purpose, Verdict},
     host::{Host, Interface},
     liveness::Timeout,
-    sys::{Epoll, Socket},
+    sys::Socket,
 };
 
 /// How many connections may owe their hello. One more drops the oldest, so strangers can't lock a

@@ -12,14 +12,14 @@ use std::{
 };
 
 use rustix::{event::epoll::EventFlags, io::Errno};
-use uct_core::{ConnId, Error, ErrorKind, Result};
+use uct_core::{ConnId, Error, ErrorKind, Result, internal::Epoll};
 
 use super::{Established, Mailbox, Notice, Topic};
 use crate::{
     address::Secret,
     handshake::{Hello, VERDICT_LEN, Verdict},
     liveness::Timeout,
-    sys::{Epoll, Socket},
+    sys::Socket,
 };
 
 /// The head start of each address over the next.

@@ -11,10 +11,10 @@ use std::{
 };
 
 use rustix::{event::epoll::EventFlags, io::Errno};
-use uct_core::View;
+use uct_core::{View, internal::Epoll};
 
 use super::Topic;
-use crate::sys::{Epoll, Socket};
+use crate::sys::Socket;
 
 #[derive(Debug)]
 pub(crate) struct Linger {

@@ -1,13 +1,8 @@
 //! How the manager hands connections to a worker.
 
-use std::{
-    mem,
-    net::SocketAddr,
-    sync::atomic::{AtomicBool, Ordering},
-};
+use std::{mem, net::SocketAddr};
 
-use parking_lot::Mutex;
-use uct_core::{Alarm, ConnId, Result};
+use uct_core::{Alarm, ConnId, Result, internal};
 
 use super::DialId;
 use crate::{
@@ -46,21 +41,16 @@ pub(crate) struct Mail {
 }
 
 #[derive(Debug)]
-pub(crate) struct Mailbox {
-    mail: Mutex<Mail>,
-    /// Written under the lock, which also orders the mail. The alarm carries a store to a sleeper.
-    has_mail: AtomicBool,
-    alarm: Alarm,
-}
+pub(crate) struct Mailbox(internal::Mailbox<Mail>);
 
 impl Mailbox {
     pub(crate) fn new(alarm: Alarm) -> Self {
-        Self { mail: Mutex::default(), has_mail: AtomicBool::new(false), alarm }
+        Self(internal::Mailbox::new(Mail::default(), alarm))
     }
 
     /// Whether another connection may be admitted. Those that ended without a word make room.
     pub(super) fn make_room(&self) -> bool {
-        let admitted = &mut self.mail.lock().admitted;
+        let admitted = &mut self.0.lock().admitted;
         if admitted.len() >= MAX_WAITING {
             admitted.retain(|waiting| !waiting.socket.is_at_end());
         }
@@ -68,11 +58,11 @@ impl Mailbox {
     }
 
     pub(super) fn admit(&self, connection: Established) {
-        self.change(|mail| mail.admitted.push(connection));
+        self.0.post(|mail| mail.admitted.push(connection));
     }
 
     pub(super) fn cancel(&self, link: LinkId) {
-        self.change(|mail| match mail.admitted.iter().position(|it| it.hello.link == link) {
+        self.0.post(|mail| match mail.admitted.iter().position(|it| it.hello.link == link) {
             Some(index) => drop(mail.admitted.remove(index)),
             None if mail.notices.len() < MAX_NOTICES => mail.notices.push(Notice::Cancelled(link)),
             None => {}
@@ -80,25 +70,15 @@ impl Mailbox {
     }
 
     pub(super) fn post(&self, notice: Notice) {
-        self.change(|mail| mail.notices.push(notice));
-    }
-
-    fn change(&self, change: impl FnOnce(&mut Mail)) {
-        let mut mail = self.mail.lock();
-        change(&mut mail);
-        self.has_mail.store(true, Ordering::Relaxed);
-        drop(mail);
-        self.alarm.raise();
+        self.0.post(|mail| mail.notices.push(notice));
     }
 
     #[inline]
     pub(crate) fn has_mail(&self) -> bool {
-        self.has_mail.load(Ordering::Relaxed)
+        self.0.has_mail()
     }
 
     pub(crate) fn collect(&self) -> Mail {
-        let mut mail = self.mail.lock();
-        self.has_mail.store(false, Ordering::Relaxed);
-        mem::take(&mut mail)
+        mem::take(&mut self.0.collect())
     }
 }

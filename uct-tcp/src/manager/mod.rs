@@ -14,7 +14,6 @@ use std::{
     net::SocketAddr,
     ops::RangeInclusive,
     sync::Arc,
-    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
@@ -23,7 +22,8 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use uct_core::{
     Error, ErrorKind, Result,
-    os::{self, Bell, Lineage},
+    internal::{Epoll, Thread},
+    os::Bell,
 };
 
 use self::{acceptor::Acceptor, dial::Dialer, linger::Lingering};
@@ -33,7 +33,7 @@ pub(crate) use self::{
     linger::Linger,
     mailbox::{Established, Mailbox, Notice},
 };
-use crate::{address::Credentials, handshake::LinkId, host::Host, liveness::Timeout, sys::Epoll};
+use crate::{address::Credentials, handshake::LinkId, host::Host, liveness::Timeout};
 
 /// How long a link that was reset waits for a cancel, before its backlog is run.
 const GRACE: Duration = Duration::from_millis(20);
@@ -70,9 +70,8 @@ struct Commands {
 pub(crate) struct ConnectionManager {
     pub(crate) listeners: Vec<SocketAddr>,
     pub(crate) ports_freed: PortsFreed,
-    pub(crate) lineage: Lineage,
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Thread,
 }
 
 impl ConnectionManager {
@@ -97,14 +96,12 @@ impl ConnectionManager {
             lingering: Lingering::new(timeout.0),
             graces: VecDeque::new(),
         };
-        let thread = os::spawn("rucx-tcp", || event_loop.run())?;
-        Ok(Self {
-            listeners,
-            ports_freed,
-            lineage: Lineage::current(),
-            shared,
-            thread: Some(thread),
-        })
+        let thread = Thread::spawn("rucx-tcp", || event_loop.run())?;
+        Ok(Self { listeners, ports_freed, shared, thread })
+    }
+
+    pub(crate) fn is_forked(&self) -> bool {
+        self.thread.is_forked()
     }
 
     /// Starts to let in peers that know the returned credentials.
@@ -123,7 +120,7 @@ impl ConnectionManager {
 
     /// Starts a connection, whose outcome comes as a [`Notice::Dialled`].
     pub(crate) fn dial(&self, request: DialRequest) -> Result<DialId> {
-        refuse_fork(self.lineage)?;
+        refuse_fork(self.is_forked())?;
         let mut commands = self.shared.commands.lock();
         commands.dials += 1;
         let dial_id = DialId(commands.dials);
@@ -134,14 +131,14 @@ impl ConnectionManager {
 
     /// Gives a connection up. Its notice may be on its way already.
     pub(crate) fn cancel(&self, dial_id: DialId) {
-        if !self.lineage.is_forked() {
+        if !self.is_forked() {
             self.ask(Command::Cancel(dial_id));
         }
     }
 
     /// Closes a connection once its last bytes are safe: now if they are, and else on the thread.
     pub(crate) fn linger(&self, mut linger: Linger) {
-        if !self.lineage.is_forked() && !linger.finishes_at_once() {
+        if !self.is_forked() && !linger.finishes_at_once() {
             self.shared.commands.lock().lingering += 1;
             self.ask(Command::Linger(linger));
         }
@@ -159,8 +156,8 @@ impl ConnectionManager {
 }
 
 /// A forked child has no manager, and must not take its locks.
-pub(crate) fn refuse_fork(lineage: Lineage) -> Result<()> {
-    if lineage.is_forked() {
+pub(crate) fn refuse_fork(is_forked: bool) -> Result<()> {
+    if is_forked {
         let problem = "this TCP domain belongs to the parent process; make a new context";
         return Err(Error::new(ErrorKind::Forked, problem));
     }
@@ -169,15 +166,13 @@ pub(crate) fn refuse_fork(lineage: Lineage) -> Result<()> {
 
 impl Drop for ConnectionManager {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
-        if self.lineage.is_forked() {
-            // The thread is the parent's, and may have held a lock at the fork.
-            return mem::forget(thread);
+        if self.is_forked() {
+            return;
         }
         self.ask(Command::Stop);
         self.ports_freed.wait();
         if self.shared.commands.lock().lingering == 0 {
-            let _ = thread.join();
+            self.thread.join();
         }
     }
 }

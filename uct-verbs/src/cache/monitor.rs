@@ -11,7 +11,7 @@
 use std::{
     ffi::c_void,
     fs::File,
-    io, mem,
+    io,
     ops::Range,
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
@@ -21,7 +21,7 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError, Weak,
         atomic::{AtomicBool, Ordering},
     },
-    thread::{self, JoinHandle},
+    thread,
     time::Duration,
 };
 
@@ -30,7 +30,8 @@ use rustix::{mm::UserfaultfdFlags, param::page_size};
 use slab::Slab;
 use uct_core::{
     Error, ErrorKind, Pages, Placement, Result,
-    os::{self, Bell, Lineage, Private},
+    internal::Thread,
+    os::{self, Bell, Private},
 };
 
 /// How many changes are remembered. A reader that falls further behind must assume the worst.
@@ -55,12 +56,11 @@ struct Events {
 /// The process's one `userfaultfd`, since a page can belong to only one, and its thread.
 pub(super) struct Monitor {
     events: Arc<Events>,
-    thread: Option<JoinHandle<()>>,
+    thread: Thread,
     /// A watched page that is never touched, to ask the kernel about.
     sentinel: Pages,
     pagemap: File,
     watched: Mutex<Slab<Range<usize>>>,
-    lineage: Lineage,
 }
 
 /// Keeps some pages watched.
@@ -148,7 +148,7 @@ impl Monitor {
         let busy = || Error::new(ErrorKind::OutOfResources, "another thread is starting to watch");
         let attempt = |_| CURRENT.try_lock().inspect_err(|_| thread::sleep(BRIEFLY)).ok();
         let mut current = (0..1000).find_map(attempt).ok_or_else(busy)?;
-        if let Some(monitor) = current.upgrade().filter(|it| !it.lineage.is_forked()) {
+        if let Some(monitor) = current.upgrade().filter(|it| !it.thread.is_forked()) {
             return Ok(monitor);
         }
         Self::start().map(Arc::new).inspect(|new| *current = Arc::downgrade(new))
@@ -182,13 +182,12 @@ impl Monitor {
         let sentinel = Pages::anonymous(page_size(), Placement::ANYWHERE)?;
 
         let shared = events.clone();
-        let thread = Some(os::spawn("rucx-unmaps", move || shared.read_until_stopped())?);
+        let thread = Thread::spawn("rucx-unmaps", move || shared.read_until_stopped())?;
         // Pairs with the store in `read_until_stopped`.
         while !events.is_reading.load(Ordering::Acquire) {
             thread::yield_now();
         }
-        let (watched, lineage) = (Mutex::default(), Lineage::current());
-        let monitor = Self { events, thread, sentinel, pagemap, watched, lineage };
+        let monitor = Self { events, thread, sentinel, pagemap, watched: Mutex::default() };
         monitor.events.register(&monitor.sentinel()).map_err(failure)?;
         Ok(monitor)
     }
@@ -246,12 +245,9 @@ impl Monitor {
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        if self.lineage.is_forked() {
-            return mem::forget(self.thread.take());
-        }
-        self.events.stop.ring();
-        if self.thread.take().is_some_and(|thread| thread.join().is_err()) {
-            tracing::error!("the thread that watches memory panicked");
+        if !self.thread.is_forked() {
+            self.events.stop.ring();
+            self.thread.join();
         }
     }
 }
@@ -259,7 +255,7 @@ impl Drop for Monitor {
 impl Drop for Watch {
     /// Unregisters what no other watch covers, so that the kernel can merge its mappings again.
     fn drop(&mut self) {
-        if self.monitor.lineage.is_forked() {
+        if self.monitor.thread.is_forked() {
             return;
         }
         let mut watched = lock(&self.monitor.watched);

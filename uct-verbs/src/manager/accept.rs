@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use uct_core::{Error, ErrorKind, Result};
 
-use super::{Thread, sessions::Session, socket::Destination};
+use super::{EventLoop, sessions::Session, socket::Destination};
 use crate::{
     queues::Notice,
     wire::{Contact, Datagram, PairInfo, Request, Role},
@@ -16,7 +16,7 @@ use crate::{
 /// The most requests that wait. Others are told "busy" too, and get in when they are repeated.
 const BACKLOG: usize = 4096;
 
-impl Thread {
+impl EventLoop {
     fn way_back(&mut self, to: &Contact) -> Option<Arc<Destination>> {
         let way = self.adapter.port.reaches(&to.address).and_then(|()| self.socket.resolve(to));
         way.inspect_err(|error| tracing::debug!("can't answer {}: {error}", to.address)).ok()

@@ -11,7 +11,7 @@ use std::{
 
 use uct_core::{Error, ErrorKind, Result, os};
 
-use super::{Thread, sessions::Session, socket::Destination};
+use super::{EventLoop, sessions::Session, socket::Destination};
 use crate::{
     queues::{DialId, Notice, ReliablePair},
     wire::{Address, Contact, Datagram, HangupReason, PairInfo, Request, Role},
@@ -99,7 +99,7 @@ impl Dials {
     }
 }
 
-impl Thread {
+impl EventLoop {
     /// Starts dials and repeats questions, and returns when to call again.
     pub(super) fn dial(&mut self) -> Option<Instant> {
         let now = Instant::now();

@@ -15,13 +15,13 @@ use std::{
         atomic::{AtomicU32, Ordering},
         mpsc::{self, Receiver, Sender},
     },
-    thread::JoinHandle,
     time::Instant,
 };
 
 use uct_core::{
     Error, ErrorKind, Result,
-    os::{self, Bell, Lineage},
+    internal::Thread,
+    os::{self, Bell},
 };
 
 pub(crate) use self::dial::Dial;
@@ -60,10 +60,10 @@ pub(crate) struct ConnectionManager {
     address: PortAddress,
     /// That of the queue pair which takes handshakes.
     number: Arc<AtomicU32>,
-    /// With the thread; `None` only while dropping.
-    running: Option<(Sender<Command>, JoinHandle<()>)>,
+    /// `None` only while a forked child drops it.
+    commands: Option<Sender<Command>>,
     bell: Arc<Bell>,
-    lineage: Lineage,
+    thread: Thread,
 }
 
 impl ConnectionManager {
@@ -72,7 +72,7 @@ impl ConnectionManager {
         let (address, number, bell) =
             (adapter.port.address, socket.number.clone(), Arc::new(Bell::new()?));
         let (commands, receiver) = mpsc::channel();
-        let thread = Thread {
+        let event_loop = EventLoop {
             adapter: adapter.clone(),
             commands: receiver,
             bell: bell.clone(),
@@ -85,14 +85,8 @@ impl ConnectionManager {
             health: Health::Up,
             stopping: false,
         };
-        let thread = os::spawn("rucx-rc", || thread.run())?;
-        Ok(Self {
-            address,
-            number,
-            running: Some((commands, thread)),
-            bell,
-            lineage: Lineage::current(),
-        })
+        let thread = Thread::spawn("rucx-rc", || event_loop.run())?;
+        Ok(Self { address, number, commands: Some(commands), bell, thread })
     }
 
     pub(crate) fn contact(&self) -> Contact {
@@ -100,7 +94,7 @@ impl ConnectionManager {
     }
 
     pub(crate) fn send(&self, command: Command) {
-        if self.running.as_ref().is_some_and(|(commands, _)| commands.send(command).is_ok()) {
+        if self.commands.as_ref().is_some_and(|commands| commands.send(command).is_ok()) {
             self.bell.ring();
         }
     }
@@ -108,14 +102,12 @@ impl ConnectionManager {
 
 impl Drop for ConnectionManager {
     fn drop(&mut self) {
-        if self.lineage.is_forked() {
-            // The thread doesn't exist here, and may have held the channel's lock.
-            return mem::forget(self.running.take());
+        if self.thread.is_forked() {
+            // Dropping the sender takes the channel's lock.
+            return mem::forget(self.commands.take());
         }
         self.send(Command::Stop);
-        if self.running.take().is_some_and(|(_, thread)| thread.join().is_err()) {
-            tracing::error!("the thread for rc connections panicked");
-        }
+        self.thread.join();
     }
 }
 
@@ -127,7 +119,7 @@ enum Health {
     Dead(Error),
 }
 
-struct Thread {
+struct EventLoop {
     adapter: Arc<Adapter>,
     commands: Receiver<Command>,
     bell: Arc<Bell>,
@@ -141,7 +133,7 @@ struct Thread {
     stopping: bool,
 }
 
-impl Thread {
+impl EventLoop {
     fn run(mut self) {
         let period = self.adapter.port.config.tick();
         let mut next_tick = Instant::now() + period;

@@ -4,7 +4,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::{Thread, socket::Destination};
+use super::{EventLoop, socket::Destination};
 use crate::{
     queues::{Notice, Sharing},
     wire::{Datagram, HangupReason, PairInfo, Role},
@@ -61,7 +61,7 @@ impl Sessions {
     }
 }
 
-impl Thread {
+impl EventLoop {
     /// Acts on the peer's hangup. `role` is ours.
     pub(super) fn hung_up(&mut self, session: u64, role: Role, why: HangupReason) {
         let Some(&Session { workers: (worker, _), info, .. }) = self.sessions.get(session, role)
