@@ -1,5 +1,6 @@
 //! A transport that asks to be woken at a time, in real time and in virtual time.
-#![expect(unsafe_code, reason = "implements a transport")]
+
+mod stand_in;
 
 use std::{
     sync::{Arc, Mutex},
@@ -7,78 +8,9 @@ use std::{
 };
 
 use ucp_core::{Armed, Context, Deadline, Worker};
-use uct_core::{
-    Arm, Capabilities, Clock, ConnId, Connect, Disconnect, Domain, Events, Flush, FlushScope,
-    Result, Setup, SystemClock, Token, Transport, os,
-};
+use uct_core::{Clock, SystemClock, os};
 
 const PATIENCE: Duration = Duration::from_secs(60);
-
-/// When its one piece of work is due, until that is done.
-#[derive(Clone, Debug, Default)]
-struct Alarms(Arc<Mutex<Option<Instant>>>);
-
-struct Interface(Alarms, Arc<dyn Clock>);
-
-// SAFETY: it registers no memory.
-unsafe impl Domain for Alarms {
-    fn name(&self) -> &str {
-        "alarms"
-    }
-
-    fn device(&self) -> &str {
-        "none"
-    }
-
-    fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(Interface(self.clone(), setup.clock.clone())))
-    }
-}
-
-// SAFETY: it takes no loans.
-unsafe impl Transport for Interface {
-    fn capabilities(&self) -> Capabilities {
-        let mut capabilities = Capabilities::default();
-        capabilities.max_message = 1024;
-        capabilities
-    }
-
-    fn address(&self) -> Vec<u8> {
-        vec![1]
-    }
-
-    fn reaches(&self, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    fn connect(&mut self, _: ConnId, _: &[u8]) -> Result<Connect> {
-        Ok(Connect::InProgress)
-    }
-
-    fn disconnect(&mut self, _: ConnId) -> Disconnect {
-        Disconnect::Released
-    }
-
-    fn progress(&mut self, _: &mut dyn Events) -> usize {
-        self.0.0.lock().unwrap().take_if(|due| *due <= self.1.now()).into_iter().count()
-    }
-
-    fn flush(&mut self, _: ConnId, _: FlushScope, _: Token) -> Result<Flush> {
-        Ok(Flush::Done)
-    }
-
-    fn flush_iface(&mut self, _: FlushScope, _: Option<Token>) -> Result<Flush> {
-        Ok(Flush::Done)
-    }
-
-    fn arm(&mut self) -> Arm {
-        Arm::Armed
-    }
-
-    fn wake_at(&self) -> Option<Instant> {
-        *self.0.0.lock().unwrap()
-    }
-}
 
 #[derive(Debug)]
 struct VirtualClock(Mutex<Instant>);
@@ -96,8 +28,8 @@ impl Clock for VirtualClock {
 }
 
 fn worker_with_work_in(delay: Duration, clock: Arc<dyn Clock>) -> Worker {
-    let alarms = Alarms(Arc::new(Mutex::new(Some(clock.now() + delay))));
-    Context::builder().domain(Arc::new(alarms)).clock(clock).build().unwrap().worker().unwrap()
+    let domain = stand_in::StandIn { work_due: Some(clock.now() + delay) };
+    Context::builder().domain(Arc::new(domain)).clock(clock).build().unwrap().worker().unwrap()
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! What a worker's work and memory grow with, and what they don't. Nothing here reads a clock.
 #![cfg(target_arch = "x86_64")]
 
-mod deaf;
 mod instructions;
+#[path = "../stand_in/mod.rs"]
+mod stand_in;
 
 use std::{sync::Arc, time::Duration};
 
@@ -56,7 +57,8 @@ fn a_thousand_stalled_endpoints_cost_a_healthy_one_no_work() {
 /// Makes endpoints that are each in every list of their worker's, and closes them oldest first. Returns
 /// the instructions of one close at the start, and of one half way.
 fn costs_of_a_close(count: usize, make: fn(&Worker) -> Endpoint) -> [u64; 2] {
-    let context = Context::builder().domain(Arc::new(deaf::Deaf)).build().unwrap();
+    let context =
+        Context::builder().domain(Arc::new(stand_in::StandIn { work_due: None })).build().unwrap();
     let worker = context.worker().unwrap();
     let mut endpoints: Vec<_> = (0..count).map(|_| make(&worker)).collect();
     for ep in &endpoints {

@@ -1,31 +1,40 @@
-//! A transport that connects at once, takes nothing, and keeps nothing.
+//! A transport that connects at once and takes nothing. It can have one piece of work, which is due at a time.
 #![expect(unsafe_code, reason = "implements `Domain` and `Transport`")]
 
+use std::{sync::Arc, time::Instant};
+
 use uct_core::{
-    Capabilities, ConnId, Connect, Disconnect, Domain, Events, Flush, FlushScope, Header,
-    PendingAdd, Post, Result, Route, Setup, Token, Transport, View,
+    Arm, Capabilities, Clock, ConnId, Connect, Disconnect, Domain, Events, Flush, FlushScope,
+    Header, PendingAdd, Post, Result, Route, Setup, Token, Transport, View, Window,
 };
 
 #[derive(Debug)]
-pub(crate) struct Deaf;
+pub(crate) struct StandIn {
+    pub(crate) work_due: Option<Instant>,
+}
+
+struct Interface {
+    work_due: Option<Instant>,
+    clock: Arc<dyn Clock>,
+}
 
 // SAFETY: it registers nothing.
-unsafe impl Domain for Deaf {
+unsafe impl Domain for StandIn {
     fn name(&self) -> &str {
-        "deaf"
+        "stand-in"
     }
 
     fn device(&self) -> &str {
         "none"
     }
 
-    fn open(&self, _: &Setup) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(Self))
+    fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(Interface { work_due: self.work_due, clock: setup.clock.clone() }))
     }
 }
 
 // SAFETY: it takes no loan.
-unsafe impl Transport for Deaf {
+unsafe impl Transport for Interface {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
         (capabilities.max_message, capabilities.max_record) = (1024, 1024);
@@ -49,7 +58,7 @@ unsafe impl Transport for Deaf {
     }
 
     fn progress(&mut self, _: &mut dyn Events) -> usize {
-        0
+        self.work_due.take_if(|due| *due <= self.clock.now()).into_iter().count()
     }
 
     fn flush(&mut self, _: ConnId, _: FlushScope, _: Token) -> Result<Flush> {
@@ -68,7 +77,15 @@ unsafe impl Transport for Deaf {
         Ok(Post::Full)
     }
 
-    fn window(&mut self, _: Route, _: usize) -> Result<Option<uct_core::Window>> {
+    fn window(&mut self, _: Route, _: usize) -> Result<Option<Window>> {
         Ok(None)
+    }
+
+    fn arm(&mut self) -> Arm {
+        Arm::Armed
+    }
+
+    fn wake_at(&self) -> Option<Instant> {
+        self.work_due
     }
 }
