@@ -84,7 +84,7 @@ fn gone() -> Error {
 
 /// Where connections wait for an interface to accept them.
 #[derive(Debug)]
-struct Door {
+struct Acceptor {
     arrivals: Mutex<Vec<End>>,
     alarm: Alarm,
 }
@@ -92,7 +92,7 @@ struct Door {
 /// The domain. Contexts that are given clones of one reach each other.
 #[derive(Clone, Debug, Default)]
 struct Channels {
-    doors: Arc<Mutex<BTreeMap<u64, Weak<Door>>>>,
+    acceptors: Arc<Mutex<BTreeMap<u64, Weak<Acceptor>>>>,
 }
 
 // SAFETY: it registers no memory.
@@ -107,12 +107,13 @@ unsafe impl Domain for Channels {
 
     fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
         let id = u64::from_le_bytes(uct_core::os::random()?);
-        let door = Arc::new(Door { arrivals: Mutex::default(), alarm: setup.alarm.clone() });
-        let mut doors = lock(&self.doors);
-        doors.retain(|_, door| door.strong_count() > 0);
-        doors.insert(id, Arc::downgrade(&door));
+        let acceptor =
+            Arc::new(Acceptor { arrivals: Mutex::default(), alarm: setup.alarm.clone() });
+        let mut acceptors = lock(&self.acceptors);
+        acceptors.retain(|_, acceptor| acceptor.strong_count() > 0);
+        acceptors.insert(id, Arc::downgrade(&acceptor));
         let (ends, pending) = Default::default();
-        Ok(Box::new(Interface { domain: self.clone(), id, door, ends, pending }))
+        Ok(Box::new(Interface { domain: self.clone(), id, acceptor, ends, pending }))
     }
 }
 
@@ -120,19 +121,20 @@ unsafe impl Domain for Channels {
 struct Interface {
     domain: Channels,
     id: u64,
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     ends: BTreeMap<Route, End>,
     pending: PendingQueue,
 }
 
 impl Interface {
-    fn find(&self, address: &[u8]) -> Result<Arc<Door>> {
+    fn find(&self, address: &[u8]) -> Result<Arc<Acceptor>> {
         let mut reader = Reader::new(address, "channel address");
         reader.version(VERSION)?;
         let id = reader.u64()?;
         reader.finish()?;
-        let door = lock(&self.domain.doors).get(&id).and_then(Weak::upgrade);
-        door.ok_or_else(|| Error::new(ErrorKind::Unreachable, "the peer is not on these channels"))
+        let acceptor = lock(&self.domain.acceptors).get(&id).and_then(Weak::upgrade);
+        acceptor
+            .ok_or_else(|| Error::new(ErrorKind::Unreachable, "the peer is not on these channels"))
     }
 
     fn post(&mut self, route: Route, header: Header, payload: View<'_>) -> Result<Post> {
@@ -170,13 +172,14 @@ unsafe impl Transport for Interface {
     }
 
     fn connect(&mut self, conn: ConnId, address: &[u8]) -> Result<Connect> {
-        let door = self.find(address)?;
+        let acceptor = self.find(address)?;
         let [messages, replies]: [Arc<Mutex<Channel>>; 2] = Default::default();
-        let (sending, receiving, peer) = (messages.clone(), replies.clone(), door.alarm.clone());
+        let (sending, receiving, peer) =
+            (messages.clone(), replies.clone(), acceptor.alarm.clone());
         self.ends.insert(Route::Outgoing(conn), End { sending, receiving, peer });
-        let peer = self.door.alarm.clone();
-        lock(&door.arrivals).push(End { sending: replies, receiving: messages, peer });
-        door.alarm.raise();
+        let peer = self.acceptor.alarm.clone();
+        lock(&acceptor.arrivals).push(End { sending: replies, receiving: messages, peer });
+        acceptor.alarm.raise();
         Ok(Connect::Ready)
     }
 
@@ -214,7 +217,7 @@ unsafe impl Transport for Interface {
     }
 
     fn progress(&mut self, events: &mut dyn Events) -> usize {
-        let arrivals = std::mem::take(&mut *lock(&self.door.arrivals));
+        let arrivals = std::mem::take(&mut *lock(&self.acceptor.arrivals));
         let mut work = arrivals.len();
         for end in arrivals {
             let is_free = |id: &InboundId| !self.ends.contains_key(&Route::Incoming(*id));
@@ -244,7 +247,7 @@ unsafe impl Transport for Interface {
 
     // Whoever makes work for this interface raises its alarm, which stays raised until a `progress`.
     fn arm(&mut self) -> Arm {
-        if self.door.alarm.is_raised() { Arm::Busy } else { Arm::Armed }
+        if self.acceptor.alarm.is_raised() { Arm::Busy } else { Arm::Armed }
     }
 }
 
