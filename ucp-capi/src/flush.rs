@@ -84,7 +84,7 @@ fn with_request<S: Scope>(scope: Option<&S>, options: Options) -> Result<StatusP
             unsafe { scope.worker().core.raw().detach(flush) };
             Err(Failure::expected(UCS_ERR_NO_RESOURCE))
         }
-        flush => request::hand_over(scope.worker(), flush, options),
+        flush => request::hand_over_flush(scope.worker(), flush, options),
     }
 }
 

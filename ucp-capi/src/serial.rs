@@ -8,7 +8,10 @@ use std::cell::{RefCell, RefMut};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rucx::transport::os::Lineage;
 
-use crate::{abi::UCS_ERR_IO_ERROR, status::Failure};
+use crate::{
+    abi::UCS_ERR_IO_ERROR,
+    status::{Failure, Result},
+};
 
 pub(crate) struct Serial<T> {
     lock: Option<ReentrantMutex<()>>,
@@ -49,16 +52,24 @@ impl<T> Serial<T> {
         Turn { value: &self.value, _guard: guard }
     }
 
+    #[inline(always)]
     pub(crate) fn is_forked(&self) -> bool {
         self.lineage.is_forked()
+    }
+
+    pub(crate) fn check_process(&self) -> Result<()> {
+        match self.is_forked() {
+            true => {
+                Err(Failure::new(UCS_ERR_IO_ERROR, "the worker belongs to this process's parent"))
+            }
+            false => Ok(()),
+        }
     }
 
     /// In a forked child the holder is gone, and may have left the value half changed.
     #[cold]
     fn wait_for<'a>(&self, lock: &'a ReentrantMutex<()>) -> ReentrantMutexGuard<'a, ()> {
-        if self.is_forked() {
-            Failure::new(UCS_ERR_IO_ERROR, "the worker belongs to this process's parent").throw();
-        }
+        self.check_process().unwrap_or_else(|failure| failure.throw());
         lock.lock()
     }
 }

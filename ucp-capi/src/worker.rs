@@ -244,18 +244,32 @@ pub(crate) unsafe extern "C" fn ucp_worker_destroy(handle: *mut Worker) {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
+    #[inline(always)]
+    fn counted(progress: impl FnOnce() -> Result<usize>) -> c_uint {
+        guard("ucp_worker_progress", progress)
+            .map_or(0, |it| it.min(c_uint::MAX as usize) as c_uint)
+    }
+
     #[inline(never)]
-    extern "C" fn rest(worker: Option<&Worker>) -> c_uint {
-        let progress = || {
+    extern "C" fn in_turn(worker: Option<&Worker>) -> c_uint {
+        counted(|| {
             let worker = given(worker, "the worker")?;
             // Other threads see an operation complete only once its callback has run.
             let _turn = worker.serial.turn();
-            Ok(worker.core.raw().progress_unless_idle().min(c_uint::MAX as usize) as c_uint)
-        };
-        guard("ucp_worker_progress", progress).unwrap_or(0)
+            Ok(worker.core.progress())
+        })
     }
 
-    if worker.is_some_and(|worker| worker.core.raw().progress_if_idle()) { 0 } else { rest(worker) }
+    let Some(this) = worker else { return in_turn(worker) };
+    match this.core.raw().begin_progress() {
+        None => 0,
+        Some(rest) if !this.serial.is_locked() => counted(|| Ok(rest.finish())),
+        Some(rest) => {
+            // The turn comes before the core's lock.
+            drop(rest);
+            in_turn(worker)
+        }
+    }
 }
 
 #[unsafe(no_mangle)]

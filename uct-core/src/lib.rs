@@ -17,6 +17,7 @@ pub mod conformance;
 mod domain;
 mod error;
 mod events;
+mod feed;
 mod flush_groups;
 mod ids;
 #[doc(hidden)]
@@ -52,3 +53,8 @@ pub use transport::{
     Arm, Connect, Disconnect, Flush, FlushScope, Header, Lend, PendingAdd, Post, Transport,
 };
 pub use window::{Consumed, RECORD_ALIGN, RECORD_MARK, Window};
+#[doc(hidden)]
+pub use {
+    feed::{Counter, Feed},
+    lookout::{Meaning, Sign},
+};

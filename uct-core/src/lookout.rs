@@ -7,15 +7,49 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
+use crate::{ConnId, Feed};
+
 /// Words that a worker loads in place of calling [`progress`](crate::Transport::progress), which
 /// [`Transport::watch`](crate::Transport::watch) names.
 #[derive(Debug, Default)]
 pub struct Lookout {
-    words: Vec<(*const AtomicU64, u64)>,
+    signs: Vec<Sign>,
+    /// The number of the transport that is being asked.
+    source: usize,
     lines: [Option<NonZeroUsize>; 2],
     spared: u32,
     /// Zero while it is off duty.
     limit: u32,
+}
+
+/// One word of a lookout's.
+#[derive(Debug)]
+pub struct Sign {
+    /// It is valid while the lookout is on duty. That of a feed is the start of the next record.
+    pub word: *const AtomicU64,
+    /// The value that is no news.
+    pub calm: u64,
+    /// The number of the transport that it is from.
+    pub source: usize,
+    /// What a change of it means.
+    pub meaning: Meaning,
+}
+
+/// What a change of a [`Sign`] means.
+#[derive(Clone, Copy, Debug)]
+#[repr(u8)]
+pub enum Meaning {
+    /// Only the transport's `progress` can tell.
+    Work,
+    /// A record has come. The core notes which endpoint it has found the route to be.
+    Records(Feed, Option<ConnId>),
+    /// The word is a connection's count of acknowledgements, which matters until it reaches `awaited`.
+    Count {
+        /// Whose it is.
+        conn: ConnId,
+        /// The count that is waited for.
+        awaited: u64,
+    },
 }
 
 // SAFETY: the pointers stand for shared references to atomics.
@@ -32,7 +66,12 @@ impl Lookout {
     /// The word stays valid until the transport is next called through `&mut self`, or dropped.
     #[inline]
     pub unsafe fn add(&mut self, word: &AtomicU64, calm: u64) {
-        self.words.push((word, calm));
+        self.push(word, calm, Meaning::Work);
+    }
+
+    #[inline]
+    fn push(&mut self, word: *const AtomicU64, calm: u64, meaning: Meaning) {
+        self.signs.push(Sign { word, calm, source: self.source, meaning });
     }
 
     /// Names an address that is likely to be written soon after a word changes, while another core
@@ -52,6 +91,27 @@ impl Lookout {
     }
 }
 
+/// For transports with windows, whose words stay valid across `commit`, `acknowledge`, `skip_records`
+/// and `watch_acknowledgement`. Those calls give `progress` no work that no word announces.
+#[doc(hidden)]
+impl Lookout {
+    /// Has the core run the records of a route itself. They are looked at after earlier words.
+    #[inline]
+    pub fn add_feed(&mut self, feed: Feed) {
+        self.push(feed.bounds().0.cast(), 0, Meaning::Records(feed, None));
+    }
+
+    /// Has the core take a connection's acknowledgements from `word`, until they reach `awaited`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`add`](Self::add). The peer stores the word with release ordering.
+    #[inline]
+    pub unsafe fn add_count(&mut self, conn: ConnId, word: &AtomicU64, seen: u64, awaited: u64) {
+        self.push(word, seen, Meaning::Count { conn, awaited });
+    }
+}
+
 /// The worker's side.
 #[doc(hidden)]
 impl Lookout {
@@ -59,10 +119,17 @@ impl Lookout {
     #[inline]
     pub fn post(&mut self, ask: impl FnOnce(&mut Self) -> bool) {
         self.dismiss();
-        self.words.clear();
+        self.signs.clear();
         self.lines = [None; 2];
         self.limit = if ask(self) { Self::MAX_SPARED } else { 0 };
         self.spared = 0;
+    }
+
+    /// Says whose the next words are.
+    #[inline(always)]
+    pub fn of(&mut self, source: usize) -> &mut Self {
+        self.source = source;
+        self
     }
 
     #[inline(always)]
@@ -70,27 +137,50 @@ impl Lookout {
         self.limit = 0;
     }
 
-    /// Whether it is on duty, and no word has changed.
+    #[inline(always)]
+    pub fn is_on_duty(&self) -> bool {
+        self.spared < self.limit
+    }
+
+    #[inline(always)]
+    pub fn signs(&mut self) -> &mut Vec<Sign> {
+        &mut self.signs
+    }
+
+    /// The first sign from `from` on whose word has changed; any, if it is off duty. With none, this
+    /// counts as a poll.
     ///
     /// # Safety
     ///
-    /// It has been dismissed before each call through `&mut` of a transport that added a word, and
-    /// before the drop of one.
+    /// It has been dismissed before each call through `&mut` that ends the validity of a transport's
+    /// words, and before the drop of one. No sign's word has been changed to one that isn't valid.
     #[inline(always)]
-    pub unsafe fn is_calm(&mut self) -> bool {
-        if self.spared >= self.limit {
-            return false;
+    pub unsafe fn look(&mut self, from: usize) -> Option<usize> {
+        if !self.is_on_duty() {
+            return Some(from);
         }
-        for &(word, calm) in &self.words {
-            // SAFETY: on duty, the promises made here and to `add` keep the word valid.
-            // Relaxed: only a hint to call `progress`.
-            if unsafe { &*word }.load(Ordering::Relaxed) != calm {
-                self.lines.into_iter().flatten().for_each(|line| Self::claim(line.get()));
-                return false;
+        for sign in self.signs.get(from..).unwrap_or_default() {
+            // SAFETY: on duty, the promises made here and to `add` keep the word valid. The sign is
+            // one of the vector's. Relaxed: only a hint to look closer.
+            unsafe {
+                if (*sign.word).load(Ordering::Relaxed) != sign.calm {
+                    return Some(
+                        std::ptr::from_ref(sign).offset_from_unsigned(self.signs.as_ptr()),
+                    );
+                }
             }
         }
         self.spared += 1;
-        true
+        None
+    }
+
+    /// Starts to fetch the lines that are [expected](Self::expect_write) to be written.
+    #[inline(always)]
+    pub fn claim_lines(&self) {
+        if let [Some(last), before] = self.lines {
+            Self::claim(last.get());
+            Self::claim(before.unwrap_or(last).get());
+        }
     }
 
     /// Starts to fetch an address's cache line for writing.

@@ -4,8 +4,8 @@
 use std::{os::fd::BorrowedFd, time::Instant};
 
 use crate::{
-    Atomic, Capabilities, ConnId, DeviceKey, Error, ErrorKind, Events, InboundId, Loan, Lookout,
-    PeerWaker, Result, Route, Token, View, Window,
+    Atomic, Capabilities, ConnId, DeviceKey, Error, ErrorKind, Events, Feed, InboundId, Loan,
+    Lookout, PeerWaker, Result, Route, Token, View, Window,
 };
 
 /// The fixed part of a message. Both words are the core's; a transport carries them unchanged.
@@ -268,6 +268,22 @@ pub unsafe trait Transport: Send {
     /// In the counts of [`acknowledge`](Self::acknowledge), each of these bytes is one message.
     fn commit(&mut self, route: Route, len: usize) {
         let _ = (route, len);
+    }
+
+    /// Says that the core has run the next `len` bytes of a route's [`Feed`], and gives the rest of it.
+    #[doc(hidden)]
+    fn skip_records(&mut self, route: Route, len: usize) -> Option<Feed> {
+        let _ = (route, len);
+        None
+    }
+
+    /// As [`await_acknowledgement`](Self::await_acknowledgement), in a transport with windows. It says
+    /// whether it has added the count to a lookout that is on duty. The core knows of `seen`.
+    #[doc(hidden)]
+    fn watch_acknowledgement(&mut self, conn: ConnId, seen: u64, lookout: &mut Lookout) -> bool {
+        let _ = (seen, lookout);
+        self.await_acknowledgement(conn);
+        false
     }
 
     /// Tells the origin, through [`Events::acknowledged`], that the first `count` messages of this

@@ -3,21 +3,23 @@
 //! The rings lie in a slot of the target's file. The origin claims the slot and sends at once; the
 //! target finds it when its doorbell rings, and frees it once the origin has let go or gone. Apart
 //! from that, and from acknowledgements, the two ends are alike.
-#![expect(unsafe_code, reason = "lends a ring's room as a window")]
+#![expect(unsafe_code, reason = "lends the rings as a window and a feed")]
 
 use std::{
     ptr::NonNull,
     sync::{
         Arc,
         atomic::{
-            AtomicU64,
             Ordering::{Acquire, Relaxed, Release, SeqCst},
             fence,
         },
     },
 };
 
-use uct_core::{Error, ErrorKind, Events, Header, Post, Result, Route, View, Window};
+use uct_core::{
+    Counter, Error, ErrorKind, Events, Feed, Header, Lookout, Post, RECORD_ALIGN, Result, Route,
+    View, Window,
+};
 
 use crate::{
     file::Card,
@@ -248,6 +250,52 @@ impl Link {
         self.awaited = self.sender.sent;
     }
 
+    /// Has a lookout take the acknowledgements that are awaited, of which the core has `seen` some.
+    #[inline]
+    pub(crate) fn watch_acknowledgement(&self, seen: u64, lookout: &mut Lookout) {
+        if let (Route::Outgoing(conn), true) = (self.route, self.awaited > seen) {
+            let word = &self.channels.inward().applied.0;
+            // SAFETY: as in `feed`.
+            unsafe { lookout.add_count(conn, word, seen, self.awaited) };
+        }
+    }
+
+    /// Tells a lookout of all that `has_news` looks at.
+    #[inline]
+    pub(crate) fn watch(&self, lookout: &mut Lookout) {
+        lookout.add_feed(self.feed());
+        self.watch_acknowledgement(self.acknowledged, lookout);
+        if let Some(Waiting { seen, .. }) = self.waiting {
+            // SAFETY: as in `feed`.
+            unsafe { lookout.add(&self.channels.outward().ring.returned.changes, seen) };
+        }
+    }
+
+    #[inline]
+    fn feed(&self) -> Feed {
+        let ((outward, inward), ahead) = (self.channels.both(), self.consumer.ahead());
+        let records = inward.ring.entries.view(ahead.start, ahead.len()).view();
+        let (word, (attention, polling)) = (&outward.applied.0, outward.poll_state.unfenced());
+        let counter = Counter { word: word.into(), attention: attention.into(), polling };
+        let counter = matches!(self.route, Route::Incoming(_)).then_some(counter);
+        // SAFETY: entries are aligned, and a word follows the last. A link is dropped only by a call that
+        // ends a lookout's duty.
+        unsafe { Feed::new(self.route, records, counter) }
+    }
+
+    /// The core has run `len` bytes of the feed.
+    #[inline]
+    pub(crate) fn skip_records(&mut self, len: usize) -> Feed {
+        assert!(len <= self.consumer.ahead().len() && len.is_multiple_of(RECORD_ALIGN));
+        let (outward, inward) = self.channels.both();
+        self.polling = Polling::Busy;
+        if self.consumer.advance(&inward.ring, len) {
+            publish_change(inward, &mut self.receiver.changes);
+            self.sender.tell_of_room(outward, inward);
+        }
+        self.feed()
+    }
+
     /// The address of the count of acknowledgements that a target gives.
     pub(crate) fn acknowledgement_address(&self) -> usize {
         self.channels.outward().applied.0.as_ptr().addr()
@@ -288,21 +336,16 @@ impl Link {
         self.sender.has_room(channel).then(|| self.waiting.take())?.map(|it| it.ticket)
     }
 
-    /// Asks about the words that change when there is news, with their values until then. A change of
-    /// stage comes with the doorbell.
-    #[inline(always)]
-    pub(crate) fn any_sign(&self, mut holds: impl FnMut(&AtomicU64, u64) -> bool) -> bool {
-        let (outward, inward) = self.channels.both();
-        holds(self.consumer.head(&inward.ring), 0)
-            || (self.awaited > self.acknowledged && holds(&inward.applied.0, self.acknowledged))
-            || self.waiting.is_some_and(|it| holds(&outward.ring.returned.changes, it.seen))
-    }
-
-    /// Whether a poll would find anything.
+    /// Whether a poll would find anything. A change of stage also comes with the doorbell.
     #[inline(always)]
     pub(crate) fn has_news(&self) -> bool {
-        // Relaxed: only a hint to poll.
-        self.any_sign(|word, calm| word.load(Relaxed) != calm) || !self.is_open()
+        let (outward, inward) = self.channels.both();
+        // Relaxed: only hints to poll.
+        self.consumer.head(&inward.ring).load(Relaxed) != 0
+            || (self.awaited > self.acknowledged
+                && inward.applied.0.load(Relaxed) != self.acknowledged)
+            || self.waiting.is_some_and(|it| outward.ring.returned.changes.load(Relaxed) != it.seen)
+            || !self.is_open()
     }
 
     /// As [`has_news`](Self::has_news), and makes news of an acknowledgement that nobody awaited.

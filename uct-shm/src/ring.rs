@@ -275,6 +275,27 @@ impl Consumer {
         ring.entries.word(offset(self.next))
     }
 
+    /// The offsets at which the next records lie, as far as they are run at once.
+    #[inline(always)]
+    pub(crate) fn ahead(&self) -> Range<usize> {
+        let at = offset(self.next);
+        // The word behind the last entry is in the ring too.
+        at..(at + MAX_BATCH).min(WIDE_RING - RECORD_ALIGN)
+    }
+
+    /// Moves past `size` bytes of entries, and says whether that gave space back.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, ring: &Ring, size: usize) -> bool {
+        self.next += size as u64;
+        // At once, so that the producer can fill one part while the next is read.
+        let is_due = self.next - self.returned >= RETURN_EVERY as u64;
+        if is_due {
+            let whole_lines = self.next - self.next % LINE as u64;
+            self.give_back(ring, offset(whole_lines), whole_lines);
+        }
+        is_due
+    }
+
     /// Delivers what the ring held at the call, and about one ring's worth at most. Returns the
     /// number of deliveries.
     #[inline(always)]
@@ -286,11 +307,10 @@ impl Consumer {
                 return Ok(count);
             }
             count += 1;
-            let at = offset(self.next);
-            // The word behind the last entry is in the ring too.
-            let left = WIDE_RING - RECORD_ALIGN - at;
+            let Range { start: at, end: reach } = self.ahead();
+            let left = reach - at;
             let size = if first & RECORD_MARK != 0 {
-                ring.entries.read(at, left.min(MAX_BATCH), |records| sink.records(records))
+                ring.entries.read(at, left, |records| sink.records(records))
             } else if first == WRAP {
                 // All of it, so that the next lap meets nothing of this one.
                 self.give_back(ring, at + RECORD_ALIGN, lap_start(self.next) + LAP_STRIDE);
@@ -303,11 +323,7 @@ impl Consumer {
             if size == 0 || size > left || !size.is_multiple_of(RECORD_ALIGN) {
                 return Err(corrupt("a record is damaged"));
             }
-            self.next += size as u64;
-            // At once, so that the producer can fill one part while the next is read.
-            if self.next - self.returned >= RETURN_EVERY as u64 {
-                let whole_lines = self.next - self.next % LINE as u64;
-                self.give_back(ring, offset(whole_lines), whole_lines);
+            if self.advance(ring, size) {
                 sink.returned_space();
             }
         }

@@ -345,7 +345,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
         let force = options.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0;
         let mode = if force { CloseMode::Leave } else { CloseMode::Flush };
         let (worker, closing) = Endpoint::close(endpoint, mode)?;
-        request::hand_over(worker, closing, options)
+        request::hand_over_flush(worker, closing, options)
     })
 }
 
@@ -358,7 +358,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nb(
     pointer("ucp_ep_close_nb", || {
         // SAFETY: the caller's promise.
         let (worker, closing) = unsafe { Endpoint::close(endpoint, mode) }?;
-        request::hand_over(worker, closing, Options::NONE)
+        request::hand_over_flush(worker, closing, Options::NONE)
     })
 }
 

@@ -41,8 +41,19 @@ pub(crate) fn drop_unhandled(worker: &Worker) {
 }
 
 impl Handler {
+    /// Short data are lent where they lie. That is apart from the rest, so that it needs few registers.
     #[inline(always)]
-    fn deliver(self, message: &mut Message<'_>) -> Result<()> {
+    fn deliver(&self, message: &mut Message<'_>) -> Result<()> {
+        let (data, len) = (message.data().as_ptr().cast_mut(), message.data().len());
+        let is_lent = (1..=MAX_SHORT_DATA).contains(&len)
+            && !self.wants_persistent_data
+            && (self.worker.get().serial.state_if_free())
+                .is_some_and(|it| !it.is_leaving && data.addr() & (it.kept.alignment - 1) == 0);
+        if is_lent { self.lend(message, data, len) } else { self.deliver_any(message) }
+    }
+
+    #[inline(never)]
+    fn deliver_any(&self, message: &mut Message<'_>) -> Result<()> {
         let turn = self.worker.get().serial.turn();
         let alignment = match &*turn.state() {
             state if state.is_leaving => return Ok(()),
@@ -84,7 +95,7 @@ impl Handler {
 
     /// Runs it on data that it may not keep.
     #[inline(always)]
-    fn lend(self, message: &Message<'_>, data: *mut u8, len: usize) -> Result<()> {
+    fn lend(&self, message: &Message<'_>, data: *mut u8, len: usize) -> Result<()> {
         match self.run(message, data, len, 0)? {
             UCS_INPROGRESS => Err(Failure::invalid(
                 "its handler returned UCS_INPROGRESS, and wasn't told that it may keep the data",
@@ -94,7 +105,7 @@ impl Handler {
     }
 
     #[inline(always)]
-    fn run(self, message: &Message<'_>, data: *mut u8, len: usize, flag: u64) -> Result<Status> {
+    fn run(&self, message: &Message<'_>, data: *mut u8, len: usize, flag: u64) -> Result<Status> {
         let (reply_ep, recv_attr) = match message.wants_reply() {
             true => (
                 Endpoint::to_sender(self.worker.get(), message)?,

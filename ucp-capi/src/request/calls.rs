@@ -3,10 +3,9 @@
 use std::{
     ffi::{c_int, c_void},
     ptr,
-    sync::atomic::Ordering,
 };
 
-use super::{Callback, Calling, Header, Kind, Owner, end, hook_of};
+use super::{Callback, Calling, Header, Kind, Owner, Way, end};
 use crate::{
     abi::*,
     status::{self, Failure, Out, Result, given, guard, not_null},
@@ -14,57 +13,76 @@ use crate::{
     worker::Worker,
 };
 
+/// Until a marked request has ended another thread may write to it, so no reference is made to a header.
+///
+/// # Safety
+///
+/// For each function, the header is live.
 impl Header {
-    /// The header, if its worker needs no lock. For the two calls below, which make no call of their
-    /// own, and leave anything unusual to `check` and `give_back`.
-    ///
-    /// # Safety
-    ///
-    /// `request` is null or live.
+    /// The header, if its worker needs no lock: then every call is the worker's turn. For the
+    /// functions below, which make no call of their own, and leave anything unusual to `check` and
+    /// `give_back`.
     #[inline(always)]
-    unsafe fn if_unshared<'a>(request: *mut c_void) -> Option<&'a mut Self> {
+    unsafe fn if_unshared(request: *mut c_void) -> Option<*mut Self> {
         let header = Self::of(ptr::NonNull::new(request)?.as_ptr());
-        // SAFETY: the caller's promise, and with no lock every call is the worker's turn.
-        unsafe { (!(*header).is_shared).then(|| &mut *header) }
+        // SAFETY: the caller's promise.
+        unsafe { (!(*header).is_shared).then_some(header) }
+    }
+
+    #[inline(always)]
+    unsafe fn check_if_plain(this: *mut Self) -> Option<Status> {
+        // SAFETY: the caller's promise. While it runs, its worker is there and its ticket isn't spent.
+        unsafe {
+            match Self::status(this) {
+                UCS_INPROGRESS if (*this).way == Way::Tested => None,
+                UCS_INPROGRESS if (*this).worker.get().serial.is_forked() => None,
+                status => Some(status),
+            }
+        }
+    }
+
+    /// The same for one that the core has to be asked about.
+    #[inline(always)]
+    unsafe fn test_if_plain(this: *mut Self) -> Option<Status> {
+        // SAFETY: as in `check_if_plain`.
+        unsafe {
+            let ticket = (*this).ticket.as_ref().filter(|_| (*this).way == Way::Tested)?;
+            if let Some(outcome) = (*this).worker.get().core.raw().test_if_plain(ticket)? {
+                (*this).info = TagInfo { sender_tag: outcome.tag, length: outcome.value as usize };
+                (*this).status = UCS_OK.into();
+            }
+            Some(Self::status(this))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn give_back_if_plain(this: *mut Self, request: *mut c_void) -> bool {
+        // SAFETY: the caller's promise. A request of the pool's doesn't outlive its worker.
+        unsafe {
+            if (*this).owner != Owner::Lent {
+                return false;
+            }
+            let worker = (*this).worker.get();
+            let is_over = match (Self::status(this), (*this).way, &(*this).ticket) {
+                (UCS_INPROGRESS, Way::Marked, Some(ticket)) => (Way::Marked.hook(request))
+                    .is_some_and(|hook| worker.core.raw().unmark_if_free(ticket, hook)),
+                (status, ..) => status != UCS_INPROGRESS,
+            };
+            let is_back = is_over
+                && (worker.serial.state_if_free())
+                    .is_some_and(|mut state| state.requests.give_back_if_room(request));
+            if is_back {
+                (*this).owner = Owner::Returned;
+            }
+            is_back
+        }
     }
 
     /// If so, its worker may have been destroyed.
-    ///
-    /// # Safety
-    ///
-    /// The header is live.
     #[inline(always)]
     unsafe fn is_callers_and_ended(this: *const Self) -> bool {
-        // SAFETY: the caller's promise, and only whoever has the request changes its owner. The load
-        // pairs with the store in `end`.
-        unsafe {
-            (*this).owner == Owner::Caller
-                && (*this).status.load(Ordering::Acquire) != UCS_INPROGRESS
-        }
-    }
-
-    #[inline(always)]
-    fn check_if_plain(&mut self) -> Option<Status> {
-        if let (Some(ticket), false) = (&self.ticket, self.is_hooked)
-            // SAFETY: the ticket is its worker's, and neither hooked nor spent.
-            && let Some(outcome) = unsafe { self.worker.get().core.raw().test_if_plain(ticket) }?
-        {
-            self.info = TagInfo { sender_tag: outcome.tag, length: outcome.value as usize };
-            (self.ticket, *self.status.get_mut()) = (None, UCS_OK);
-        }
-        Some(*self.status.get_mut())
-    }
-
-    #[inline(always)]
-    fn give_back_if_ended(&mut self, request: *mut c_void) -> bool {
-        let is_back = self.owner == Owner::Lent
-            && self.ticket.is_none()
-            && (self.worker.get().serial.state_if_free())
-                .is_some_and(|mut state| state.requests.give_back_if_room(request));
-        if is_back {
-            self.owner = Owner::Returned;
-        }
-        is_back
+        // SAFETY: the caller's promise, and only whoever has the request changes its owner.
+        unsafe { (*this).owner == Owner::Caller && Self::status(this) != UCS_INPROGRESS }
     }
 }
 
@@ -75,27 +93,30 @@ impl Header {
 unsafe fn check(request: *mut c_void) -> Result<Status> {
     not_null(request, "the request")?;
     let header = Header::of(request);
-    // SAFETY: the caller's promise. The loads pair with the store in `end`.
+    // SAFETY: the caller's promise. A request of the pool's doesn't outlive its worker.
     unsafe {
-        if (*header).is_hooked && (*header).status.load(Ordering::Acquire) == UCS_INPROGRESS {
-            return Ok(UCS_INPROGRESS);
-        }
-        // Other threads see a request complete only once its callback has run.
-        if Header::is_callers_and_ended(header) {
-            let is_calling = (*header).callback.is_some() && Calling::is_elsewhere(request);
-            return Ok(if is_calling {
-                UCS_INPROGRESS
-            } else {
-                (*header).status.load(Ordering::Acquire)
-            });
+        match (Header::status(header), (*header).way) {
+            (UCS_INPROGRESS, Way::Marked | Way::Hooked) => {
+                if (*header).owner != Owner::Caller {
+                    (*header).worker.get().serial.check_process()?;
+                }
+                return Ok(UCS_INPROGRESS);
+            }
+            (status, Way::Marked) => return Ok(status),
+            // Other threads see a request complete only once its callback has run.
+            (status, _) if (*header).owner == Owner::Caller => {
+                let is_calling = (*header).callback.is_some() && Calling::is_elsewhere(request);
+                return Ok(if is_calling { UCS_INPROGRESS } else { status });
+            }
+            _ => {}
         }
         let _turn = (*header).is_shared.then(|| (*header).worker.get().serial.turn());
-        if let Some(ticket) = &(*header).ticket
+        if let (UCS_INPROGRESS, Some(ticket)) = (Header::status(header), &(*header).ticket)
             && let Some(outcome) = (*header).worker.get().core.raw().test(ticket)
         {
-            end(request.cast(), outcome);
+            end(request.cast(), outcome, false);
         }
-        Ok((*header).status.load(Ordering::Acquire))
+        Ok(Header::status(header))
     }
 }
 
@@ -128,28 +149,32 @@ enum Notice {
 #[inline(always)]
 unsafe fn give_back(request: *mut c_void, notice: Notice) -> Result<()> {
     not_null(request, "the request")?;
-    // SAFETY: the caller's promise.
-    if unsafe { Header::is_callers_and_ended(Header::of(request)) } {
-        return Ok(());
-    }
-    // SAFETY: the caller's promise.
-    let worker = unsafe { (*Header::of(request)).worker }.get();
-    let turn = worker.serial.turn();
-    // SAFETY: the caller's promise, and this is the worker's turn.
-    let header = unsafe { &mut *Header::of(request) };
-    if notice == Notice::Suppress && header.owner != Owner::Returned {
-        header.callback = Callback::NONE;
-    }
-    match header.owner {
-        Owner::Returned => return Err(Failure::invalid("the request has been freed already")),
-        Owner::Caller => return Ok(()),
-        Owner::Lent => header.owner = Owner::Returned,
-    }
-    if let Some(ticket) = header.ticket.take_if(|_| !header.is_hooked) {
-        // SAFETY: the ticket is its worker's, and neither hooked nor spent.
-        unsafe { worker.core.raw().detach(ticket) };
-    }
-    if header.ticket.is_none() {
+    let header = Header::of(request);
+    // SAFETY: the caller's promise, and past the first check this is the worker's turn.
+    unsafe {
+        if Header::is_callers_and_ended(header) {
+            return Ok(());
+        }
+        let worker = (*header).worker.get();
+        let turn = worker.serial.turn();
+        if notice == Notice::Suppress && (*header).owner != Owner::Returned {
+            (*header).callback = Callback::NONE;
+        }
+        match (*header).owner {
+            Owner::Returned => return Err(Failure::invalid("the request has been freed already")),
+            Owner::Caller => return Ok(()),
+            Owner::Lent => (*header).owner = Owner::Returned,
+        }
+        if Header::status(header) == UCS_INPROGRESS {
+            if (*header).way == Way::Hooked {
+                return Ok(());
+            }
+            match ((*header).ticket.take(), (*header).way.hook(request)) {
+                (Some(ticket), Some(hook)) => worker.core.raw().unmark(ticket, hook),
+                (Some(ticket), None) => worker.core.raw().detach(ticket),
+                (None, _) => {}
+            }
+        }
         turn.state().requests.give_back(request);
     }
     Ok(())
@@ -165,11 +190,18 @@ pub(crate) unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -
             .unwrap_or_else(|error| error)
     }
 
+    #[inline(never)]
+    unsafe extern "C" fn test(request: *mut c_void) -> Status {
+        // SAFETY: the caller's promise, and it runs.
+        unsafe { Header::test_if_plain(Header::of(request)).unwrap_or_else(|| rest(request)) }
+    }
+
     // SAFETY: the caller's promise.
     unsafe {
-        Header::if_unshared(request)
-            .and_then(Header::check_if_plain)
-            .unwrap_or_else(|| rest(request))
+        match Header::if_unshared(request) {
+            Some(header) => Header::check_if_plain(header).unwrap_or_else(|| test(request)),
+            None => rest(request),
+        }
     }
 }
 
@@ -248,7 +280,9 @@ pub(crate) unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
 
     // SAFETY: the caller's promise.
     unsafe {
-        if !Header::if_unshared(request).is_some_and(|header| header.give_back_if_ended(request)) {
+        if !Header::if_unshared(request)
+            .is_some_and(|header| Header::give_back_if_plain(header, request))
+        {
             rest(request);
         }
     }
@@ -264,7 +298,7 @@ pub(crate) unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
 /// Only tag receives can be cancelled one by one. Any other request ends as it would have.
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_request_cancel(_: *const Worker, request: *mut c_void) {
-    // SAFETY: the caller's promise. A ticket that is still here is neither spent nor another's.
+    // SAFETY: the caller's promise. A ticket is spent only if its status is final, or its mark is gone.
     status::status("ucp_request_cancel", || unsafe {
         not_null(request, "the request")?;
         let header = Header::of(request);
@@ -273,11 +307,11 @@ pub(crate) unsafe extern "C" fn ucp_request_cancel(_: *const Worker, request: *m
         }
         let worker = (*header).worker.get();
         let _turn = worker.serial.turn();
-        let hook = (*header).is_hooked.then(|| hook_of(request));
-        if let Some(ticket) = &(*header).ticket
+        let hook = (*header).way.hook(request);
+        if let (UCS_INPROGRESS, Some(ticket)) = (Header::status(header), &(*header).ticket)
             && let Some(outcome) = worker.core.raw().cancel(ticket, hook)
         {
-            end(request.cast(), outcome);
+            end(request.cast(), outcome, false);
         }
         Ok(())
     });

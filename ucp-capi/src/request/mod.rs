@@ -1,7 +1,6 @@
 //! Requests: a header of ours, just before the pointer that the caller gets.
 //!
-//! An operation that ends within its call has none. One that has a callback, or whose memory is the
-//! caller's, is *hooked*: the core ends it from progress. Any other is asked when the caller checks it.
+//! An operation that ends within its call has none. Any other learns of its end in one of three [`Way`]s.
 
 mod calling;
 mod calls;
@@ -35,17 +34,17 @@ const HEADER_LEN: usize = size_of::<Header>().next_multiple_of(Shape::ALIGN);
 /// The most that `ucp_request_query` says.
 pub(crate) const MAX_INFO: usize = 64;
 
-/// It owns nothing. What can change, but for `status`, is used only during the worker's turn.
+/// It owns nothing. What can change, but for `status` and `info`, is used only during the worker's turn.
 struct Header {
     status: AtomicI8,
     owner: Owner,
     kind: Kind,
-    is_hooked: bool,
+    way: Way,
     /// Whether threads share its worker. A request of the caller's own may outlive that.
     is_shared: bool,
     worker: WorkerRef,
     callback: Callback,
-    /// `None` once the status is final.
+    /// It is spent once the status is final.
     ticket: Option<Ticket>,
     /// What a receive has matched, once the status is final.
     info: TagInfo,
@@ -61,7 +60,58 @@ enum Owner {
     Returned,
 }
 
+/// How a running request gets its status.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    /// The core stores it, on whichever thread ends the operation. This is for one with no callback,
+    /// unless it may have to wait for the program's code: a flush, or one with a generic datatype.
+    Marked,
+    /// The core ends it from progress, in order. It has a callback, or its memory is the caller's.
+    Hooked,
+    /// The core is asked when the caller checks it.
+    Tested,
+}
+
+impl Way {
+    #[inline(always)]
+    fn hook(self, request: *mut c_void) -> Option<Hook> {
+        let function = match self {
+            Self::Marked => mark,
+            Self::Hooked => end_in_turn,
+            Self::Tested => return None,
+        };
+        // SAFETY: the header lasts until it has ended, or has been unmarked.
+        Some(unsafe { Hook::new(function, request.cast()) })
+    }
+}
+
 impl Header {
+    /// That of a request that runs.
+    #[inline(always)]
+    fn new(worker: &Worker, owner: Owner, kind: Kind) -> Self {
+        Self {
+            status: AtomicI8::new(UCS_INPROGRESS),
+            owner,
+            kind,
+            way: Way::Marked,
+            is_shared: worker.serial.is_locked(),
+            // SAFETY: every request has ended by the time its worker is freed.
+            worker: unsafe { WorkerRef::new(worker) },
+            callback: Callback::NONE,
+            ticket: None,
+            info: TagInfo::NONE,
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The header is live.
+    #[inline(always)]
+    unsafe fn status(this: *const Self) -> Status {
+        // SAFETY: the caller's promise. The load pairs with the stores in `mark` and `end`.
+        unsafe { (*this).status.load(Ordering::Acquire) }
+    }
+
     #[inline(always)]
     fn of(request: *mut c_void) -> *mut Self {
         let start = |end: usize| (end - size_of::<Self>()) & !(align_of::<Self>() - 1);
@@ -83,10 +133,30 @@ pub(crate) fn hand_over(
     ticket: Option<Ticket>,
     options: Options,
 ) -> Result<StatusPtr> {
+    hand_over_as(worker, ticket, Kind::Send, options)
+}
+
+/// The same for a flush or a close.
+#[inline(always)]
+pub(crate) fn hand_over_flush(
+    worker: &Worker,
+    ticket: Option<Ticket>,
+    options: Options,
+) -> Result<StatusPtr> {
+    hand_over_as(worker, ticket, Kind::Flush, options)
+}
+
+#[inline(always)]
+fn hand_over_as(
+    worker: &Worker,
+    ticket: Option<Ticket>,
+    kind: Kind,
+    options: Options,
+) -> Result<StatusPtr> {
     match ticket {
-        Some(ticket) => running(worker, ticket, Kind::Send, options),
+        Some(ticket) => running(worker, ticket, kind, options),
         None if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-            ended(worker, (UCS_OK, TagInfo::NONE), Kind::Send, options)
+            ended(worker, (UCS_OK, TagInfo::NONE), kind, options)
         }
         None => Ok(ptr::null_mut()),
     }
@@ -130,32 +200,84 @@ fn ended(
     Ok(request)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn running(worker: &Worker, ticket: Ticket, kind: Kind, options: Options) -> Result<StatusPtr> {
+    let place = match options.callers_request() {
+        _ if worker.serial.is_locked() => None,
+        Some(request) => (!request.is_null()).then_some((request, Owner::Caller)),
+        None => (worker.serial.state_if_free())
+            .and_then(|mut state| Some((state.requests.take_if_free()?, Owner::Lent))),
+    };
+    match place {
+        // With no options, most of it is constant.
+        Some(place) if options.are_none() => Ok(start(worker, place, ticket, kind, Options::NONE)),
+        Some(place) => Ok(start(worker, place, ticket, kind, options)),
+        None => running_in_turn(worker, ticket, kind, options),
+    }
+}
+
+#[inline(never)]
+fn running_in_turn(
+    worker: &Worker,
+    ticket: Ticket,
+    kind: Kind,
+    options: Options,
+) -> Result<StatusPtr> {
     let (turn, core) = (worker.serial.turn(), worker.core.raw());
-    let request = match make(worker, &turn, (UCS_INPROGRESS, TagInfo::NONE), kind, options) {
-        Ok(request) => request,
+    match place(&turn, options) {
+        Ok(place) => Ok(start(worker, place, ticket, kind, options)),
         // SAFETY: the ticket is this worker's, and new.
         Err(failure) => unsafe {
             // A call that fails leaves no buffer in use.
             if core.cancel(&ticket, None).is_none() {
                 core.wait(ticket);
             }
-            return Err(failure);
+            Err(failure)
         },
-    };
-    // SAFETY: `make` wrote it, and this is the worker's turn.
-    let header = unsafe { &mut *Header::of(request) };
-    header.callback = options.callback();
-    header.is_hooked = header.callback.is_some() || header.owner == Owner::Caller;
-    if header.is_hooked {
-        // SAFETY: the ticket is this worker's, and new.
-        unsafe { core.hook(&ticket, hook_of(request)) };
     }
-    header.ticket = Some(ticket);
-    Ok(request)
 }
 
+/// Makes the request of an operation that runs, during the worker's turn.
+#[inline(always)]
+fn start(
+    worker: &Worker,
+    (request, owner): (StatusPtr, Owner),
+    ticket: Ticket,
+    kind: Kind,
+    options: Options,
+) -> StatusPtr {
+    let callback = options.callback();
+    let way = match () {
+        () if callback.is_some() => Way::Hooked,
+        () if kind != Kind::Flush && options.is_contiguous() => Way::Marked,
+        () if owner == Owner::Caller => Way::Hooked,
+        () => Way::Tested,
+    };
+    let header = Header { way, callback, ..Header::new(worker, owner, kind) };
+    // SAFETY: the pool, or the caller, has left room for it. The ticket is this worker's, and new.
+    unsafe {
+        Header::of(request).write(header);
+        match way.hook(request) {
+            Some(hook) if way == Way::Marked => worker.core.raw().mark(&ticket, hook),
+            Some(hook) => worker.core.raw().hook(&ticket, hook),
+            None => {}
+        }
+        (*Header::of(request)).ticket = Some(ticket);
+    }
+    request
+}
+
+#[inline(always)]
+fn place(turn: &Turn<'_, State>, options: Options) -> Result<(StatusPtr, Owner)> {
+    match options.callers_request() {
+        Some(request) => {
+            not_null(request, "the caller's request").map(|()| (request, Owner::Caller))
+        }
+        None => Ok((Pool::take(turn)?, Owner::Lent)),
+    }
+}
+
+/// Makes the request of an operation that has ended.
 #[inline(always)]
 fn make(
     worker: &Worker,
@@ -164,57 +286,91 @@ fn make(
     kind: Kind,
     options: Options,
 ) -> Result<StatusPtr> {
-    let (request, owner) = match options.callers_request() {
-        Some(request) => (request, Owner::Caller),
-        None => (Pool::take(turn)?, Owner::Lent),
-    };
-    not_null(request, "the caller's request")?;
-    let header = Header {
-        status: AtomicI8::new(status),
-        owner,
-        kind,
-        is_hooked: false,
-        is_shared: worker.serial.is_locked(),
-        // SAFETY: every request has ended by the time its worker is freed.
-        worker: unsafe { WorkerRef::new(worker) },
-        callback: Callback::NONE,
-        ticket: None,
-        info,
-    };
+    let (request, owner) = place(turn, options)?;
+    let header = Header { status: status.into(), info, ..Header::new(worker, owner, kind) };
     // SAFETY: the pool, or the caller, has left room for it.
     unsafe { Header::of(request).write(header) };
     Ok(request)
 }
 
-#[inline(always)]
-fn hook_of(request: *mut c_void) -> Hook {
-    // SAFETY: the header lasts until it has ended, and `end` takes the worker's turn.
-    unsafe { Hook::new(end, request.cast()) }
+/// Stores the outcome of a marked request.
+///
+/// # Safety
+///
+/// The request is live.
+unsafe fn mark(request: *mut (), outcome: Outcome) -> bool {
+    #[inline(always)]
+    unsafe fn store(request: *mut (), outcome: Outcome) -> bool {
+        let (header, (status, info)) = (Header::of(request.cast()), translate(outcome));
+        // SAFETY: the caller's promise. Nobody reads `info` before the status is final.
+        unsafe {
+            (*header).info = info;
+            // Pairs with the load in `Header::status`. From here on the request may be gone.
+            (*header).status.store(status, Ordering::Release);
+        }
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn store_failure(request: *mut (), outcome: Outcome) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { store(request, outcome) }
+    }
+
+    // SAFETY: the caller's promise.
+    unsafe {
+        if outcome.error.is_none() {
+            store(request, outcome)
+        } else {
+            store_failure(request, outcome)
+        }
+    }
+}
+
+/// As [`end`], with a copy for the commonest case that keeps nothing across the callback.
+unsafe fn end_in_turn(request: *mut (), outcome: Outcome) -> bool {
+    #[inline(never)]
+    unsafe fn end_any(request: *mut (), outcome: Outcome) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { end(request, outcome, true) }
+    }
+
+    // SAFETY: the caller's promise.
+    unsafe {
+        let header = Header::of(request.cast());
+        match outcome.error.is_none() && !(*header).is_shared && (*header).owner != Owner::Returned
+        {
+            true => end(request, outcome, false),
+            false => end_any(request, outcome),
+        }
+    }
 }
 
 /// Ends a running request, and says whether anybody hears of that.
 ///
 /// # Safety
 ///
-/// The request is live, and its ticket is spent.
+/// The request is live, and its ticket is spent. With no `needs_turn`, this is its worker's turn.
 #[inline(always)]
-unsafe fn end(request: *mut (), outcome: Outcome) -> bool {
+unsafe fn end(request: *mut (), outcome: Outcome, needs_turn: bool) -> bool {
     let request = request.cast::<c_void>();
     // SAFETY: the caller's promise. The callback may free or reuse the header, so it isn't used after.
     unsafe {
         let header = Header::of(request);
-        let turn = (*header).worker.get().serial.turn();
+        let worker = (*header).worker;
+        let _turn = needs_turn.then(|| worker.get().serial.turn());
         let Header { callback, owner, kind, .. } = *header;
         let is_watched = owner == Owner::Caller && (*header).is_shared && callback.is_some();
         let _calling = is_watched.then(|| Calling::new(request));
         let is_heard = callback.is_some() || owner != Owner::Returned;
         let (status, info) = translate(if is_heard { outcome } else { Outcome::default() });
-        ((*header).ticket, (*header).info) = (None, info);
-        // Pairs with the load in `check`. From here on a request of the caller's own may be gone.
+        (*header).info = info;
+        // Pairs with the load in `Header::status`. From here on a request of the caller's own may be gone.
         (*header).status.store(status, Ordering::Release);
         callback.run(kind, request, status, info);
         if owner == Owner::Returned {
-            turn.state().requests.give_back(request);
+            worker.get().serial.turn().state().requests.give_back(request);
         }
         is_heard
     }

@@ -15,6 +15,8 @@ use crate::{
 pub(crate) enum Kind {
     /// Nothing.
     Send,
+    /// Nothing; it is a flush or a close.
+    Flush,
     /// The tag and the length.
     Tagged,
     /// The length.
@@ -52,7 +54,7 @@ impl Callback {
         }
         match kind {
             _ if function.is_null() => {}
-            Kind::Send => call!(SendNbxCallback),
+            Kind::Send | Kind::Flush => call!(SendNbxCallback),
             Kind::Tagged => call!(TagCallback, &mut { info }),
             Kind::Bytes => call!(ReceiveCallback, info.length),
         }
@@ -154,6 +156,16 @@ impl Options {
     #[inline(always)]
     pub(crate) fn datatype_or_bytes(self) -> u64 {
         self.datatype().unwrap_or(BYTES)
+    }
+
+    #[inline(always)]
+    pub(super) fn are_none(self) -> bool {
+        self.mask == 0
+    }
+
+    #[inline(always)]
+    pub(super) fn is_contiguous(self) -> bool {
+        self.datatype().is_none_or(|it| it & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
     }
 
     #[inline(always)]

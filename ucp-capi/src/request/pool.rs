@@ -69,13 +69,18 @@ impl Pool {
 
     #[inline(always)]
     pub(super) fn take(turn: &Turn<'_, State>) -> Result<*mut c_void> {
-        if let Some(request) = turn.state().requests.free.pop() {
+        if let Some(request) = turn.state().requests.take_if_free() {
             return Ok(request);
         }
         let shape = turn.state().requests.shape;
         let request = shape.allocate()?;
         turn.state().requests.all.push(request);
         Ok(request)
+    }
+
+    #[inline(always)]
+    pub(super) fn take_if_free(&mut self) -> Option<*mut c_void> {
+        self.free.pop()
     }
 
     #[inline(always)]

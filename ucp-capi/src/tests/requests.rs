@@ -11,6 +11,8 @@ tests! {
         a_callback_runs_once_from_progress,
         a_callback_may_free_its_request_and_post_another,
         freeing_a_pending_request_silences_it_and_a_flush_covers_it,
+        a_freed_get_does_not_end_the_request_that_takes_its_memory,
+        a_request_with_no_callback_ends_while_only_a_thread_serves,
         a_request_of_the_callers_own_stays_within_its_room,
         a_request_says_its_status_in_every_way,
         a_flush_ends_after_the_callbacks_of_what_it_covers,
@@ -64,6 +66,25 @@ unsafe fn the_callers_area_is_initialised_once_and_survives_reuse() {
     assert_eq!(LIVE.with_borrow(Vec::len), 3);
     drop(pair);
     assert_eq!(LIVE.with_borrow(Vec::len), 0);
+}
+
+unsafe fn a_freed_get_does_not_end_the_request_that_takes_its_memory(path: Path) {
+    let (pair, mut word, mut never) = (seven(path), 0, 0u64);
+    let freed = pending(get(&pair, &mut word, PLAIN));
+    ucp_request_free(freed);
+    let receive = ucp_tag_recv_nbx(pair.origin.worker, room_of(&mut never), 8, 1, u64::MAX, PLAIN);
+    assert_eq!(receive, freed);
+    pair.flush();
+    assert_eq!((word, ucp_request_check_status(receive)), (7, UCS_INPROGRESS));
+    ucp_request_cancel(pair.origin.worker, receive);
+    assert_eq!(pair.wait(receive), UCS_ERR_CANCELED);
+}
+
+unsafe fn a_request_with_no_callback_ends_while_only_a_thread_serves(path: Path) {
+    let (pair, mut word) = (seven(path.serving()), 0);
+    let request = pending(get(&pair, &mut word, PLAIN));
+    progress_until(&[], || ucp_request_check_status(request) != UCS_INPROGRESS);
+    assert_eq!((pair.wait(request), word), (UCS_OK, 7));
 }
 
 unsafe fn denying_immediate_completion_always_gives_a_request(path: Path) {

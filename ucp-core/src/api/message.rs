@@ -10,13 +10,17 @@ use crate::{
     engine::Dial,
     error::Result,
     ids::{EndpointId, PeerId},
-    protocol::{self, Body, Unexpected},
+    protocol::{self, Body, Label, Unexpected},
     runtime::Arrived,
 };
 
 /// A message that has arrived, as its [handler](Worker::on_message) sees it.
 pub struct Message<'a> {
-    arrived: Arrived<'a>,
+    arrived: &'a Arrived<'a>,
+    label: Label,
+    /// Its header and, until they are taken, its shared data.
+    bytes: &'a [u8],
+    body: &'a mut Body,
     context: &'a Context,
     /// A handle to the program's own endpoint, if the message came over that one's connection. The
     /// sender doesn't keep it, since that would keep the endpoint open.
@@ -25,41 +29,47 @@ pub struct Message<'a> {
 
 impl<'a> Message<'a> {
     #[inline(always)]
-    pub(super) fn new(arrived: Arrived<'a>, context: &'a Context) -> Self {
-        Self { arrived, context, own_endpoint: OnceLock::new() }
+    pub(super) fn new(
+        arrived: &'a Arrived<'a>,
+        (label, bytes, body): (Label, &'a [u8], &'a mut Body),
+        context: &'a Context,
+    ) -> Self {
+        Self { arrived, label, bytes, body, context, own_endpoint: OnceLock::new() }
     }
 
     /// The id that it was sent with.
     #[inline]
     pub fn id(&self) -> u16 {
-        self.arrived.arrival.id
+        self.label.id()
     }
 
     /// The header.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        &self.arrived.bytes[self.arrived.arrival.header.clone()]
+        self.label.header(self.bytes)
     }
 
     /// The data. An offer has none here.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        match &self.arrived.arrival.body {
-            Body::Shared(range) => &self.arrived.bytes[range.clone()],
-            Body::Own(bytes) => bytes,
-            Body::Call(call) => &call.1,
-            Body::Offer(_) | Body::Unpaid { .. } => &[],
+        match (self.label.data(self.bytes), &*self.body) {
+            ([], Body::Own(bytes)) => bytes,
+            ([], Body::Call(call)) => &call.1,
+            (shared, _) => shared,
         }
     }
 
     /// Takes the data, with no copy if they are longer than 1 KiB, and leaves none.
     #[inline]
     pub fn take_data(&mut self) -> Vec<u8> {
-        match &mut self.arrived.arrival.body {
-            Body::Shared(range) => self.arrived.bytes[mem::take(range)].to_vec(),
+        match self.body {
+            Body::Shared => {
+                let header = self.label.header(self.bytes);
+                self.label.data(mem::replace(&mut self.bytes, header)).to_vec()
+            }
             Body::Own(bytes) => mem::take(bytes),
             Body::Call(call) => mem::take(&mut call.1),
-            Body::Offer(_) | Body::Unpaid { .. } => Vec::new(),
+            Body::Offer(_) | Body::Unpaid(..) => Vec::new(),
         }
     }
 
@@ -67,16 +77,16 @@ impl<'a> Message<'a> {
     /// [takes offers](Worker::on_message_or_offer) sees such a message.
     #[inline]
     pub fn offered_len(&self) -> Option<usize> {
-        if let Body::Offer(offer) = &self.arrived.arrival.body { Some(offer.len) } else { None }
+        if let Body::Offer(offer) = &*self.body { Some(offer.len) } else { None }
     }
 
     /// Takes the right to the data, whether they are here or on offer, and leaves none. An offer that
     /// its handler doesn't claim is declined with no code.
     pub fn claim(&mut self) -> Claimed {
-        let body = match mem::replace(&mut self.arrived.arrival.body, Body::Shared(0..0)) {
+        let body = match mem::take(self.body) {
             Body::Offer(offer) => Err(offer),
             here => {
-                self.arrived.arrival.body = here;
+                *self.body = here;
                 Ok(self.take_data())
             }
         };
@@ -89,9 +99,9 @@ impl<'a> Message<'a> {
     /// It fails if the message is no call, or has been answered, or if the response is longer than the
     /// caller's [`max_message`](crate::WorkerBuilder::max_message).
     pub fn respond(&mut self, data: impl Into<Vec<u8>>) -> Result<()> {
-        let Body::Call(call) = &self.arrived.arrival.body else { return Err(not_a_call()) };
+        let Body::Call(call) = &*self.body else { return Err(not_a_call()) };
         self.reply_endpoint()?.respond(call.0, data.into())?;
-        self.arrived.arrival.body = Body::Own(self.take_data());
+        *self.body = Body::Own(self.take_data());
         Ok(())
     }
 
@@ -99,9 +109,9 @@ impl<'a> Message<'a> {
     /// here, to be [claimed](Self::claim).
     pub fn keep(&mut self) -> OwnedMessage {
         let (data, mut call) = (self.take_data(), None);
-        if let Body::Call(unanswered) = &self.arrived.arrival.body {
+        if let Body::Call(unanswered) = &*self.body {
             call = Some(unanswered.0);
-            self.arrived.arrival.body = Body::Shared(0..0);
+            *self.body = Body::Shared;
         }
         OwnedMessage {
             id: self.id(),
@@ -118,7 +128,7 @@ impl<'a> Message<'a> {
     pub(super) fn keep_unpaid(&mut self) -> (OwnedMessage, ConnId, u64) {
         let kept = self.keep();
         let cost = protocol::cost(kept.header.len() + kept.data.len());
-        self.arrived.arrival.body = Body::Unpaid { sender: self.arrived.arrival.sender, cost };
+        *self.body = Body::Unpaid(self.arrived.sender.conn, self.arrived.sender.id, cost);
         (kept, self.arrived.sender.conn, cost)
     }
 
@@ -140,7 +150,7 @@ impl<'a> Message<'a> {
     /// If the connection was made by this worker, or accepted by its listener, it is the endpoint that
     /// the program has of it. Any other is made on first use, in program order.
     pub fn reply_endpoint(&self) -> Result<&Endpoint> {
-        let Arrived { worker, sender, .. } = self.arrived;
+        let Arrived { worker, sender } = *self.arrived;
         let kept = || sender.reply_endpoint.get().and_then(|it| it.downcast_ref());
         if let Some(endpoint) = kept().or(self.own_endpoint.get()) {
             return Ok(endpoint);
@@ -167,7 +177,7 @@ impl<'a> Message<'a> {
     /// Whether the sender expects a reply. Only a [raw](crate::raw::Endpoint::send) one can say no.
     #[inline]
     pub fn wants_reply(&self) -> bool {
-        self.arrived.arrival.wants_reply
+        self.label.wants_reply()
     }
 
     /// The worker that it arrived at. A handler that captured a handle instead would keep its worker
@@ -182,7 +192,7 @@ impl fmt::Debug for Message<'_> {
         f.debug_struct("Message")
             .field("id", &self.id())
             .field("header_len", &self.header().len())
-            .field("data_len", &self.arrived.arrival.body.len())
+            .field("data_len", &self.offered_len().unwrap_or(self.data().len()))
             .finish()
     }
 }

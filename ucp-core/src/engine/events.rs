@@ -15,7 +15,7 @@ use crate::{
     endpoint::Ep,
     error::{Error, Result},
     link::LaneState,
-    memory::Hold,
+    memory::Regions,
     protocol::{Association, Left, Payload, Resources},
     request::Requests,
 };
@@ -54,6 +54,97 @@ impl Engine {
         }
         work
     }
+
+    #[inline(always)]
+    fn conn_of(&self, iface: usize, route: Route) -> Option<ConnId> {
+        match route {
+            Route::Outgoing(conn) => Some(conn),
+            Route::Incoming(inbound) => self.incoming[iface].get(inbound).copied(),
+        }
+    }
+
+    /// The endpoint of a connection that carries records, and is still listened to.
+    #[inline(always)]
+    pub(super) fn listener(&self, iface: usize, route: Route) -> Option<ConnId> {
+        let conn = self.conn_of(iface, route)?;
+        let link = &self.endpoints.get(conn.into())?.paths.association()?.link;
+        ((link.iface(), link.route()) == (iface, route) && link.error().is_none()).then_some(conn)
+    }
+
+    /// Takes a report on a lane that is still listened to. An error fails the endpoint.
+    #[inline(always)]
+    fn on_lane(
+        &mut self,
+        iface: usize,
+        conn: ConnId,
+        take: impl FnOnce(&mut Ep, usize, &mut Requests) -> Result<()>,
+    ) {
+        let Some(ep) = self.endpoints.get_mut(conn.into()) else { return };
+        let lanes = &ep.paths.lanes;
+        let Some(lane) = lanes.on(iface).filter(|&lane| lanes[lane].is_connected()) else {
+            return;
+        };
+        ep.schedule(&mut self.runnable);
+        if let Err(error) = take(ep, lane, &mut self.env.res.requests) {
+            ep.fail_on_lane(lane, error);
+        }
+    }
+
+    /// Takes what came for a [listener](Self::listener). `take` also says whether that may have
+    /// changed anything for the endpoint.
+    #[inline(always)]
+    fn on_link<R>(
+        &mut self,
+        conn: ConnId,
+        take: impl FnOnce(&mut Association, &Regions, &mut Resources) -> (R, bool),
+    ) -> Option<R> {
+        let Self { endpoints, runnable, env, regions, .. } = self;
+        let ep = &mut **endpoints.get_mut(conn.into())?;
+        let association = ep.paths.association_mut()?;
+        let acknowledged = association.link.acknowledged();
+        let (result, is_stirred) = take(association, regions, &mut env.res);
+        if !is_stirred {
+            return Some(result);
+        }
+        let has_moved = association.link.acknowledged() != acknowledged;
+        let has_peer = association.peer().is_some();
+        let has_work = association.link.needs_push()
+            || association.has_news()
+            || association.owes(&env.res.store);
+        if has_work || !ep.take_acknowledgement(has_moved, env) {
+            ep.schedule(runnable);
+            env.res.ifaces.watched.dismiss();
+        }
+        if has_peer && ep.paths.peer().is_none() {
+            self.on_hello(conn);
+        }
+        Some(result)
+    }
+
+    #[inline(always)]
+    pub(super) fn on_records(&mut self, conn: ConnId, records: View<'_>) -> Consumed {
+        let consumed = self.on_link(
+            conn,
+            #[inline(always)]
+            |association, regions, res| {
+                let (len, is_stirred) = association.on_records(records, regions, res);
+                (Consumed { len, applied: association.count() }, is_stirred)
+            },
+        );
+        consumed.unwrap_or_default()
+    }
+
+    #[inline(never)]
+    pub(super) fn on_count(&mut self, iface: usize, conn: ConnId, count: u64) {
+        let Some(ep) = self.endpoints.get_mut(conn.into()) else { return };
+        let Some(link) = ep.paths.dialled_link(iface) else { return };
+        match link.acknowledge_count(count, &mut self.env.res.requests) {
+            Ok(()) if ep.take_acknowledgement(true, &mut self.env) => return,
+            Ok(()) => ep.schedule(&mut self.runnable),
+            Err(error) => self.on_lane(iface, conn, |_, _, _| Err(error)),
+        }
+        self.dismiss_lookout();
+    }
 }
 
 impl Sink<'_> {
@@ -61,7 +152,8 @@ impl Sink<'_> {
     fn give_counts(&mut self, transport: &mut dyn Transport) {
         while let Some(inbound) = self.engine.counts_owed.pop() {
             let ep = self
-                .conn_of(Route::Incoming(inbound))
+                .engine
+                .conn_of(self.iface, Route::Incoming(inbound))
                 .map(|conn| &self.engine.endpoints[conn.into()]);
             if let Some(association) = ep.and_then(|ep| ep.paths.association()) {
                 transport.acknowledge(inbound, association.count());
@@ -70,60 +162,23 @@ impl Sink<'_> {
     }
 
     #[inline(always)]
-    fn conn_of(&self, route: Route) -> Option<ConnId> {
-        match route {
-            Route::Outgoing(conn) => Some(conn),
-            Route::Incoming(inbound) => self.engine.incoming[self.iface].get(inbound).copied(),
-        }
-    }
-
-    /// Takes a report on a lane that is still listened to. An error fails the endpoint.
-    #[inline(always)]
     fn on_lane(
         &mut self,
         conn: ConnId,
         take: impl FnOnce(&mut Ep, usize, &mut Requests) -> Result<()>,
     ) {
-        let Engine { endpoints, runnable, env, .. } = &mut *self.engine;
-        let Some(ep) = endpoints.get_mut(conn.into()) else { return };
-        let lanes = &ep.paths.lanes;
-        let Some(lane) = lanes.on(self.iface).filter(|&lane| lanes[lane].is_connected()) else {
-            return;
-        };
-        ep.schedule(runnable);
-        if let Err(error) = take(ep, lane, &mut env.res.requests) {
-            ep.fail_on_lane(lane, error);
-        }
+        self.engine.on_lane(self.iface, conn, take);
     }
 
-    /// Takes what came on a connection that carries records, and is still listened to.
     #[inline(always)]
     fn on_link<R>(
         &mut self,
         route: Route,
-        take: impl FnOnce(&mut Association, &mut Hold<'_>, &mut Resources) -> R,
+        take: impl FnOnce(&mut Association, &Regions, &mut Resources) -> R,
     ) -> Option<R> {
-        let conn = self.conn_of(route)?;
-        let Engine { endpoints, runnable, env, regions, .. } = &mut *self.engine;
-        let ep = &mut **endpoints.get_mut(conn.into())?;
-        let is_stranger = ep.paths.peer().is_none();
-        let association = ep.paths.association_mut().filter(|it| {
-            (it.link.iface(), it.link.route()) == (self.iface, route) && it.link.error().is_none()
-        })?;
-        let acknowledged = association.link.acknowledged();
-        let result = take(association, &mut regions.hold(), &mut env.res);
-        let has_moved = association.link.acknowledged() != acknowledged;
-        let has_said_hello = is_stranger && association.peer().is_some();
-        let has_work = association.link.needs_push()
-            || association.has_news()
-            || association.owes(&env.res.store);
-        if has_work || !ep.take_acknowledgement(has_moved, env) {
-            ep.schedule(runnable);
-        }
-        if has_said_hello {
-            self.engine.on_hello(conn);
-        }
-        Some(result)
+        let conn = self.engine.listener(self.iface, route)?;
+        self.engine
+            .on_link(conn, |association, regions, res| (take(association, regions, res), true))
     }
 
     /// Returns the count to acknowledge, or zero.
@@ -135,8 +190,8 @@ impl Sink<'_> {
         part: Part,
         mut payload: Payload<'_>,
     ) -> u64 {
-        let count = self.on_link(route, |association, hold, res| {
-            association.on_message(header, part, &mut payload, hold, res);
+        let count = self.on_link(route, |association, regions, res| {
+            association.on_message(header, part, &mut payload, regions, res);
             association.count()
         });
         payload.discard();
@@ -224,14 +279,7 @@ impl Events for Sink<'_> {
     fn iface_flushed(&mut self, _: Token) {}
 
     fn acknowledged(&mut self, conn: ConnId, count: u64) {
-        let Engine { endpoints, runnable, env, .. } = &mut *self.engine;
-        let Some(ep) = endpoints.get_mut(conn.into()) else { return };
-        let Some(link) = ep.paths.dialled_link(self.iface) else { return };
-        match link.acknowledge_count(count, &mut env.res.requests) {
-            Ok(()) if ep.take_acknowledgement(true, env) => {}
-            Ok(()) => ep.schedule(runnable),
-            Err(error) => self.on_lane(conn, |_, _, _| Err(error)),
-        }
+        self.engine.on_count(self.iface, conn, count);
     }
 
     fn resumed(&mut self, route: Route) {
@@ -284,11 +332,8 @@ impl Events for Sink<'_> {
     }
 
     fn records(&mut self, route: Route, records: View<'_>) -> Consumed {
-        let consumed = self.on_link(route, |association, hold, res| Consumed {
-            len: association.on_records(records, hold, res),
-            applied: association.count(),
-        });
-        consumed.unwrap_or_default()
+        let conn = self.engine.listener(self.iface, route);
+        conn.map_or_else(Consumed::default, |conn| self.engine.on_records(conn, records))
     }
 
     fn reply(&mut self, conn: ConnId, header: Header, payload: View<'_>) {

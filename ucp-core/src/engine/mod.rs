@@ -8,6 +8,7 @@
 mod append;
 mod connect;
 mod events;
+mod feeds;
 mod flush;
 mod peers;
 mod post;
@@ -20,7 +21,7 @@ use std::{mem, os::fd::BorrowedFd, sync::Arc, time::Instant};
 
 use foldhash::HashSet;
 use slab::Slab;
-use uct_core::{Alarm, Arm, ConnId, InboundId, Lookout, Setup, Table};
+use uct_core::{Alarm, Arm, ConnId, InboundId, Setup, Table};
 
 pub(crate) use self::{
     append::Appended,
@@ -262,6 +263,7 @@ impl Engine {
 
     /// Takes an endpoint as far as it can go, and forgets it once nothing needs it.
     fn advance(&mut self, conn: ConnId) {
+        self.dismiss_lookout();
         let Some(ep) = self.endpoints.get_mut(conn.into()) else { return };
         ep.advance(&mut self.env);
         if self.env.res.requests.take_missed_call() {
@@ -302,10 +304,25 @@ impl Engine {
     }
 
     /// After a poll that found nothing and left no chores: has the transports say what to watch.
-    #[inline(never)]
-    pub(crate) fn post_lookout(&mut self, lookout: &mut Lookout) {
-        let transports = self.env.res.ifaces.transports();
-        lookout.post(|lookout| transports.iter_mut().all(|transport| transport.watch(lookout)));
+    #[inline(always)]
+    pub(crate) fn post_lookout(&mut self) {
+        self.env.res.ifaces.watched.post();
+    }
+
+    /// For a call that may leave chores or callbacks.
+    #[inline(always)]
+    pub(crate) fn dismiss_lookout(&mut self) {
+        self.env.res.ifaces.watched.dismiss();
+    }
+
+    /// Where [`follow_signs`](Self::follow_signs) has work. With `None` a poll would find nothing, and
+    /// this counts as one.
+    #[inline(always)]
+    pub(crate) fn look(&mut self) -> Option<usize> {
+        let is_running = self.env.res.requests.callbacks.are_running();
+        let is_missing_work = || self.has_chores() || (self.has_callbacks() && !is_running);
+        debug_assert!(!(self.env.res.ifaces.watched.is_on_duty() && is_missing_work()));
+        self.env.res.ifaces.watched.look(0)
     }
 
     #[inline(always)]
@@ -316,7 +333,7 @@ impl Engine {
     /// Whether callbacks or messages are waiting for their turn.
     #[inline(always)]
     pub(crate) fn has_callbacks(&self) -> bool {
-        self.env.res.requests.callbacks.due() | self.env.res.inbox.len() > 0
+        self.env.res.requests.callbacks.due() > 0 || !self.env.res.inbox.arrivals().is_empty()
     }
 
     /// Whether something waits for a time that nothing will announce.

@@ -25,15 +25,31 @@ impl Engine {
     /// The request may have ended.
     #[inline(always)]
     pub(crate) fn receive_tagged(&mut self, tag: u64, mask: u64, into: Cursor) -> RequestId {
+        if self.env.res.matcher.has_messages() || self.has_shut_down() {
+            return self.receive_or_post(tag, mask, into);
+        }
+        self.post_receive(tag, mask, into)
+    }
+
+    #[inline(always)]
+    fn post_receive(&mut self, tag: u64, mask: u64, into: Cursor) -> RequestId {
+        let receive = self.new_receive(into);
+        let request = receive.request;
+        self.env.res.matcher.post(Posted { tag, mask, receive });
+        request
+    }
+
+    #[inline(never)]
+    fn receive_or_post(&mut self, tag: u64, mask: u64, into: Cursor) -> RequestId {
         if let Some(message) = self.claim(tag, mask) {
             return self.receive_claimed(message, into);
         }
+        if !self.has_shut_down() {
+            return self.post_receive(tag, mask, into);
+        }
         let receive = self.new_receive(into);
         let request = receive.request;
-        match self.has_shut_down() {
-            true => receive.finish(Err(Error::worker_dropped()), &mut self.env.res.requests),
-            false => self.env.res.matcher.post(Posted { tag, mask, receive }),
-        }
+        receive.finish(Err(Error::worker_dropped()), &mut self.env.res.requests);
         request
     }
 
@@ -48,6 +64,7 @@ impl Engine {
         res.matcher.take_message(tag, mask, &mut res.store).inspect(|_| self.feed_starved())
     }
 
+    #[inline]
     pub(crate) fn receive_claimed(&mut self, message: Unexpected, into: Cursor) -> RequestId {
         match message.body {
             Err(offer) => self.take_offer(&offer, message.tag, into),
@@ -55,6 +72,7 @@ impl Engine {
                 let receive = self.new_receive(into);
                 let request = receive.request;
                 receive.deliver(data[..].into(), message.tag, &mut self.env.res.requests);
+                self.env.res.matcher.recycle(data);
                 request
             }
         }
@@ -116,33 +134,35 @@ impl Engine {
     }
 
     /// Takes back what handlers have left of their messages, and repays the senders once none is left.
-    #[inline]
-    pub(crate) fn after_handling(&mut self, arrivals: &mut Arrivals, spent: &mut Vec<Body>) {
-        while let Some(body) = spent.pop() {
+    #[inline(never)]
+    pub(crate) fn after_handling(&mut self, arrivals: &mut Arrivals) {
+        while let Some(body) = arrivals.take_spent() {
             match body {
                 Body::Own(bytes) => self.env.res.inbox.give_spare(bytes),
                 Body::Offer(offer) => self.decline_offer(&offer, 0),
                 Body::Call(call) => self.refuse_call(call.0),
-                Body::Unpaid { sender, cost } => arrivals.senders[sender].1 -= cost,
-                Body::Shared(_) => {}
+                Body::Unpaid(conn, peer, cost) => {
+                    self.with_association(conn, peer, |association, _| association.hold_back(cost))
+                }
+                Body::Shared => {}
             }
         }
-        if !arrivals.list.is_empty() {
+        if arrivals.clear_if_plain() || arrivals.left() > 0 {
             return;
         }
-        arrivals.clear_bytes();
-        while let Some((peer, cost)) = arrivals.senders.pop() {
-            self.with_association(peer.conn, peer.id, |association, _| association.repay(cost));
-            Arc::into_inner(peer)
-                .into_iter()
-                .for_each(|peer| self.env.res.requests.callbacks.discard(peer));
+        while let Some((conn, peer, cost)) = arrivals.repayments.pop() {
+            self.repay(conn, peer, cost);
         }
+        let Resources { inbox, requests, .. } = &mut self.env.res;
+        let senders = arrivals.clear().chain(inbox.take_sender());
+        senders.filter_map(Arc::into_inner).for_each(|peer| requests.callbacks.discard(peer));
     }
 
     /// Gives credit to the senders that were told to wait, if there is room to store more.
     #[inline(always)]
     pub(super) fn feed_starved(&mut self) {
         while let Some(conn) = self.env.res.store.next_fed() {
+            self.dismiss_lookout();
             if let Some(ep) = self.endpoints.get_mut(conn.into()) {
                 ep.paths.association_mut().into_iter().for_each(Association::feed);
                 ep.schedule(&mut self.runnable);

@@ -84,7 +84,7 @@ impl Engine {
             posted_receives,
             unexpected_messages,
             stored_bytes: res.store.used(),
-            callbacks_due: res.requests.callbacks.due() + res.inbox.len(),
+            callbacks_due: res.requests.callbacks.due() + res.inbox.arrivals().left(),
         }
     }
 

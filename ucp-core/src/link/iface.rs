@@ -7,7 +7,7 @@ use uct_core::{
     Route, Setup, Transport, Width,
 };
 
-use super::{room::Gathered, timer::Timer};
+use super::{room::Gathered, timer::Timer, watch::Watched};
 use crate::{
     error::{Error, Result},
     memory::{Domains, label},
@@ -34,9 +34,7 @@ pub(super) enum Waiting {
 
 pub(crate) struct Ifaces {
     list: Vec<Iface>,
-    /// Empty while they are being polled, so that nothing calls one that is reporting, and after the
-    /// worker has shut down.
-    transports: Vec<Box<dyn Transport>>,
+    pub(crate) watched: Watched,
     /// Domains whose interface didn't open, and why.
     pub(super) unopened: Vec<(Arc<dyn Domain>, Error)>,
     /// Endpoints to advance on the next poll: a transport kept answering "retry now", or their link
@@ -113,7 +111,7 @@ impl Ifaces {
         let (deferred, spare) = (Vec::new(), Vec::new());
         Ok(Self {
             list,
-            transports,
+            watched: Watched::new(transports),
             unopened,
             deferred,
             is_retrying: false,
@@ -133,16 +131,16 @@ impl Ifaces {
     /// The transports, in the order of [`list`](Self::list), or none.
     #[inline(always)]
     pub(crate) fn transports(&mut self) -> &mut Vec<Box<dyn Transport>> {
-        &mut self.transports
+        self.watched.transports()
     }
 
     pub(crate) fn each(&self) -> impl Iterator<Item = (&Iface, &dyn Transport)> {
-        self.list.iter().zip(self.transports.iter().map(|transport| &**transport))
+        self.list.iter().zip(self.watched.list().iter().map(|transport| &**transport))
     }
 
     #[inline(always)]
     pub(crate) fn transport(&mut self, iface: usize) -> Option<&mut (dyn Transport + 'static)> {
-        self.transports.get_mut(iface).map(|transport| &mut **transport)
+        self.transports().get_mut(iface).map(|transport| &mut **transport)
     }
 
     #[inline(always)]
@@ -182,6 +180,7 @@ impl Ifaces {
     /// Has the next poll advance an endpoint.
     #[inline]
     pub(super) fn defer(&mut self, conn: ConnId) {
+        self.watched.dismiss();
         self.deferred.push(conn);
     }
 
@@ -207,10 +206,10 @@ impl Ifaces {
         waiting: &mut Waiting,
         mut post: impl FnMut(&mut dyn Transport) -> uct_core::Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let Some(transport) = self.transports.get_mut(iface).filter(|_| *waiting == Waiting::No)
-        else {
+        if *waiting != Waiting::No {
             return Ok(None);
-        };
+        }
+        let Some(transport) = self.watched.transports().get_mut(iface) else { return Ok(None) };
         let blame = |error| self.list[iface].blame(error);
         for _ in 0..RETRIES_AT_ONCE {
             if let Some(posted) = post(&mut **transport).map_err(blame)? {

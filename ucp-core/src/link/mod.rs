@@ -8,6 +8,7 @@ mod lane;
 mod room;
 mod timer;
 mod tx;
+mod watch;
 mod wireup;
 
 pub(crate) use countdown::Countdown;
@@ -16,4 +17,5 @@ pub use info::{LaneCounters, LaneInfo, LaneStatus};
 pub(crate) use lane::{Effect, InFlight, Lane, LaneFlush, LaneState, MAX_LANES};
 pub(crate) use timer::{HoldTimer, StartTimer};
 pub(crate) use tx::{Class, Link, MAX_RUN};
+pub(crate) use watch::News;
 pub(crate) use wireup::{Lanes, Parting, check_reachable, rails_to};

@@ -146,10 +146,11 @@ impl Room {
         assert!(size <= self.left());
         // SAFETY: the record's `size` bytes are free room, which is aligned and never referenced.
         unsafe {
-            if len + HEAD_LEN != size {
+            if len != 8 {
                 // The padding shows nothing that was there before.
                 let last = record.add(size - RECORD_ALIGN).cast::<u64>();
-                [last, last.add(1)].into_iter().for_each(|word| word.write_volatile(0));
+                last.write_volatile(0);
+                last.add(1).write_volatile(0);
             }
             let payload = record.add(HEAD_LEN);
             if !first.is_empty() {

@@ -450,6 +450,11 @@ impl Association {
         self.receiver.active.pay(cost);
     }
 
+    /// One of those is kept in a queue.
+    pub(crate) fn hold_back(&mut self, cost: u64) {
+        self.receiver.active.hold_back(cost);
+    }
+
     pub(crate) fn take_offer(
         &mut self,
         offer: &IncomingOffer,
@@ -498,9 +503,12 @@ impl Association {
         if let Some(peer) = self.peer.take() {
             self.receiver.void(error, &peer, res);
             // Whoever else has it may make its endpoint yet, but drops it outside the engine too.
-            if let Some(peer) = Arc::into_inner(peer).filter(|it| it.reply_endpoint.get().is_some())
-            {
-                res.requests.callbacks.discard(peer);
+            match Arc::into_inner(peer) {
+                Some(peer) if peer.reply_endpoint.get().is_some() => {
+                    res.requests.callbacks.discard(peer)
+                }
+                Some(_) => {}
+                None => res.inbox.review_senders(),
             }
         }
     }

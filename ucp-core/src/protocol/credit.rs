@@ -15,10 +15,13 @@ use crate::{
 const ACTIVE_WINDOW: u64 = 1 << 20;
 const STORED_WINDOW: u64 = 4 << 20;
 
-/// What a message costs: its bytes, and about what it takes to keep track of it.
+/// About what it takes to keep track of a message.
+const OVERHEAD: u64 = 256;
+
+/// What a message costs.
 #[inline(always)]
 pub(crate) fn cost(len: usize) -> u64 {
-    (len as u64).saturating_add(256)
+    (len as u64).saturating_add(OVERHEAD)
 }
 
 /// The sender's side of one window.
@@ -62,7 +65,10 @@ impl<const STORED: bool> Credit<STORED> {
 #[derive(Default)]
 pub(super) struct Debt<const STORED: bool> {
     charged: u64,
-    paid: u64,
+    /// Messages may be held back before they have been paid for, so it can be negative.
+    paid: i64,
+    /// The cost of short messages in the inbox, or handled, that haven't been charged yet.
+    unbilled: u64,
     /// What the sender has been told.
     told: u64,
     told_full: bool,
@@ -72,7 +78,7 @@ impl<const STORED: bool> Debt<STORED> {
     /// Checks that the sender had credit for one more message.
     #[inline(always)]
     pub(super) fn admit(&self) -> Result<(), Refusal> {
-        if self.charged - self.told < window(STORED) { Ok(()) } else { Err(Refusal::Nonsense) }
+        if self.charged < self.told + window(STORED) { Ok(()) } else { Err(Refusal::Nonsense) }
     }
 
     #[inline(always)]
@@ -81,7 +87,43 @@ impl<const STORED: bool> Debt<STORED> {
     }
 
     pub(super) fn pay(&mut self, cost: u64) {
-        self.paid = self.paid.saturating_add(cost).min(self.charged);
+        self.paid = self.paid.saturating_add_unsigned(cost);
+    }
+
+    /// Takes back what a repayment counts, or will count, for a message that is still kept.
+    pub(super) fn hold_back(&mut self, cost: u64) {
+        self.paid = self.paid.saturating_sub_unsigned(cost);
+    }
+
+    /// Counts a short message that goes to the inbox, and says whether enough have for a [`bill`](Self::bill).
+    /// Only then is their credit checked, so a peer can overdraw it by that much.
+    #[inline(always)]
+    pub(super) fn note(&mut self, len: usize) -> bool {
+        self.unbilled += len as u64 + OVERHEAD;
+        self.unbilled >= window(STORED) / 16
+    }
+
+    /// Charges for the messages that were noted, of which the last had `len` bytes, and returns their cost.
+    #[cold]
+    pub(super) fn bill(&mut self, len: usize) -> Result<u64, Refusal> {
+        let total = std::mem::take(&mut self.unbilled);
+        self.charged = self.charged.saturating_add(total - cost(len));
+        self.admit()?;
+        self.charge(len);
+        Ok(total)
+    }
+
+    /// As `admit` and `charge`, for a message that is too short to overflow a count.
+    #[inline(always)]
+    pub(super) fn take_record(&mut self, len: usize) -> Result<(), Refusal> {
+        self.admit()?;
+        self.charged += len as u64 + OVERHEAD;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn payable(&self) -> u64 {
+        if STORED { self.charged } else { self.paid.max(self.told.cast_signed()).cast_unsigned() }
     }
 
     /// The store has had room. The sender is told again even if it has none by then, since only that
@@ -93,10 +135,9 @@ impl<const STORED: bool> Debt<STORED> {
     /// Whether there is enough to tell to be worth a record.
     #[inline(always)]
     pub(super) fn is_due(&self, store: &Store) -> bool {
-        let payable = if STORED { self.charged } else { self.paid };
         match STORED && self.told_full {
             true => store.has_room(),
-            false => payable - self.told >= window(STORED) / 4,
+            false => self.payable() - self.told >= window(STORED) / 4,
         }
     }
 
@@ -107,12 +148,10 @@ impl<const STORED: bool> Debt<STORED> {
         ifaces: &mut Ifaces,
     ) -> Result<()> {
         let is_full = STORED && !store.has_room();
-        if STORED && !is_full {
-            self.paid = self.charged;
-        }
+        let paid = if is_full { self.told } else { self.payable() };
         let flags = if STORED { flag::STORED } else { 0 } | if is_full { flag::FULL } else { 0 };
-        if link.write_words(Head::new(Kind::Credit, flags, 0), [self.paid], ifaces)? {
-            (self.told, self.told_full) = (self.paid, is_full);
+        if link.write_words(Head::new(Kind::Credit, flags, 0), [paid], ifaces)? {
+            (self.told, self.told_full) = (paid, is_full);
             store.starved.extend(is_full.then_some(link.conn()));
         }
         Ok(())

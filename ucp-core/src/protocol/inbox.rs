@@ -1,11 +1,11 @@
 //! Active messages that wait for their handlers.
 
-use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
+use std::{collections::VecDeque, iter, mem, sync::Arc};
 
-use uct_core::{Table, View, ViewMut};
+use uct_core::{ConnId, Table, View, ViewMut};
 
-use super::{IncomingCall, IncomingOffer, Peer, credit};
-use crate::wire::Refusal;
+use super::{IncomingCall, IncomingOffer, Peer};
+use crate::{ids::PeerId, wire::Refusal};
 
 /// Data up to this length share one vector. Longer data have their own, which a handler can keep.
 const MAX_SHARED: usize = 1 << 10;
@@ -29,70 +29,246 @@ pub(crate) struct Inbox {
     spare_bytes: usize,
 }
 
-/// Whole messages, oldest first.
+/// Whole messages, oldest first, and what is to follow their handlers.
 #[derive(Default)]
 pub(crate) struct Arrivals {
-    pub(crate) list: VecDeque<Arrival>,
-    /// Their headers and short data are the first `used`.
-    pub(crate) bytes: Vec<u8>,
+    /// The first `used` are, for each, a [`Label`], its header and its short data, each padded.
+    bytes: Vec<u8>,
     used: usize,
-    /// The sender of each run of messages, and what those cost.
-    pub(crate) senders: Vec<(Arc<Peer>, u64)>,
+    /// Where the first is that hasn't been handled.
+    handled: usize,
+    /// The sender of each run of messages. A lone one stays for the next batch.
+    senders: Vec<Arc<Peer>>,
+    /// There is more to them than messages from one sender, or a peer has gone.
+    is_unusual: bool,
+    /// Of the labels that have one.
+    bodies: VecDeque<Body>,
+    /// That of the message which is being handled.
+    body: Body,
+    /// What handlers have left of those.
+    spent: Vec<Body>,
+    /// Credit for senders, once all have been handled.
+    pub(crate) repayments: Vec<(ConnId, PeerId, u64)>,
     /// News that a peer has gone, which comes after its messages.
     pub(crate) farewells: VecDeque<Box<dyn FnOnce() + Send>>,
 }
 
-pub(crate) struct Arrival {
-    pub(crate) id: u16,
-    pub(crate) wants_reply: bool,
-    pub(crate) sender: usize,
-    pub(crate) header: Range<usize>,
-    pub(crate) body: Body,
+/// What a message says of itself: from the lowest bit, 16 each for its id, its header's length and its
+/// shared data's length; whether it wants a reply; whether it has a body.
+#[derive(Clone, Copy)]
+pub(crate) struct Label(u64);
+
+/// A label, and the number of the sender.
+const HEAD_LEN: usize = 16;
+
+impl Label {
+    const WANTS_REPLY: u64 = 1 << 48;
+    const HAS_BODY: u64 = 1 << 49;
+
+    #[inline(always)]
+    pub(super) fn new(id: u16, wants_reply: bool) -> Self {
+        Self(u64::from(id) | if wants_reply { Self::WANTS_REPLY } else { 0 })
+    }
+
+    #[inline(always)]
+    fn with(self, header_len: usize, data_len: usize) -> Self {
+        debug_assert!(header_len | data_len <= u16::MAX.into());
+        Self(self.0 | (header_len as u64) << 16 | (data_len as u64) << 32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn id(self) -> u16 {
+        self.0 as u16
+    }
+
+    #[inline(always)]
+    pub(crate) fn wants_reply(self) -> bool {
+        self.0 & Self::WANTS_REPLY != 0
+    }
+
+    /// The header, of a message's bytes.
+    #[inline(always)]
+    pub(crate) fn header(self, bytes: &[u8]) -> &[u8] {
+        &bytes[..self.header_len()]
+    }
+
+    /// The shared data, of a message's bytes.
+    #[inline(always)]
+    pub(crate) fn data(self, bytes: &[u8]) -> &[u8] {
+        bytes.get(padded(self.header_len())..).unwrap_or_default()
+    }
+
+    #[inline(always)]
+    fn header_len(self) -> usize {
+        (self.0 >> 16) as u16 as usize
+    }
+
+    /// The length of a message's bytes: its padded header, and its shared data.
+    #[inline(always)]
+    fn len(self) -> usize {
+        padded(self.header_len()) + (self.0 >> 32) as u16 as usize
+    }
 }
 
+/// A message, as its handler is given it.
+pub(crate) struct Arrival<'a> {
+    pub(crate) label: Label,
+    pub(crate) bytes: &'a [u8],
+    pub(crate) sender: &'a Peer,
+    pub(crate) body: &'a mut Body,
+}
+
+#[derive(Default)]
+#[repr(u8)]
 pub(crate) enum Body {
-    Shared(Range<usize>),
+    #[default]
+    Shared,
     Own(Vec<u8>),
     Offer(Box<IncomingOffer>),
     /// A call that hasn't been answered, and its data.
     Call(Box<(IncomingCall, Vec<u8>)>),
-    /// The message has moved to a queue, and that repays this much of what its run of messages cost.
-    Unpaid {
-        sender: usize,
-        cost: u64,
-    },
+    /// The message has moved to a queue, and its sender is repaid this much only when it leaves that.
+    Unpaid(ConnId, PeerId, u64),
 }
 
 impl Arrivals {
+    /// Whether a turn has nothing to do for them.
     #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        self.list.len() + self.farewells.len()
+    pub(crate) fn is_empty(&self) -> bool {
+        self.used == 0 && !self.is_unusual
     }
 
-    /// After the last message. What a burst took goes back.
+    /// The label and the sender of the message at a place, and its bytes.
     #[inline(always)]
-    pub(crate) fn clear_bytes(&mut self) {
-        self.used = 0;
-        if self.bytes.capacity() + self.list.capacity() * size_of::<Arrival>() > MAX_SPARE_BYTES {
-            (self.bytes, self.list) = Default::default();
+    fn read(bytes: &[u8], at: usize) -> Option<(Label, usize, &[u8])> {
+        let (head, rest) = bytes.get(at..)?.split_first_chunk::<HEAD_LEN>()?;
+        let head = u128::from_le_bytes(*head);
+        let label = Label(head as u64);
+        Some((label, (head >> 64) as usize, rest.get(..label.len())?))
+    }
+
+    /// How many messages and farewells are left.
+    pub(crate) fn left(&self) -> usize {
+        let after =
+            |&at: &usize| Some(at + HEAD_LEN + padded(Self::read(&self.bytes, at)?.2.len()));
+        let places = iter::successors(Some(self.handled), after);
+        places.take_while(|&at| at < self.used).count() + self.farewells.len()
+    }
+
+    /// The next message. The body of the one before it is spent.
+    #[inline(always)]
+    pub(crate) fn next(&mut self) -> Option<Arrival<'_>> {
+        if !matches!(self.body, Body::Shared) {
+            self.spend_body();
         }
+        if self.handled >= self.used {
+            return None;
+        }
+        let (label, sender, bytes) = Self::read(&self.bytes, self.handled)?;
+        self.handled += HEAD_LEN + padded(bytes.len());
+        if label.0 & Label::HAS_BODY != 0 {
+            take_front(&mut self.bodies, &mut self.body);
+        }
+        Some(Arrival { label, bytes, sender: &self.senders[sender], body: &mut self.body })
+    }
+
+    #[inline(never)]
+    fn spend_body(&mut self) {
+        self.spent.push(mem::take(&mut self.body));
+    }
+
+    /// What a handler has left of its message, even if it panicked.
+    pub(crate) fn take_spent(&mut self) -> Option<Body> {
+        self.spent
+            .pop()
+            .or_else(|| Some(mem::take(&mut self.body)).filter(|it| !matches!(it, Body::Shared)))
+    }
+
+    /// Empties them, if `next` has found the end and there is no more to do. Otherwise it says `false`.
+    #[inline(always)]
+    pub(crate) fn clear_if_plain(&mut self) -> bool {
+        let is_plain = !self.is_unusual && self.spent.is_empty() && self.handled == self.used;
+        if is_plain {
+            self.rewind();
+        }
+        is_plain
+    }
+
+    #[inline(always)]
+    fn rewind(&mut self) {
+        (self.handled, self.used, self.is_unusual) = (0, 0, false);
+    }
+
+    /// Empties them after the last farewell, and gives up the senders. What a burst took goes back.
+    pub(crate) fn clear(&mut self) -> impl Iterator<Item = Arc<Peer>> {
+        self.rewind();
+        if self.bytes.capacity() + self.bodies.capacity() * size_of::<Body>() > MAX_SPARE_BYTES {
+            (self.bytes, self.bodies, self.spent) = Default::default();
+        }
+        self.senders.drain(..)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.bytes.resize(self.used.next_power_of_two(), 0);
+        self.is_unusual = true;
+    }
+
+    #[inline(never)]
+    fn add_sender(&mut self, sender: &Arc<Peer>) {
+        if self.used == 0
+            && let Some(gone) = self.senders.pop().and_then(Arc::into_inner)
+        {
+            self.add_farewell(move || drop(gone));
+        }
+        self.is_unusual |= !self.senders.is_empty();
+        self.senders.push(sender.clone());
+    }
+
+    fn add_farewell(&mut self, farewell: impl FnOnce() + Send + 'static) {
+        self.farewells.push_back(Box::new(farewell));
+        self.is_unusual = true;
+    }
+
+    #[inline(always)]
+    fn push(&mut self, from: &Arc<Peer>, label: Label, (header, data): (View<'_>, View<'_>)) {
+        if !self.senders.last().is_some_and(|last| Arc::ptr_eq(last, from)) {
+            self.add_sender(from);
+        }
+        let label = label.with(header.len(), data.len());
+        let (at, data_at) = (self.used, padded(header.len()));
+        self.used += HEAD_LEN + data_at + padded(data.len());
+        if self.bytes.len() < self.used {
+            self.grow();
+        }
+        let (head, room) = self.bytes[at..].split_at_mut(HEAD_LEN);
+        let sender = self.senders.len() as u128 - 1;
+        head.copy_from_slice(&(u128::from(label.0) | sender << 64).to_le_bytes());
+        if !header.is_empty() {
+            header.copy_to(&mut room[..header.len()]);
+        }
+        ViewMut::from(&mut room[data_at..data_at + data.len()]).copy_from(data);
     }
 }
 
-#[cold]
-fn grow(bytes: &mut Vec<u8>, len: usize) {
-    bytes.resize(len.next_power_of_two(), 0);
+#[inline(never)]
+fn take_front(bodies: &mut VecDeque<Body>, into: &mut Body) {
+    *into = bodies.pop_front().unwrap_or_default();
+}
+
+#[inline(always)]
+fn padded(len: usize) -> usize {
+    (len + DATA_ALIGN - 1) & !(DATA_ALIGN - 1)
 }
 
 impl Body {
-    #[inline(always)]
+    /// The length of its data, unless those are shared.
     pub(crate) fn len(&self) -> usize {
         match self {
-            Self::Shared(range) => range.len(),
             Self::Own(bytes) => bytes.len(),
             Self::Offer(offer) => offer.len,
             Self::Call(call) => call.1.len(),
-            Self::Unpaid { .. } => 0,
+            Self::Shared | Self::Unpaid(..) => 0,
         }
     }
 }
@@ -118,12 +294,32 @@ impl Inbox {
     }
 
     #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
-        self.arrivals.len()
+    pub(crate) fn arrivals(&self) -> &Arrivals {
+        &self.arrivals
     }
 
     pub(crate) fn after_messages(&mut self, farewell: impl FnOnce() + Send + 'static) {
-        self.arrivals.farewells.push_back(Box::new(farewell));
+        self.arrivals.add_farewell(farewell);
+    }
+
+    /// Has a sender get this much credit once all that has arrived has been handled.
+    #[inline(never)]
+    pub(super) fn repay_later(&mut self, to: &Peer, cost: u64) {
+        match self.arrivals.repayments.last_mut() {
+            Some((_, last, sum)) if *last == to.id => *sum = sum.saturating_add(cost),
+            _ => self.arrivals.repayments.push((to.conn, to.id, cost)),
+        }
+        self.arrivals.is_unusual = true;
+    }
+
+    /// Has the next turn give up the senders that are kept, one of which has gone.
+    pub(super) fn review_senders(&mut self) {
+        self.arrivals.is_unusual = true;
+    }
+
+    /// Gives up the sender that is kept, unless messages have come.
+    pub(crate) fn take_sender(&mut self) -> Option<Arc<Peer>> {
+        self.arrivals.senders.pop_if(|_| self.arrivals.used == 0)
     }
 
     /// Takes all that have arrived, in exchange for an empty batch.
@@ -132,45 +328,31 @@ impl Inbox {
         mem::swap(&mut self.arrivals, empty);
     }
 
+    /// Copies a message to where it waits. Its header is no longer than `MAX_HEADER`.
     #[inline(always)]
-    fn share(&mut self, data: View<'_>) -> Range<usize> {
-        let Arrivals { bytes, used, .. } = &mut *self.arrivals;
-        let range = *used..*used + data.len();
-        if bytes.len() < range.end {
-            grow(bytes, range.end);
-        }
-        ViewMut::from(&mut bytes[range.clone()]).copy_from(data);
-        *used = (range.end + DATA_ALIGN - 1) & !(DATA_ALIGN - 1);
-        range
-    }
-
-    /// Copies a message's data to where they wait.
-    #[inline(always)]
-    pub(super) fn body_of(&mut self, data: View<'_>) -> Body {
-        if data.len() <= MAX_SHARED {
-            return Body::Shared(self.share(data));
-        }
-        let mut bytes = self.take_spare();
-        data.append_to(&mut bytes);
-        Body::Own(bytes)
-    }
-
-    #[inline(always)]
-    pub(super) fn push(
+    pub(super) fn push_copy(
         &mut self,
         from: &Arc<Peer>,
-        (id, wants_reply): (u16, bool),
+        label: Label,
         header: View<'_>,
-        body: Body,
+        data: View<'_>,
     ) {
-        let cost = credit::cost(header.len() + body.len());
-        let header = if header.is_empty() { 0..0 } else { self.share(header) };
-        let Arrivals { list, senders, .. } = &mut *self.arrivals;
-        match senders.last_mut() {
-            Some((last, sum)) if Arc::ptr_eq(last, from) => *sum = sum.saturating_add(cost),
-            _ => senders.push((from.clone(), cost)),
+        match data.len() <= MAX_SHARED {
+            true => self.arrivals.push(from, label, (header, data)),
+            false => self.push_long(from, label, header, data),
         }
-        list.push_back(Arrival { id, wants_reply, sender: senders.len() - 1, header, body });
+    }
+
+    #[inline(never)]
+    fn push_long(&mut self, from: &Arc<Peer>, label: Label, header: View<'_>, data: View<'_>) {
+        let mut bytes = self.take_spare();
+        data.append_to(&mut bytes);
+        self.push(from, label, header, Body::Own(bytes));
+    }
+
+    pub(super) fn push(&mut self, from: &Arc<Peer>, label: Label, header: View<'_>, body: Body) {
+        self.arrivals.push(from, Label(label.0 | Label::HAS_BODY), (header, View::EMPTY));
+        self.arrivals.bodies.push_back(body);
     }
 
     #[inline]

@@ -152,8 +152,7 @@ impl Receive {
             return self.deliver_by_cursor(data, tag, requests);
         }
         self.cursor.into_local().memory().chunk(0, data.len()).copy_from(data);
-        requests.set_value(self.request, data.len() as u64, tag);
-        requests.settle(self.request, Ok(()));
+        requests.succeed(self.request, (data.len() as u64, tag));
     }
 
     #[cold]

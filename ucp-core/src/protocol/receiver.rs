@@ -6,8 +6,11 @@ use std::{collections::VecDeque, mem, sync::Arc};
 use uct_core::View;
 
 use super::{
-    Body, IncomingCall, IncomingOffer, Payload, Peer, Resources, Takes, Unexpected, calls::Calls,
-    credit::Debt, payload::Landing, rendezvous::Inbound,
+    Body, IncomingCall, IncomingOffer, Label, Payload, Peer, Resources, Takes, Unexpected,
+    calls::Calls,
+    credit::{Debt, cost},
+    payload::Landing,
+    rendezvous::Inbound,
 };
 use crate::{
     error::{Error, Result},
@@ -54,8 +57,8 @@ struct Held {
 }
 
 #[inline(always)]
-fn label(head: Head) -> (u16, bool) {
-    (MessageHeader::from_arg(head.arg).id, head.has(flag::REPLY))
+fn label(head: Head) -> Label {
+    Label::new(MessageHeader::from_arg(head.arg).id, head.has(flag::REPLY))
 }
 
 impl Receiver {
@@ -64,7 +67,6 @@ impl Receiver {
     }
 
     /// Checks an active message of `len` bytes, and returns its header's length.
-    #[inline(always)]
     fn admit(&self, head: Head, len: usize, res: &Resources) -> Result<usize, Refusal> {
         let MessageHeader { id, header_len } = MessageHeader::from_arg(head.arg);
         res.inbox.takes(id)?;
@@ -100,22 +102,40 @@ impl Receiver {
         from: &Arc<Peer>,
         res: &mut Resources,
     ) -> Result<(), Refusal> {
-        let header_len = self.admit(head, payload.len(), res)?;
-        let (header, data) = (payload.chunk(0, header_len), payload.chunk(header_len, usize::MAX));
-        self.active.charge(payload.len());
-        if self.held.is_empty() {
-            let body = res.inbox.body_of(data);
-            res.inbox.push(from, label(head), header, body);
-        } else {
-            self.hold(head, header, data);
+        let MessageHeader { id, header_len } = MessageHeader::from_arg(head.arg);
+        let header_len = usize::from(header_len);
+        res.inbox.takes(id)?;
+        if header_len > payload.len().min(MAX_HEADER) || payload.len() > res.settings.max_message {
+            return Err(Refusal::Nonsense);
         }
+        let (header, data) = (payload.chunk(0, header_len), payload.chunk(header_len, usize::MAX));
+        if !self.held.is_empty() {
+            return self.hold(head, header, data);
+        }
+        if self.active.note(payload.len()) {
+            res.inbox.repay_later(from, self.active.bill(payload.len())?);
+        }
+        res.inbox.push_copy(from, label(head), header, data);
         Ok(())
     }
 
+    fn release(
+        &mut self,
+        Held { head, header, body, len }: Held,
+        from: &Arc<Peer>,
+        res: &mut Resources,
+    ) {
+        res.inbox.repay_later(from, cost(header.len().saturating_add(len)));
+        res.inbox.push(from, label(head), header[..].into(), body);
+    }
+
     #[cold]
-    fn hold(&mut self, head: Head, header: View<'_>, data: View<'_>) {
+    fn hold(&mut self, head: Head, header: View<'_>, data: View<'_>) -> Result<(), Refusal> {
+        self.active.admit()?;
+        self.active.charge(header.len() + data.len());
         let (header, body) = (header.to_vec(), Body::Own(data.to_vec()));
         self.held.push_back(Held { head, header, body, len: data.len() });
+        Ok(())
     }
 
     #[inline(always)]
@@ -129,11 +149,10 @@ impl Receiver {
             true => (head.arg, payload),
             false => (word_at(payload, 0).ok_or(Refusal::Nonsense)?, payload.chunk(8, usize::MAX)),
         };
-        self.stored.admit()?;
-        self.stored.charge(data.len());
+        self.stored.take_record(data.len())?;
         match res.matcher.take_receive(tag) {
             Some(receive) => receive.deliver(data, tag, &mut res.requests),
-            None => res.matcher.keep(Unexpected { tag, body: Ok(data.to_vec()) }, &mut res.store),
+            None => res.matcher.keep_copy(tag, data, &mut res.store),
         }
         Ok(())
     }
@@ -222,7 +241,7 @@ impl Receiver {
                 if head.has(flag::RESPONSE) =>
             {
                 self.active.charge(len);
-                self.active.pay(super::credit::cost(len));
+                self.active.pay(cost(len));
                 self.calls.end(tag, Ok(data), &mut res.requests);
                 Ok(())
             }
@@ -278,10 +297,12 @@ impl Receiver {
                 data,
             ))),
             Ok(data) => Body::Own(data),
-            Err(offer) if res.inbox.takes(label(head).0)? == Takes::OffersToo => Body::Offer(offer),
+            Err(offer) if res.inbox.takes(label(head).id())? == Takes::OffersToo => {
+                Body::Offer(offer)
+            }
             Err(offer) if header.len() + len > res.settings.max_message => {
                 self.offers.decline(&offer, TOO_LONG);
-                self.active.pay(super::credit::cost(header.len() + len));
+                self.active.pay(cost(header.len() + len));
                 return Ok(());
             }
             Err(offer) => {
@@ -293,10 +314,11 @@ impl Receiver {
                 Body::Own(Vec::new())
             }
         };
-        if self.held.is_empty() && body.len() == len {
-            res.inbox.push(from, label(head), header[..].into(), body);
+        let message = Held { head, header, body, len };
+        if self.held.is_empty() && message.body.len() == len {
+            self.release(message, from, res);
         } else {
-            self.held.push_back(Held { head, header, body, len });
+            self.held.push_back(message);
         }
         Ok(())
     }
@@ -313,7 +335,7 @@ impl Receiver {
         };
         self.offers.on_bulk(payload, lacking, &mut res.requests)?;
         while let Some(held) = self.held.pop_front_if(|held| held.body.len() == held.len) {
-            res.inbox.push(from, label(held.head), held.header[..].into(), held.body);
+            self.release(held, from, res);
         }
         Ok(())
     }
@@ -356,7 +378,7 @@ impl Receiver {
         self.offers.void(error, &mut res.requests);
         self.calls.fail_all(error, &mut res.requests);
         for held in mem::take(&mut self.held).into_iter().filter(|it| it.body.len() == it.len) {
-            res.inbox.push(from, label(held.head), held.header[..].into(), held.body);
+            self.release(held, from, res);
         }
     }
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     error::Error,
-    memory::Hold,
+    memory::{Hold, Regions},
     wire::{HEAD_LEN, Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, flag, record_size, word_at},
 };
 
@@ -68,34 +68,41 @@ impl Association {
         }
     }
 
-    /// Runs the records at the start of a view, and says how many bytes they were.
+    /// Runs the records at the start of a view, and says how many bytes they were. After `false`
+    /// they have left the endpoint nothing to do, and have acknowledged nothing.
     #[inline(always)]
     pub(crate) fn on_records(
         &mut self,
         records: View<'_>,
-        hold: &mut Hold<'_>,
+        regions: &Regions,
         res: &mut Resources,
-    ) -> usize {
-        let mut rest = records;
+    ) -> (usize, bool) {
+        let (mut rest, mut is_stirred) = (records, false);
         while let Some(word) = word_at(rest, 0).filter(|word| word & RECORD_MARK != 0) {
             let is_of = |kinds| Head::is_of(word, kinds);
-            let after = match () {
-                () if self.responder.is_refusing() || self.peer.is_none() => {
-                    self.run_one(rest, hold, res)
-                }
-                () if is_of(PUTS) => self.run_while::<PUTS>(rest, hold, res),
-                () if is_of(REQUESTS) => self.run_while::<REQUESTS>(rest, hold, res),
-                () if is_of(REPLIES) => self.run_while::<REPLIES>(rest, hold, res),
-                () if is_of(MESSAGES) => self.run_while::<MESSAGES>(rest, hold, res),
-                () if is_of(TAGS) => self.run_while::<TAGS>(rest, hold, res),
-                () => self.run_one(rest, hold, res),
-            };
+            let is_served = !self.responder.is_refusing() && self.peer.is_some();
+            let after;
+            if is_served && is_of(TAGS) {
+                after = self.run_while::<TAGS>(rest, regions, res);
+                is_stirred |= self.receiver.stored.is_due(&res.store);
+            } else if is_served && is_of(MESSAGES) {
+                after = self.run_while::<MESSAGES>(rest, regions, res);
+            } else if is_served && is_of(PUTS) {
+                after = self.run_while::<PUTS>(rest, regions, res);
+            } else if is_served && is_of(REQUESTS) {
+                after = self.run_while::<REQUESTS>(rest, regions, res);
+                is_stirred |= self.responder.owed() > 0 || self.link.needs_push();
+            } else if is_served && is_of(REPLIES) {
+                (after, is_stirred) = (self.run_while::<REPLIES>(rest, regions, res), true);
+            } else {
+                (after, is_stirred) = (self.run_one(rest, regions, res), true);
+            }
             if after.len() == rest.len() {
                 break;
             }
             rest = after;
         }
-        records.len() - rest.len()
+        (records.len() - rest.len(), is_stirred || self.responder.is_refusing())
     }
 
     /// Runs records for as long as they are of these kinds, and returns the rest. It is compiled for
@@ -104,9 +111,10 @@ impl Association {
     fn run_while<'a, const KINDS: u64>(
         &mut self,
         mut rest: View<'a>,
-        hold: &mut Hold<'_>,
+        regions: &Regions,
         res: &mut Resources,
     ) -> View<'a> {
+        let hold = &mut regions.hold();
         while let Some(word) = word_at(rest, 0).filter(|&word| Head::is_of(word, KINDS))
             && let Some((payload, after)) = split_record(word, rest)
         {
@@ -124,16 +132,11 @@ impl Association {
     }
 
     #[inline(never)]
-    fn run_one<'a>(
-        &mut self,
-        rest: View<'a>,
-        hold: &mut Hold<'_>,
-        res: &mut Resources,
-    ) -> View<'a> {
+    fn run_one<'a>(&mut self, rest: View<'a>, regions: &Regions, res: &mut Resources) -> View<'a> {
         let Some(word) = word_at(rest, 0) else { return rest };
         let Some((payload, after)) = split_record(word, rest) else { return rest };
         order_records();
-        self.run(Head::from_word(word), payload, hold, res);
+        self.run(Head::from_word(word), payload, regions, res);
         self.responder.advance(record_size(payload.len()));
         after
     }
@@ -144,7 +147,7 @@ impl Association {
         header: Header,
         part: Part,
         payload: &mut Payload<'_>,
-        hold: &mut Hold<'_>,
+        regions: &Regions,
         res: &mut Resources,
     ) {
         order_records();
@@ -153,17 +156,17 @@ impl Association {
             (Some(head), _) if head.kind.is_splittable() => {
                 let arg = head.arg.saturating_add(part.offset as u64);
                 if self.heeds(head.kind) {
-                    let outcome = self.run_splittable(Head { arg, ..head }, payload, hold, res);
+                    let outcome = self.run_splittable(Head { arg, ..head }, payload, regions, res);
                     outcome.unwrap_or_else(|stop| self.stop(stop));
                 }
             }
-            (_, Some(whole)) => self.run_whole(head, whole, hold, res),
+            (_, Some(whole)) => self.run_whole(head, whole, regions, res),
             _ if part.total > MAX_BATCH => self.stop(Refusal::Nonsense.into()),
             _ => match payload.append_to(&mut self.assembled) {
                 Ok(_) if payload.len() > 0 => {}
                 Ok(_) => {
                     let mut whole = mem::take(&mut self.assembled);
-                    self.run_whole(head, whole[..].into(), hold, res);
+                    self.run_whole(head, whole[..].into(), regions, res);
                     whole.clear();
                     self.assembled = whole;
                 }
@@ -182,12 +185,12 @@ impl Association {
         &mut self,
         head: Option<Head>,
         payload: View<'_>,
-        hold: &mut Hold<'_>,
+        regions: &Regions,
         res: &mut Resources,
     ) {
         if head.is_none_or(|head| head.kind != Kind::Batch) {
-            self.run(head, payload, hold, res);
-        } else if self.on_records(payload, hold, res) != payload.len() {
+            self.run(head, payload, regions, res);
+        } else if self.on_records(payload, regions, res).0 != payload.len() {
             self.stop(Refusal::Nonsense.into());
         }
     }
@@ -218,7 +221,7 @@ impl Association {
         &mut self,
         head: Option<Head>,
         payload: View<'_>,
-        hold: &mut Hold<'_>,
+        regions: &Regions,
         res: &mut Resources,
     ) {
         let Some(head) = head else { return self.stop(Refusal::Nonsense.into()) };
@@ -227,9 +230,9 @@ impl Association {
             () if !self.heeds(head.kind) => return,
             () if self.peer.is_none() => self.on_hello(head, payload, res),
             () if Head::is_of(tag, COMMON) => {
-                self.run_common::<COMMON>(tag, arg, payload, hold, res)
+                self.run_common::<COMMON>(tag, arg, payload, &mut regions.hold(), res)
             }
-            () => self.run_rare(head, payload, hold, res),
+            () => self.run_rare(head, payload, regions, res),
         };
         outcome.unwrap_or_else(|stop| self.stop(stop));
     }
@@ -276,8 +279,7 @@ impl Association {
         } else if is(Kind::Region) {
             self.responder.select(payload)?;
         } else if is(Kind::Data) {
-            let payload = &mut Payload::arrived(payload);
-            self.requester.on_data(payload, &mut self.link, &mut res.requests)?;
+            self.requester.on_record(payload, &mut self.link, &mut res.requests)?;
         } else if is(Kind::Tag) {
             self.receiver.on_tag(head(Kind::Tag), payload, res)?;
         } else if let (true, Some(peer)) = (is(Kind::Message), &self.peer) {
@@ -290,12 +292,12 @@ impl Association {
         &mut self,
         head: Head,
         payload: &mut Payload<'_>,
-        hold: &mut Hold<'_>,
+        regions: &Regions,
         res: &mut Resources,
     ) -> Result<(), Stop> {
         let peer = self.peer.as_ref().ok_or(Refusal::Nonsense)?;
         match head.kind {
-            Kind::Put => self.responder.put(head, payload, hold)?,
+            Kind::Put => self.responder.put(head, payload, &mut regions.hold())?,
             Kind::More => self.receiver.on_more(payload, peer, res)?,
             Kind::Bytes => self.receiver.on_bytes(head, payload, peer, res)?,
             Kind::Bulk => self.receiver.on_bulk(payload, peer, res)?,
@@ -309,18 +311,23 @@ impl Association {
         &mut self,
         head: Head,
         payload: View<'_>,
-        hold: &mut Hold<'_>,
+        regions: &Regions,
         res: &mut Resources,
     ) -> Result<(), Stop> {
         if head.kind.is_splittable() {
-            return self.run_splittable(head, &mut Payload::arrived(payload), hold, res);
+            return self.run_splittable(head, &mut Payload::arrived(payload), regions, res);
         }
         let peer = self.peer.as_ref().ok_or(Refusal::Nonsense)?;
         let word = |index| word_at(payload, index).ok_or_else(senseless);
         let Resources { ifaces, requests, .. } = res;
         match head.kind {
             Kind::Reduce | Kind::FetchReduce => {
-                self.responder.reduce(head, payload, hold, (&mut self.link, ifaces))?;
+                self.responder.reduce(
+                    head,
+                    payload,
+                    &mut regions.hold(),
+                    (&mut self.link, ifaces),
+                )?;
             }
             Kind::Open => self.receiver.on_open(head, payload, peer, res)?,
             Kind::Ask => self.owes_ack = true,

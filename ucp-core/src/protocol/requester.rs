@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use uct_core::Atomic;
+use uct_core::{Atomic, View};
 
 use super::{Action, Op, Payload, Resources};
 use crate::{
@@ -144,7 +144,7 @@ impl Requester {
         requests: &mut Requests,
     ) -> Result<()> {
         let oldest = self.awaited.front().filter(|it| payload.len() <= it.len - self.received);
-        let &Awaited { position, fragment, len } =
+        let &Awaited { fragment, len, .. } =
             oldest.ok_or_else(|| Error::broken_protocol("it sent data that wasn't asked for"))?;
         let received = self.received
             + match &fragment.into {
@@ -162,13 +162,46 @@ impl Requester {
             return Ok(());
         }
         self.received = 0;
-        self.awaited.pop_front();
+        self.finish(link, requests)?;
+        requests.settle(fragment.request, Ok(()));
+        Ok(())
+    }
+
+    /// As `on_data`, for a record.
+    #[inline(always)]
+    pub(super) fn on_record(
+        &mut self,
+        data: View<'_>,
+        link: &mut Link,
+        requests: &mut Requests,
+    ) -> Result<()> {
+        match self.awaited.front() {
+            Some(&Awaited {
+                fragment: Fragment { request: Some(request), into: Some(into) },
+                ..
+            }) if into.len() == data.len() && self.received == 0 => {
+                self.finish(link, requests)?;
+                into.memory().copy_from(data);
+                requests.succeed(request, (0, 0));
+                Ok(())
+            }
+            _ => self.on_piece(data, link, requests),
+        }
+    }
+
+    #[inline(never)]
+    fn on_piece(&mut self, data: View<'_>, link: &mut Link, requests: &mut Requests) -> Result<()> {
+        self.on_data(&mut Payload::arrived(data), link, requests)
+    }
+
+    /// All of the oldest reply has come.
+    #[inline(always)]
+    fn finish(&mut self, link: &mut Link, requests: &mut Requests) -> Result<()> {
+        let Some(Awaited { position, .. }) = self.awaited.pop_front() else { return Ok(()) };
         if position == self.last_open_get {
             self.last_open_get = 0;
         }
-        link.acknowledge(position, requests)?;
-        requests.settle(fragment.request, Ok(()));
-        Ok(())
+        link.acknowledge(position, requests)
     }
 
     pub(super) fn recall(&mut self, request: RequestId) {

@@ -216,7 +216,7 @@ impl Responder {
         if self.reply_now(data, link, ifaces) { Ok(()) } else { self.owe_snapshot(data) }
     }
 
-    /// No transport can be called now, so reserving room can't fail with an error.
+    /// With no room, or a failure that is the link's news, the reply is owed.
     #[inline(always)]
     fn reply_now(&mut self, data: View<'_>, link: &mut Link, ifaces: &mut Ifaces) -> bool {
         let has_room = self.owed.is_empty()

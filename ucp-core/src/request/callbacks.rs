@@ -1,7 +1,13 @@
 //! The program's code, queued to run outside the engine, and how far that has got.
 #![expect(unsafe_code, reason = "calls a runtime's function with its pointer")]
 
-use std::{collections::VecDeque, mem, sync::Arc, task::Waker};
+use std::{
+    collections::VecDeque,
+    hint,
+    mem::{self, ManuallyDrop},
+    sync::Arc,
+    task::Waker,
+};
 
 use crate::{
     error::{Error, Result},
@@ -57,6 +63,13 @@ impl Hook {
         Self { function, argument }
     }
 
+    #[inline(always)]
+    pub(super) fn call(self, outcome: Outcome) -> bool {
+        // SAFETY: the promise made to `new`.
+        unsafe { (self.function)(self.argument, outcome) }
+    }
+
+    #[inline(always)]
     pub(super) fn is(self, other: Self) -> bool {
         self.argument == other.argument
     }
@@ -78,10 +91,9 @@ impl Callback {
             Self::Wake(waker) => waker.wake(),
             Self::Call(call) => call(),
             Self::Taken => {}
-            Self::Ended(Hook { function, argument }, outcome) => {
+            Self::Ended(hook, outcome) => {
                 let losses = outcome.error.as_ref().filter(|it| it.losses_recorded() > 0).cloned();
-                // SAFETY: the promise made to `Hook::new`.
-                let is_heard = unsafe { function(argument, outcome) };
+                let is_heard = hook.call(outcome);
                 return losses.filter(|_| is_heard);
             }
         }
@@ -108,18 +120,20 @@ impl Callbacks {
     #[inline(always)]
     pub(crate) fn push(&mut self, callback: Callback) {
         self.queued += 1;
-        // Apart, so that the callback is otherwise made in its place.
+        // With nothing to drop on a panic, the callback is made in its place.
+        let callback = ManuallyDrop::new(callback);
         if self.due.len() == self.due.capacity() {
-            self.push_growing(callback)
-        } else {
-            self.due.push_back(callback)
+            self.grow();
         }
+        // SAFETY: there was room, or it has been made.
+        unsafe { hint::assert_unchecked(self.due.len() != self.due.capacity()) };
+        self.due.push_back(ManuallyDrop::into_inner(callback));
     }
 
     #[cold]
     #[inline(never)]
-    fn push_growing(&mut self, callback: Callback) {
-        self.due.push_back(callback);
+    fn grow(&mut self) {
+        self.due.reserve(1);
     }
 
     /// Queues the callback of an operation. No flush ends before it has run.
@@ -196,7 +210,9 @@ impl Callbacks {
     pub(crate) fn begin_turn(&mut self, empty: &mut VecDeque<Callback>) {
         debug_assert!(empty.is_empty() && !self.are_running());
         self.runner = this_thread();
-        mem::swap(&mut self.due, empty);
+        if !self.due.is_empty() {
+            mem::swap(&mut self.due, empty);
+        }
     }
 
     /// Takes back those that a panic has left.

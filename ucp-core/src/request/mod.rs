@@ -26,7 +26,7 @@ impl RequestId {
     pub(crate) const UNUSED: Self = Self(NonZeroU32::MAX);
 
     #[inline(always)]
-    fn index(self) -> usize {
+    pub(crate) fn index(self) -> usize {
         self.0.get() as usize - 1
     }
 }
@@ -83,6 +83,8 @@ enum Owner {
     Waking(Waker),
     Calling(Box<dyn FnOnce() + Send>),
     Hooked(Hook),
+    /// The hook is called at once, inside the engine.
+    Marked(Hook),
     /// Nobody will.
     Gone,
 }
@@ -236,6 +238,40 @@ impl Requests {
         }
     }
 
+    /// Settles a piece with success, and [sets the value](Self::set_value) of a request that has none yet.
+    /// This is for the loops over records, so it is straight-line code for a request of one piece
+    /// whose slot is then free.
+    #[inline(always)]
+    pub(crate) fn succeed(&mut self, id: RequestId, (value, tag): (u64, u64)) {
+        let slot = &mut self.slots[id.index()];
+        let is_plain = slot.open == 1
+            && slot.kept.is_none()
+            && slot.outcome.error.is_none()
+            && !trace::is_on!(TRACE);
+        let hook = match slot.owner {
+            Owner::Hooked(hook) if is_plain => Some((hook, false)),
+            Owner::Marked(hook) if is_plain => Some((hook, true)),
+            Owner::Gone if is_plain => None,
+            _ => return self.succeed_anyhow(id, value, tag),
+        };
+        slot.open = 0;
+        // It has nothing to drop.
+        mem::forget(mem::take(&mut slot.owner));
+        slot.next_free = self.free.replace(id);
+        self.count_free();
+        match (hook, Outcome { error: None, value, tag }) {
+            (Some((hook, true)), outcome) => _ = hook.call(outcome),
+            (Some((hook, false)), outcome) => self.callbacks.owe(Callback::Ended(hook, outcome)),
+            (None, _) => {}
+        }
+    }
+
+    #[inline(never)]
+    fn succeed_anyhow(&mut self, id: RequestId, value: u64, tag: u64) {
+        self.set_value(id, value, tag);
+        self.settle(id, Ok(()));
+    }
+
     #[cold]
     #[inline(never)]
     fn let_go(&mut self, id: RequestId) {
@@ -276,6 +312,7 @@ impl Requests {
                 let outcome = self.free(id);
                 self.callbacks.owe(Callback::Ended(hook, outcome));
             }
+            Owner::Marked(hook) => _ = hook.call(self.free(id)),
             Owner::Gone => drop(self.free(id)),
         }
     }
@@ -283,18 +320,23 @@ impl Requests {
     /// Frees the slot of a request that has ended and has no owner to tell.
     #[inline(always)]
     pub(crate) fn free(&mut self, id: RequestId) -> Outcome {
-        const KEPT_SLOTS: usize = 4096;
         let slot = &mut self.slots[id.index()];
         debug_assert!(matches!((slot.open, &slot.owner, &slot.kept), (0, Owner::Present, None)));
         // Word by word, as they were stored.
         let Outcome { error, value, tag } = &mut slot.outcome;
         let outcome = Outcome { error: error.take(), value: mem::take(value), tag: mem::take(tag) };
         slot.next_free = self.free.replace(id);
+        self.count_free();
+        outcome
+    }
+
+    #[inline(always)]
+    fn count_free(&mut self) {
+        const KEPT_SLOTS: usize = 4096;
         self.taken -= 1;
         if self.slots.len() > KEPT_SLOTS && self.taken == 0 {
             self.shrink();
         }
-        outcome
     }
 
     #[cold]
@@ -374,22 +416,45 @@ impl Requests {
         self.hand_to(id, owner)
     }
 
+    /// Has `hook` called as soon as the request has ended, which may be now.
+    pub(crate) fn mark(&mut self, id: RequestId, hook: Hook) {
+        debug_assert!(!self.slot(id).ends_last);
+        drop(self.hand_to(id, Owner::Marked(hook)));
+    }
+
     /// Gives the hook to a request that still runs and has no other owner, and says whether it was one.
     #[inline(always)]
-    pub(crate) fn hook_if_running(&mut self, id: RequestId, hook: Hook) -> bool {
-        let slot = self.slot(id);
+    pub(crate) fn hook_if_running(&mut self, id: RequestId, hook: Hook, is_mark: bool) -> bool {
+        let Some(slot) = self.slots.get_mut(id.index()) else { return false };
         let is_running = slot.open > 0 && matches!(slot.owner, Owner::Present);
         if is_running {
-            slot.owner = Owner::Hooked(hook);
+            slot.owner = if is_mark { Owner::Marked(hook) } else { Owner::Hooked(hook) };
         }
         is_running
     }
 
-    /// Takes the hook off, if the slot still is that of the request that was given it.
-    pub(crate) fn unhook(&mut self, id: RequestId, hook: Hook) -> bool {
-        let owner = self.slots.get_mut(id.index()).map(|slot| &mut slot.owner);
-        let owner = owner.filter(|owner| matches!(owner, Owner::Hooked(its) if its.is(hook)));
-        owner.map(|owner| *owner = Owner::Present).is_some()
+    /// Detaches a request that has this mark, if the slot still is that one's.
+    #[inline(always)]
+    pub(crate) fn unmark(&mut self, id: RequestId, hook: Hook) {
+        if let Some(Slot { owner, .. }) = self.slots.get_mut(id.index())
+            && matches!(owner, Owner::Marked(its) if its.is(hook))
+        {
+            *owner = Owner::Gone;
+        }
+    }
+
+    /// Takes the hook off, if the slot still is that of the request that was given it; and says
+    /// whether it was a mark.
+    #[inline(always)]
+    pub(crate) fn unhook(&mut self, id: RequestId, hook: Hook) -> Option<bool> {
+        let owner = &mut self.slots.get_mut(id.index())?.owner;
+        let is_mark = match owner {
+            Owner::Hooked(its) if its.is(hook) => false,
+            Owner::Marked(its) if its.is(hook) => true,
+            _ => return None,
+        };
+        *owner = Owner::Present;
+        Some(is_mark)
     }
 
     /// Lets a request run on with nobody waiting, and keeps `memory` until no device can touch it.

@@ -12,22 +12,19 @@ use uct_core::Table;
 
 use super::shared::{Shared, State};
 use crate::{
-    protocol::{Arrival, Arrivals, Body, Peer, Takes},
+    protocol::{Arrival, Arrivals, Body, Label, Peer, Takes},
     request::{Callback, RequestId},
     sync::Guard,
 };
 
-/// An active message, as a handler is given it.
+/// It takes the parts of an [`Arrival`], which so stay in registers.
+pub(crate) type Handler = Box<dyn FnMut(&Arrived<'_>, Label, &[u8], &mut Body) + Send>;
+
+/// Where a message has arrived, and from whom.
 pub(crate) struct Arrived<'a> {
     pub(crate) worker: &'a Arc<Shared>,
-    pub(crate) arrival: &'a mut Arrival,
-    /// What the message's ranges point into.
-    pub(crate) bytes: &'a [u8],
     pub(crate) sender: &'a Peer,
 }
-
-/// It takes the parts of an [`Arrived`], which so stay in registers.
-pub(crate) type Handler = Box<dyn FnMut(&Arc<Shared>, &mut Arrival, &[u8], &Peer) + Send>;
 
 enum Change {
     /// With no id, for all that have no handler of their own.
@@ -43,13 +40,16 @@ pub(super) struct Dispatch {
 
 #[derive(Default)]
 struct Batch {
-    handlers: Table<u16, Handler>,
-    fallback: Option<Handler>,
+    handlers: Handlers,
     callbacks: VecDeque<Callback>,
     /// Between turns it has only what a panic has left.
     arrivals: Box<Arrivals>,
-    /// The bodies that handlers have left to the worker.
-    spent: Vec<Body>,
+}
+
+#[derive(Default)]
+struct Handlers {
+    by_id: Table<u16, Handler>,
+    fallback: Option<Handler>,
 }
 
 impl Dispatch {
@@ -63,22 +63,22 @@ impl State {
     #[inline(always)]
     pub(super) fn has_callbacks_due(&self) -> bool {
         let batch = self.dispatch.batch.as_ref();
-        batch.is_some_and(|batch| self.has_callbacks() || batch.arrivals.len() > 0)
+        batch.is_some_and(|batch| self.has_callbacks() || !batch.arrivals.is_empty())
     }
 }
 
-impl Batch {
+impl Handlers {
     /// Returns what it replaces, to be dropped outside the engine.
     fn apply(&mut self, change: Change) -> (Option<Handler>, Table<u16, Handler>) {
         let replaced = match change {
             Change::Set(Some(id), Some(handler)) => {
-                let replaced = self.handlers.remove(id);
-                self.handlers.insert(id, handler);
+                let replaced = self.by_id.remove(id);
+                self.by_id.insert(id, handler);
                 replaced
             }
-            Change::Set(Some(id), None) => self.handlers.remove(id),
+            Change::Set(Some(id), None) => self.by_id.remove(id),
             Change::Set(None, handler) => mem::replace(&mut self.fallback, handler),
-            Change::ForgetAll => return (self.fallback.take(), mem::take(&mut self.handlers)),
+            Change::ForgetAll => return (self.fallback.take(), mem::take(&mut self.by_id)),
         };
         (replaced, Table::default())
     }
@@ -91,43 +91,41 @@ impl Batch {
         drop(state);
         changes.into_iter().for_each(|change| drop(self.apply(change)));
     }
+}
 
+impl Batch {
     /// Says how many pieces it ran.
     #[inline(always)]
     fn run(&mut self, worker: &Arc<Shared>) -> usize {
-        let count = self.callbacks.len() + self.arrivals.len();
+        let count = self.callbacks.len();
         while let Some(callback) = self.callbacks.pop_front() {
             if let Some(losses) = callback.run() {
                 drop(worker.peek().map(|mut state| state.note_reported(&losses)));
             }
         }
-        while let Some(arrival) = self.arrivals.list.pop_front() {
+        if self.arrivals.is_empty() { count } else { count + self.handle(worker) }
+    }
+
+    #[inline(always)]
+    fn handle(&mut self, worker: &Arc<Shared>) -> usize {
+        let Self { handlers, arrivals, .. } = self;
+        let mut count = 0;
+        while let Some(Arrival { label, bytes, sender, body }) = arrivals.next() {
+            count += 1;
             // Relaxed: the changes themselves are taken under the lock.
             if worker.handlers_changed.load(Ordering::Relaxed) {
-                self.catch_up(worker);
+                handlers.catch_up(worker);
             }
-            let Spending(arrival, _) = &mut Spending(arrival, &mut self.spent);
-            let (bytes, sender) = (&self.arrivals.bytes, &self.arrivals.senders[arrival.sender].0);
-            if let Some(handler) = self.handlers.get_mut(arrival.id).or(self.fallback.as_mut()) {
-                handler(worker, arrival, bytes, sender);
+            if let Some(handler) = handlers.by_id.get_mut(label.id()).or(handlers.fallback.as_mut())
+            {
+                handler(&Arrived { worker, sender }, label, bytes, body);
             }
         }
-        while let Some(farewell) = self.arrivals.farewells.pop_front() {
+        while let Some(farewell) = arrivals.farewells.pop_front() {
+            count += 1;
             farewell();
         }
         count
-    }
-}
-
-/// A message being handled. What its handler leaves of it is kept, also if that panics.
-struct Spending<'a>(Arrival, &'a mut Vec<Body>);
-
-impl Drop for Spending<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if !matches!(self.0.body, Body::Shared(_)) {
-            self.1.push(mem::replace(&mut self.0.body, Body::Shared(0..0)));
-        }
     }
 }
 
@@ -143,7 +141,7 @@ impl<'a> Turn<'a> {
         let mut batch = state.dispatch.batch.take();
         if let Some(Batch { callbacks, arrivals, .. }) = batch.as_deref_mut() {
             state.requests().callbacks.begin_turn(callbacks);
-            if arrivals.len() == 0 && state.inbox().len() > 0 {
+            if !state.inbox().arrivals().is_empty() && arrivals.is_empty() {
                 state.inbox().swap(arrivals);
             }
         }
@@ -151,16 +149,16 @@ impl<'a> Turn<'a> {
     }
 
     #[inline(always)]
-    fn end(&mut self) -> Option<Guard<'a, State>> {
-        let (mut batch, mut state) = (self.batch.take()?, self.worker.lock().ok()?);
+    fn end(&mut self, has_panicked: bool) -> Option<Guard<'a, State>> {
+        let (mut batch, mut state) = (self.batch.take()?, self.worker.peek().ok()?);
         state.requests().callbacks.end_turn(&mut batch.callbacks);
-        if !batch.arrivals.senders.is_empty() {
-            state.after_handling(&mut batch.arrivals, &mut batch.spent);
+        if has_panicked || !batch.arrivals.clear_if_plain() {
+            state.after_handling(&mut batch.arrivals);
         }
         if !state.dispatch.changes.is_empty() {
             self.worker.handlers_changed.store(false, Ordering::Relaxed);
             for change in mem::take(&mut state.dispatch.changes) {
-                state.requests().callbacks.discard(batch.apply(change));
+                state.requests().callbacks.discard(batch.handlers.apply(change));
             }
         }
         state.dispatch.batch = Some(batch);
@@ -183,7 +181,7 @@ impl Drop for Turn<'_> {
 impl Turn<'_> {
     #[cold]
     fn end_by_panic(&mut self) {
-        self.end();
+        self.end(true).into_iter().for_each(|mut state| state.dismiss_lookout());
     }
 }
 
@@ -232,24 +230,30 @@ impl Shared {
             state.dispatch.changes.push(change);
             return self.handlers_changed.store(true, Ordering::Relaxed);
         };
-        let replaced = batch.apply(change);
+        let replaced = batch.handlers.apply(change);
         drop(state);
         drop(replaced);
     }
 
     /// Runs the callbacks that are due now. Those that they cause wait for the next progress, unless
     /// the worker has shut down and there will be none.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn run_callbacks<'a>(self: &'a Arc<Self>, mut state: Guard<'a, State>) -> usize {
         let mut ran = 0;
         loop {
             let mut turn = Turn::begin(self, state);
-            ran += turn.batch.as_mut().map_or(0, |batch| batch.run(self));
+            if let Some(batch) = &mut turn.batch {
+                ran += batch.run(self);
+            }
             // It stays locked, or a shutdown in between would leave its callbacks to this loop.
-            let Some(relocked) = turn.end() else { return ran };
+            let Some(relocked) = turn.end(false) else { return ran };
             state = relocked;
             state.send_off();
-            if !(state.has_shut_down() && state.has_callbacks_due()) {
+            if !state.has_callbacks() {
+                return ran;
+            }
+            state.dismiss_lookout();
+            if !state.has_shut_down() {
                 return ran;
             }
         }

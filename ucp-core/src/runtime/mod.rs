@@ -12,6 +12,6 @@ pub use deadline::Deadline;
 pub(crate) use {
     background::Helper,
     dispatch::{Arrived, Handler},
-    shared::{Shared, State},
+    shared::{Glance, Shared, State},
     wait::Wakeup,
 };

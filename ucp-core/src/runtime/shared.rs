@@ -1,5 +1,4 @@
 //! What all handles of a worker share: the engine, its lock, and the ways in.
-#![expect(unsafe_code, reason = "reads the lookout's words")]
 
 use std::{
     mem,
@@ -13,7 +12,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use uct_core::{Alarm, Lookout, Setup};
+use uct_core::{Alarm, Setup};
 
 use super::{
     background::{self, Thread},
@@ -57,8 +56,6 @@ pub(crate) struct State {
     pub(super) dispatch: Dispatch,
     /// Everything that polls have done so far.
     pub(super) work_done: usize,
-    /// On duty from a poll that found nothing until the engine is next given work.
-    lookout: Lookout,
 }
 
 impl Deref for State {
@@ -75,6 +72,18 @@ impl DerefMut for State {
     fn deref_mut(&mut self) -> &mut Engine {
         &mut self.engine
     }
+}
+
+/// A progress that has begun, and may find something.
+pub(crate) struct Glance<'a> {
+    /// The engine, and the sign to go on from.
+    state: Option<Guard<'a, State>>,
+    sign: usize,
+}
+
+impl Glance<'_> {
+    /// One that has yet to enter the engine.
+    pub(crate) const BLIND: Self = Self { state: None, sign: 0 };
 }
 
 /// What one poll found.
@@ -116,7 +125,6 @@ impl Shared {
                     sleepers: Sleepers::default(),
                     dispatch: Dispatch::new(),
                     work_done: 0,
-                    lookout: Lookout::default(),
                 }),
                 domains,
                 spin,
@@ -146,7 +154,7 @@ impl Shared {
     #[inline(always)]
     pub(crate) fn lock(&self) -> Result<Guard<'_, State>> {
         let mut state = self.peek()?;
-        state.lookout.dismiss();
+        state.dismiss_lookout();
         Ok(state)
     }
 
@@ -163,15 +171,21 @@ impl Shared {
     /// The engine, for any other call: it has heard of dead peers, and whoever sleeps will look again.
     #[inline(always)]
     pub(crate) fn enter(&self) -> Result<Guard<'_, State>> {
+        let mut state = self.enter_to_post()?;
+        state.dismiss_lookout();
+        Ok(state)
+    }
+
+    /// The same for an append, a flush or a receive. Those dismiss the lookout themselves, if they must.
+    #[inline(always)]
+    pub(crate) fn enter_to_post(&self) -> Result<Guard<'_, State>> {
         self.enter_if_free().map_or_else(|| self.enter_the_long_way(), Ok)
     }
 
-    /// As `enter`, if that takes no call.
+    /// As `enter_to_post`, if that takes no call.
     #[inline(always)]
     pub(crate) fn enter_if_free(&self) -> Option<Guard<'_, State>> {
-        let mut state = self.peek_if_free().filter(|state| state.sleepers.is_empty())?;
-        state.lookout.dismiss();
-        Some(state)
+        self.peek_if_free().filter(|state| state.sleepers.is_empty())
     }
 
     /// As `peek`, if that takes no call.
@@ -206,53 +220,71 @@ impl Shared {
     /// Whether a poll would find nothing. If so, this counts as one.
     #[inline(always)]
     pub(crate) fn is_calm(&self) -> bool {
-        self.peek_if_free().is_some_and(|mut state| state.sees_nothing())
+        self.peek_if_free().is_some_and(|mut state| state.look().is_none())
     }
 
     #[inline(always)]
     pub(super) fn is_calm_inside(&self, state: &mut State) -> bool {
-        state.sees_nothing() && !self.alarm.is_raised()
+        state.look().is_none() && !self.alarm.is_raised()
+    }
+
+    /// The start of a progress, which takes no call: `None` if that would find nothing.
+    #[inline(always)]
+    pub(crate) fn glance(&self) -> Option<Glance<'_>> {
+        self.note_poll();
+        let Some(mut state) = self.peek_if_free() else { return Some(Glance::BLIND) };
+        state.look().map(|sign| Glance { state: Some(state), sign })
     }
 
     #[inline(always)]
     pub(crate) fn progress(self: &Arc<Self>) -> usize {
-        self.note_poll();
-        if self.is_calm() { 0 } else { self.progress_unless_calm() }
+        self.glance().map_or(0, |glance| self.finish_progress(glance))
     }
 
-    #[inline(never)]
-    pub(crate) fn progress_unless_calm(self: &Arc<Self>) -> usize {
-        self.peek().map_or(0, |state| self.poll_inside(state, Sleeping::Wake).0.work)
+    #[inline(always)]
+    pub(crate) fn finish_progress<'a>(self: &'a Arc<Self>, glance: Glance<'a>) -> usize {
+        match glance.state {
+            Some(state) => self.poll_from(state, glance.sign, Sleeping::Wake).work,
+            None => self.poll(Sleeping::Wake).work,
+        }
     }
 
     /// Polls the engine and runs the callbacks. In a forked child it does nothing.
     #[inline(never)]
     pub(super) fn poll(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
-        self.peek().map_or_else(|_| Polled::default(), |state| self.poll_inside(state, sleeping).0)
+        self.peek().map_or_else(|_| Polled::default(), |state| self.poll_inside(state, sleeping))
     }
 
-    /// The same for a thread that is inside. It stays there, unless there were callbacks.
     #[inline(always)]
     pub(super) fn poll_inside<'a>(
         self: &'a Arc<Self>,
         mut state: Guard<'a, State>,
         sleeping: Sleeping,
-    ) -> (Polled, Option<Guard<'a, State>>) {
-        state.lookout.dismiss();
-        let work = state.poll();
-        state.work_done += work;
-        if work > 0 || sleeping == Sleeping::Wake {
-            state.sleepers.wake_all();
+    ) -> Polled {
+        if self.alarm.is_raised() {
+            state.dismiss_lookout();
         }
-        let retrying = state.is_retrying();
+        state.look().map_or_else(Polled::default, |sign| self.poll_from(state, sign, sleeping))
+    }
+
+    /// The same from the sign at which a look has stopped.
+    #[inline(never)]
+    fn poll_from<'a>(
+        self: &'a Arc<Self>,
+        mut state: Guard<'a, State>,
+        sign: usize,
+        sleeping: Sleeping,
+    ) -> Polled {
+        let mut polled = match state.follow_signs(sign) {
+            // While the lookout is on duty, nobody sleeps and nothing is retried.
+            Ok(work) => Polled { work, retrying: false },
+            Err(work) => state.poll_transports(work, sleeping),
+        };
+        state.work_done += polled.work;
         if state.has_callbacks_due() {
-            return (Polled { work: work + self.run_callbacks(state), retrying }, None);
+            polled.work += self.run_callbacks(state);
         }
-        if work == 0 && !state.has_chores() && state.sleepers.is_empty() {
-            let State { engine, lookout, .. } = &mut *state;
-            engine.post_lookout(lookout);
-        }
-        (Polled { work, retrying }, Some(state))
+        polled
     }
 
     /// Polls the engine, and runs none of the program's code.
@@ -359,11 +391,18 @@ impl Shared {
 }
 
 impl State {
-    #[inline(always)]
-    fn sees_nothing(&mut self) -> bool {
-        // SAFETY: whatever can reach a transport passes `lock`, `enter_if_free` or `poll_inside`, and
-        // each dismisses the lookout.
-        unsafe { self.lookout.is_calm() }
+    /// The rest of a poll that has done `work` so far.
+    #[inline(never)]
+    fn poll_transports(&mut self, mut work: usize, sleeping: Sleeping) -> Polled {
+        work += self.poll();
+        if work > 0 || sleeping == Sleeping::Wake {
+            self.sleepers.wake_all();
+        }
+        if work == 0 && !self.has_chores() && self.sleepers.is_empty() && !self.has_callbacks_due()
+        {
+            self.post_lookout();
+        }
+        Polled { work, retrying: self.is_retrying() }
     }
 
     #[cold]

@@ -58,18 +58,16 @@ impl Shared {
                 return Ok(outcome);
             }
             self.note_poll();
-            if self.is_calm_inside(&mut state) {
-                continue;
+            if !self.is_calm_inside(&mut state) {
+                let polled = self.poll_inside(state, Sleeping::Wake);
+                if polled.work == 0 && !self.is_calm() {
+                    break;
+                }
             }
-            let (polled, Some(mut state)) = self.poll_inside(state, Sleeping::Wake) else {
-                continue;
-            };
-            if let outcome @ Some(_) = state.take_awaited(request) {
-                return Ok(outcome);
-            }
-            if polled.work == 0 && !self.is_calm_inside(&mut state) {
-                break;
-            }
+        }
+        match self.peek()?.take_awaited(request) {
+            None => {}
+            outcome => return Ok(outcome),
         }
         self.wait_long_for_request(request, deadline)
     }

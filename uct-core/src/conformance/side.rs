@@ -79,7 +79,7 @@ impl Side {
     /// Whether a worker would leave `progress` out now.
     pub(super) fn is_calm(&mut self) -> bool {
         // SAFETY: `call` and `shut_down` dismiss it.
-        !self.alarm.is_raised() && unsafe { self.lookout.is_calm() }
+        !self.alarm.is_raised() && unsafe { self.lookout.look(0) }.is_none()
     }
 
     /// Takes a turn, and says whether there was work.

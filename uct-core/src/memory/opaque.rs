@@ -52,6 +52,32 @@ copy_words!(copy_2, 2, x86: "movzx {w:e}, word ptr [{p}]" "mov [{p}], {w:x}", ar
 copy_words!(copy_4, 4, x86: "mov {w:e}, [{p}]" "mov [{p}], {w:e}", arm: "ldr {w:w}, [{p}]" "str {w:w}, [{p}]");
 copy_words!(copy_8, 8, x86: "mov {w}, [{p}]" "mov [{p}], {w}", arm: "ldr {w}, [{p}]" "str {w}, [{p}]");
 
+/// Copies 16 to 32 bytes as two vectors.
+#[inline(always)]
+unsafe fn copy_16(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller vouches for `len` bytes.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "movups {a}, [{from}]",
+            "movups {b}, [{from} + {len} - 16]",
+            "movups [{to} + {len} - 16], {b}",
+            "movups [{to}], {a}",
+            from = in(reg) from, to = in(reg) to, len = in(reg) len, a = out(xmm_reg) _, b = out(xmm_reg) _,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "ldr {a:q}, [{from}]",
+            "ldr {b:q}, [{from}, {last}]",
+            "str {b:q}, [{to}, {last}]",
+            "str {a:q}, [{to}]",
+            from = in(reg) from, to = in(reg) to, last = in(reg) len - 16, a = out(vreg) _, b = out(vreg) _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
 /// # Safety
 ///
 /// `from` is readable for 8 bytes.
@@ -79,7 +105,9 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         if len == 8 {
             copy_8(from, to, 8);
-        } else if len > 16 {
+        } else if (16..=32).contains(&len) {
+            copy_16(from, to, len);
+        } else if len > 32 {
             if len < LONG_FROM { memmove(from, to, len) } else { copy_long(from, to, len) }
         } else if len > 8 {
             copy_8(from, to, len);

@@ -1,12 +1,9 @@
 //! A worker's links, and which of them `progress` looks at. All others are parked behind the
 //! doorbell and cost nothing, even if they wait for room.
 
-use std::{
-    sync::atomic::AtomicU64,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use uct_core::{ConnId, InboundId, Route, Table};
+use uct_core::{ConnId, InboundId, Lookout, Route, Table};
 
 use crate::{
     link::{Link, Polling},
@@ -97,14 +94,9 @@ impl Links {
     }
 
     #[inline(always)]
-    pub(super) fn signs(&self, mut each: impl FnMut(&AtomicU64, u64)) {
+    pub(super) fn watch(&self, lookout: &mut Lookout) {
         let links = self.polled.iter().filter_map(|&route| self.all.get(route));
-        for link in links {
-            link.any_sign(|word, calm| {
-                each(word, calm);
-                false
-            });
-        }
+        links.for_each(|link| link.watch(lookout));
     }
 
     /// Stops polling some links, except those that turn out to have news.

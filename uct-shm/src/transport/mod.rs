@@ -9,12 +9,12 @@ mod tests;
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, atomic::AtomicU64},
+    sync::Arc,
     time::Duration,
 };
 
 use uct_core::{
-    Alarm, Arm, Capabilities, ConnId, Connect, Disconnect, Error, ErrorKind, Events, Flush,
+    Alarm, Arm, Capabilities, ConnId, Connect, Disconnect, Error, ErrorKind, Events, Feed, Flush,
     FlushScope, Header, InboundId, Lookout, PeerWaker, PendingAdd, Post, Result, Route, Token,
     Transport, View, Window,
 };
@@ -310,11 +310,11 @@ unsafe impl Transport for ShmTransport {
 
     fn watch(&mut self, lookout: &mut Lookout) -> bool {
         self.polls += lookout.spared() as usize * self.links.polled();
-        // SAFETY: the inbox and the links are unmapped only by a call on the transport, or its drop.
-        let mut add = |word: &AtomicU64, calm| unsafe { lookout.add(word, calm) };
-        self.links.signs(&mut add);
+        // First, since it may say that an origin wants nothing more run.
         let (doorbell, calm) = self.local.inbox.doorbell.sign();
-        add(doorbell, calm);
+        // SAFETY: the inbox is unmapped only by the transport's drop.
+        unsafe { lookout.add(doorbell, calm) };
+        self.links.watch(lookout);
         // What followed the last news is likely to follow the next.
         if let Some(link) = self.last_acknowledged.and_then(|id| self.links.all.incoming.get(id)) {
             lookout.expect_write(link.acknowledgement_address());
@@ -375,6 +375,18 @@ unsafe impl Transport for ShmTransport {
         if let Some(link) = self.links.all.outgoing.get_mut(conn) {
             link.await_acknowledgement();
         }
+    }
+
+    fn skip_records(&mut self, route: Route, len: usize) -> Option<Feed> {
+        Some(self.links.all.get_mut(route)?.skip_records(len))
+    }
+
+    fn watch_acknowledgement(&mut self, conn: ConnId, seen: u64, lookout: &mut Lookout) -> bool {
+        if let Some(link) = self.links.all.outgoing.get_mut(conn) {
+            link.await_acknowledgement();
+            link.watch_acknowledgement(seen, lookout);
+        }
+        true
     }
 
     fn acknowledge(&mut self, to: InboundId, count: u64) {

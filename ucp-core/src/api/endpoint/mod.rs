@@ -186,7 +186,7 @@ impl Endpoint {
 
     #[inline(never)]
     pub(super) fn post_flush(&self, mode: FlushMode) -> Result<Started> {
-        self.worker.enter()?.flush_endpoint(self.conn, mode)
+        self.worker.enter_to_post()?.flush_endpoint(self.conn, mode)
     }
 
     #[inline(never)]

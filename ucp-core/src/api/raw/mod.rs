@@ -13,7 +13,11 @@ use std::fmt;
 
 use uct_core::ConnId;
 
-pub use self::{endpoint::Endpoint, invitation::Invitation, worker::Worker};
+pub use self::{
+    endpoint::Endpoint,
+    invitation::Invitation,
+    worker::{Progress, Worker},
+};
 use crate::{
     error::Result,
     memory::{Cursor, Local},

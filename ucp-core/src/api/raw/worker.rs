@@ -12,12 +12,31 @@ use crate::{
     ids::EndpointId,
     protocol::Takes,
     request::{Callback, RequestId},
-    runtime::{Deadline, Shared},
+    runtime::{Deadline, Glance, Shared},
 };
 
 /// The raw calls of a [`Worker`](api::Worker).
 #[derive(Clone, Copy)]
 pub struct Worker<'a>(pub(super) &'a api::Worker);
+
+/// The rest of a progress. Until it is finished or dropped, no other call may be made on its worker by
+/// this thread, and other threads wait.
+#[must_use]
+pub struct Progress<'a>(&'a Arc<Shared>, Glance<'a>);
+
+impl Progress<'_> {
+    /// Does it, and returns what `progress` would.
+    #[inline(always)]
+    pub fn finish(self) -> usize {
+        self.0.finish_progress(self.1)
+    }
+}
+
+impl fmt::Debug for Progress<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Progress").finish_non_exhaustive()
+    }
+}
 
 impl api::Worker {
     /// The calls for runtimes.
@@ -33,7 +52,7 @@ pub(super) fn receipt(
     conn: Option<ConnId>,
     post: impl FnOnce(&mut Engine) -> RequestId,
 ) -> Receipt {
-    let mut engine = match worker.enter() {
+    let mut engine = match worker.enter_to_post() {
         Ok(engine) => engine,
         Err(error) => return Receipt::Ended(error.into()),
     };
@@ -49,18 +68,11 @@ impl<'a> Worker<'a> {
         self.0.shared()
     }
 
-    /// Stands for a [`progress`](api::Worker::progress) that returns zero, or does nothing and says
-    /// `false`. It makes no call, and takes no lock.
+    /// Begins a [`progress`](api::Worker::progress), with no call and no lock. With `None` that is over,
+    /// and has found nothing.
     #[inline(always)]
-    pub fn progress_if_idle(self) -> bool {
-        self.shared().note_poll();
-        self.shared().is_calm()
-    }
-
-    /// The rest of a `progress`, after that.
-    #[inline(always)]
-    pub fn progress_unless_idle(self) -> usize {
-        self.shared().progress_unless_calm()
+    pub fn begin_progress(self) -> Option<Progress<'a>> {
+        self.shared().glance().map(|glance| Progress(self.shared(), glance))
     }
 
     /// As `progress`, but it runs no callback and no packer.
@@ -88,7 +100,12 @@ impl<'a> Worker<'a> {
     /// Starts a [receive](api::Worker::receive) of a tagged message.
     #[inline(always)]
     pub fn receive(self, tags: Tags, into: Memory) -> Receipt {
-        receipt(self.shared(), None, |engine| engine.receive_tagged(tags.tag, tags.mask, into.0))
+        receipt(
+            self.shared(),
+            None,
+            #[inline(always)]
+            |engine| engine.receive_tagged(tags.tag, tags.mask, into.0),
+        )
     }
 
     /// Starts a receive of a claimed message.
@@ -175,9 +192,49 @@ impl Worker<'_> {
         }
 
         let engine = self.shared().peek_if_free();
-        if !engine.is_some_and(|mut engine| engine.requests().hook_if_running(ticket.id, hook)) {
+        if !engine
+            .is_some_and(|mut engine| engine.requests().hook_if_running(ticket.id, hook, false))
+        {
             notify(self.shared(), ticket.id, hook);
         }
+    }
+
+    /// As [`hook`](Self::hook), but `hook` is called as soon as the operation ends: inside the worker,
+    /// on any thread, and perhaps within this call. So it should only store the outcome.
+    ///
+    /// # Safety
+    ///
+    /// As for [`test`](Self::test). The operation is no flush or close, and has no [`Packer`](super::Packer).
+    /// The hook doesn't panic.
+    #[inline(always)]
+    pub unsafe fn mark(self, ticket: &Ticket, hook: Hook) {
+        #[cold]
+        #[inline(never)]
+        fn mark(worker: &Shared, request: RequestId, hook: Hook) {
+            drop(worker.peek().map(|mut engine| engine.requests().mark(request, hook)));
+        }
+
+        let engine = self.shared().peek_if_free();
+        if !engine
+            .is_some_and(|mut engine| engine.requests().hook_if_running(ticket.id, hook, true))
+        {
+            mark(self.shared(), ticket.id, hook);
+        }
+    }
+
+    /// [Detaches](Self::detach) an operation that was [marked](Self::mark) with `hook`, unless that has
+    /// been called. Either way it won't be.
+    #[inline(always)]
+    pub fn unmark(self, ticket: Ticket, hook: Hook) {
+        if let Ok(mut engine) = self.shared().peek() {
+            engine.requests().unmark(ticket.id, hook);
+        }
+    }
+
+    /// The same with no call and no lock, or nothing after `false`.
+    #[inline(always)]
+    pub fn unmark_if_free(self, ticket: &Ticket, hook: Hook) -> bool {
+        self.shared().peek_if_free().map(|mut it| it.requests().unmark(ticket.id, hook)).is_some()
     }
 
     /// Lets the operation run on, with nobody to hear of its end. Flushes still cover it.
@@ -199,13 +256,16 @@ impl Worker<'_> {
     pub unsafe fn cancel(self, ticket: &Ticket, hook: Option<Hook>) -> Option<Outcome> {
         let mut engine = self.shared().enter().ok()?;
         // Once its hook is due, the slot may be another operation's.
-        if hook.is_some_and(|hook| !engine.requests().unhook(ticket.id, hook)) {
-            return None;
-        }
+        let is_mark = hook.map_or(Some(false), |hook| engine.requests().unhook(ticket.id, hook))?;
         if engine.cancel(ticket.conn(), ticket.id, ErrorKind::Cancelled) {
             return engine.take_outcome(ticket.id);
         }
-        drop(engine.requests().notify(ticket.id, Callback::Ended(hook?, Outcome::default())));
+        match is_mark {
+            true => engine.requests().mark(ticket.id, hook?),
+            false => drop(
+                engine.requests().notify(ticket.id, Callback::Ended(hook?, Outcome::default())),
+            ),
+        }
         None
     }
 

@@ -17,7 +17,7 @@ use crate::{
     ids::PeerId,
     protocol::Takes,
     request::Started,
-    runtime::{Arrived, Deadline, Handler, Shared, Wakeup},
+    runtime::{Deadline, Handler, Shared, Wakeup},
     sync::order_mapped_accesses,
 };
 
@@ -135,7 +135,7 @@ impl Worker {
 
     #[inline(never)]
     pub(super) fn post_flush(&self, mode: FlushMode) -> Result<Started> {
-        self.shared.enter()?.flush_worker(mode)
+        self.shared.enter_to_post()?.flush_worker(mode)
     }
 
     #[inline(never)]
@@ -170,8 +170,8 @@ impl Worker {
         mut handler: impl FnMut(&mut Message<'_>) + Send + 'static,
     ) {
         let context = self.context.clone();
-        let handler: Handler = Box::new(move |worker, arrival, bytes, sender| {
-            handler(&mut Message::new(Arrived { worker, arrival, bytes, sender }, &context));
+        let handler: Handler = Box::new(move |arrived, label, bytes, body| {
+            handler(&mut Message::new(arrived, (label, bytes, body), &context));
         });
         self.shared.set_handler(id, Some((takes, handler)));
     }

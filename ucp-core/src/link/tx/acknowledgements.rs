@@ -41,10 +41,16 @@ impl Link {
 
     #[inline]
     pub(super) fn await_count(&mut self, ifaces: &mut Ifaces) {
-        if let (Route::Outgoing(conn), Some(transport)) = (self.route, ifaces.transport(self.iface))
-            && self.waiting != Waiting::ForConnection
-        {
-            transport.await_acknowledgement(conn);
+        match self.route {
+            _ if self.waiting == Waiting::ForConnection => {}
+            Route::Outgoing(conn) if self.has_windows => {
+                ifaces.watched.await_count(self.iface, conn, self.acknowledged)
+            }
+            Route::Outgoing(conn) => ifaces
+                .transport(self.iface)
+                .into_iter()
+                .for_each(|it| it.await_acknowledgement(conn)),
+            Route::Incoming(_) => {}
         }
     }
 

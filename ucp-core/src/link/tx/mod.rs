@@ -293,9 +293,8 @@ impl Link {
     #[inline(always)]
     fn commit(&mut self, ifaces: &mut Ifaces) {
         let len = self.room.written().len();
-        if let Some(transport) = ifaces.transport(self.iface).filter(|_| len > 0) {
+        if len > 0 && ifaces.watched.commit(self.iface, self.route, len) {
             self.room.mark_committed();
-            transport.commit(self.route, len);
         }
     }
 

@@ -1,0 +1,206 @@
+//! The lookout that stands in for polls, and the feeds that it has the core read.
+//!
+//! Whatever hands out a transport dismisses it, and tells the feeds' transports how far the core has read.
+#![expect(unsafe_code, reason = "reads the lookout's words, and its feeds")]
+
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use uct_core::{ConnId, Consumed, Feed, Lookout, Meaning, Route, Sign, Transport, View};
+
+/// The transport hears of this many bytes of a feed by the next poll, so that it can reuse their space.
+/// Hearing at once would put that work between a message and its answer.
+const TELL_AFTER: usize = 1 << 10;
+/// No record starts with this word, so a sign that expects it has news.
+const NEVER_CALM: u64 = u64::MAX;
+/// Past this many signs, a flush has the lookout posted anew rather than adding one.
+const MAX_SIGNS: usize = 1 << 10;
+
+/// A worker's transports, and what watches them.
+pub(crate) struct Watched {
+    /// Empty while they are being polled, so that nothing calls one that is reporting, and after the
+    /// worker has shut down.
+    transports: Vec<Box<dyn Transport>>,
+    lookout: Lookout,
+    /// Some feed has been read further than its transport knows.
+    has_taken: bool,
+}
+
+/// What a lookout has seen, at one of its signs.
+pub(crate) enum News {
+    /// Only a poll of the transports can tell.
+    Work,
+    /// A feed may have records. They are valid until a transport is next polled, or ends a connection.
+    /// The endpoint is known once the feed has had some.
+    Records(View<'static>, Option<ConnId>),
+    Count {
+        iface: usize,
+        conn: ConnId,
+        count: u64,
+    },
+}
+
+impl Watched {
+    pub(super) fn new(transports: Vec<Box<dyn Transport>>) -> Self {
+        Self { transports, lookout: Lookout::default(), has_taken: false }
+    }
+
+    #[inline(always)]
+    pub(super) fn list(&self) -> &[Box<dyn Transport>] {
+        &self.transports
+    }
+
+    #[inline(always)]
+    pub(super) fn transports(&mut self) -> &mut Vec<Box<dyn Transport>> {
+        self.lookout.dismiss();
+        if self.has_taken {
+            self.tell_all();
+        }
+        &mut self.transports
+    }
+
+    #[inline(never)]
+    fn tell_all(&mut self) {
+        self.has_taken = false;
+        for sign in self.lookout.signs() {
+            if matches!(&sign.meaning, Meaning::Records(feed, _) if taken(sign, feed) > 0) {
+                tell(sign, &mut self.transports);
+            }
+        }
+    }
+
+    /// Commits records of a window, unless the transports are being polled. The lookout stays on duty.
+    #[inline(always)]
+    pub(super) fn commit(&mut self, iface: usize, route: Route, len: usize) -> bool {
+        self.transports.get_mut(iface).map(|transport| transport.commit(route, len)).is_some()
+    }
+
+    /// Has a transport with windows report the acknowledgement of all that it has sent.
+    #[inline(always)]
+    pub(super) fn await_count(&mut self, iface: usize, conn: ConnId, seen: u64) {
+        if !self.lookout.is_on_duty() || self.lookout.signs().len() >= MAX_SIGNS {
+            self.transports()
+                .get_mut(iface)
+                .into_iter()
+                .for_each(|it| it.await_acknowledgement(conn));
+        } else if !self.transports[iface].watch_acknowledgement(conn, seen, self.lookout.of(iface))
+        {
+            self.lookout.dismiss();
+        }
+    }
+
+    /// After a poll that found nothing and left no chores: has the transports say what to watch.
+    #[inline(never)]
+    pub(crate) fn post(&mut self) {
+        let mut transports = self.transports.iter_mut().enumerate();
+        debug_assert!(!self.has_taken);
+        self.lookout.post(|lookout| transports.all(|(iface, it)| it.watch(lookout.of(iface))));
+    }
+
+    /// The next poll has work that no sign announces.
+    #[inline(always)]
+    pub(crate) fn dismiss(&mut self) {
+        self.lookout.dismiss();
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_on_duty(&self) -> bool {
+        self.lookout.is_on_duty()
+    }
+
+    /// The first sign from `from` on that has news; any, if the lookout is off duty. With none, this
+    /// counts as a poll.
+    #[inline(always)]
+    pub(crate) fn look(&mut self, from: usize) -> Option<usize> {
+        // SAFETY: only `transports` leads to a call that ends the words' validity, or to a drop.
+        unsafe { self.lookout.look(from) }
+    }
+
+    /// Takes the news of a sign. That of a count moves `at` on to the next.
+    #[inline(always)]
+    pub(crate) fn news(&mut self, at: &mut usize) -> News {
+        if !self.lookout.is_on_duty() {
+            return News::Work;
+        }
+        self.lookout.claim_lines();
+        let signs = self.lookout.signs();
+        let Some(sign) = signs.get_mut(*at) else { return News::Work };
+        if sign.calm == NEVER_CALM {
+            tell(sign, &mut self.transports);
+        }
+        match sign.meaning {
+            Meaning::Records(ref feed, conn) => {
+                let (next, end) = (sign.word.cast::<u8>(), feed.bounds().1);
+                // SAFETY: on duty, the promise made to `Feed::new`; and `advance` keeps within it.
+                News::Records(unsafe { View::from_raw(next, end.addr() - next.addr()) }, conn)
+            }
+            Meaning::Count { conn, awaited } => {
+                // SAFETY: as in `look`. The load pairs with the peer's store of the count.
+                let (iface, count) = (sign.source, unsafe { &*sign.word }.load(Ordering::Acquire));
+                if count >= awaited {
+                    // So that the peer keeps its cache line while nobody waits.
+                    signs.swap_remove(*at);
+                } else {
+                    (sign.calm, *at) = (count, *at + 1);
+                }
+                News::Count { iface, conn, count }
+            }
+            Meaning::Work => News::Work,
+        }
+    }
+
+    /// The interface and the route of the feed at a sign.
+    pub(crate) fn route_at(&mut self, at: usize) -> Option<(usize, Route)> {
+        let sign = &self.lookout.signs()[at];
+        let Meaning::Records(feed, _) = &sign.meaning else { return None };
+        Some((sign.source, feed.route()))
+    }
+
+    /// Moves a feed past records of its last news, which an endpoint has run. It says whether the next
+    /// word isn't zero.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, at: usize, conn: ConnId, consumed: Consumed) -> bool {
+        let sign = &mut self.lookout.signs()[at];
+        let Meaning::Records(feed, known) = &mut sign.meaning else { return false };
+        let next = sign.word.wrapping_byte_add(consumed.len);
+        debug_assert!(next.addr() <= feed.bounds().1.addr());
+        (sign.word, *known, self.has_taken) = (next, Some(conn), true);
+        if next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
+            sign.calm = NEVER_CALM;
+        }
+        // SAFETY: since the news, no transport has been polled or has ended a connection.
+        unsafe {
+            if let Some(counter) = feed.counter() {
+                // Pairs with the origin's load.
+                counter.word.as_ref().store(consumed.applied, Ordering::Release);
+                // Pairs with the barrier that the origin puts into this thread before it stops polling.
+                compiler_fence(Ordering::SeqCst);
+                if counter.attention.as_ref().load(Ordering::Relaxed) != counter.polling {
+                    acknowledge(&mut *self.transports[sign.source], feed, consumed.applied);
+                }
+            }
+            // Relaxed: only a hint to look.
+            (*next).load(Ordering::Relaxed) != 0
+        }
+    }
+}
+
+#[inline(always)]
+fn taken(sign: &Sign, feed: &Feed) -> usize {
+    sign.word.addr() - feed.bounds().0.addr()
+}
+
+#[cold]
+fn acknowledge(transport: &mut dyn Transport, feed: &Feed, count: u64) {
+    if let Route::Incoming(inbound) = feed.route() {
+        transport.acknowledge(inbound, count);
+    }
+}
+
+/// Tells a feed's transport how far it has been read, and takes the rest.
+#[inline(never)]
+fn tell(sign: &mut Sign, transports: &mut [Box<dyn Transport>]) {
+    let Meaning::Records(feed, conn) = sign.meaning else { return };
+    let rest = transports[sign.source].skip_records(feed.route(), taken(sign, &feed));
+    let rest = rest.filter(|rest| rest.bounds().0 == sign.word.cast());
+    (sign.meaning, sign.calm) = (rest.map_or(Meaning::Work, |it| Meaning::Records(it, conn)), 0);
+}

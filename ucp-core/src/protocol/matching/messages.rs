@@ -1,0 +1,124 @@
+//! Messages that wait for receives.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::{IncomingOffer, KEPT_SLOTS, chains::Chains, give_back_room};
+
+/// The masks by which the messages are indexed at one time.
+const MAX_MASKS: usize = 8;
+
+pub(crate) struct Unexpected {
+    pub(crate) tag: u64,
+    pub(crate) body: Result<Vec<u8>, Box<IncomingOffer>>,
+}
+
+impl Unexpected {
+    pub(crate) fn len(&self) -> usize {
+        self.body.as_ref().map_or_else(|offer| offer.len, Vec::len)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Messages {
+    /// Oldest first, and all younger than those that have been passed.
+    queue: VecDeque<Unexpected>,
+    /// Those that a receive has passed over, each with its place in the order of arrival.
+    passed: Slab<(u64, Unexpected)>,
+    places: u64,
+    /// For each of the last masks that receives had: all that have been passed, by masked tag.
+    indexes: Vec<(u64, Chains)>,
+}
+
+/// Where a search has found a message.
+#[derive(Clone, Copy)]
+enum Found {
+    Passed(usize),
+    InFront,
+}
+
+impl Messages {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.queue.len() + self.passed.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, message: Unexpected) {
+        self.queue.push_back(message);
+    }
+
+    /// Finds the oldest that a receive matches.
+    #[inline(always)]
+    fn find(&mut self, tag: u64, mask: u64) -> Option<Found> {
+        if !self.passed.is_empty()
+            && let Some(number) = self.index_by(mask).with_key(tag & mask).next()
+        {
+            return Some(Found::Passed(number));
+        }
+        while let Some(other) = self.queue.pop_front_if(|oldest| (oldest.tag ^ tag) & mask != 0) {
+            let number = self.passed.vacant_key();
+            self.indexes.iter_mut().for_each(|(mask, it)| it.push(other.tag & *mask, number));
+            self.places += 1;
+            self.passed.insert((self.places, other));
+        }
+        give_back_room(&mut self.queue);
+        (!self.queue.is_empty()).then_some(Found::InFront)
+    }
+
+    #[inline(always)]
+    fn index_by(&mut self, mask: u64) -> &Chains {
+        let at = self.indexes.iter().position(|it| it.0 == mask);
+        let at = at.unwrap_or_else(|| self.add_index(mask));
+        &self.indexes[at].1
+    }
+
+    #[cold]
+    fn add_index(&mut self, mask: u64) -> usize {
+        if self.indexes.len() == MAX_MASKS {
+            self.indexes.remove(0);
+        }
+        let all = self.passed.iter().map(|(number, (place, it))| (*place, it.tag & mask, number));
+        let (mut all, mut index) = (all.collect::<Vec<_>>(), Chains::default());
+        all.sort_unstable();
+        all.into_iter().for_each(|(_, key, number)| index.push(key, number));
+        self.indexes.push((mask, index));
+        self.indexes.len() - 1
+    }
+
+    pub(super) fn probe(&mut self, tag: u64, mask: u64) -> Option<&Unexpected> {
+        match self.find(tag, mask)? {
+            Found::Passed(number) => Some(&self.passed[number].1),
+            Found::InFront => self.queue.front(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self, tag: u64, mask: u64) -> Option<Unexpected> {
+        match self.find(tag, mask)? {
+            Found::Passed(number) => Some(self.remove_passed(number)),
+            Found::InFront => self.queue.pop_front().inspect(|_| give_back_room(&mut self.queue)),
+        }
+    }
+
+    #[inline(always)]
+    fn remove_passed(&mut self, number: usize) -> Unexpected {
+        self.indexes.iter_mut().for_each(|(_, index)| index.remove(number));
+        let (_, message) = self.passed.remove(number);
+        if self.passed.is_empty() && self.passed.capacity() > KEPT_SLOTS {
+            (self.passed, self.indexes) = Default::default();
+        }
+        message
+    }
+
+    /// Drops those that `is_void` says are.
+    pub(super) fn remove_if(&mut self, mut is_void: impl FnMut(&Unexpected) -> bool) {
+        self.queue.retain(|message| !is_void(message));
+        give_back_room(&mut self.queue);
+        let void = self.passed.iter().filter(|(_, (_, message))| is_void(message));
+        for number in void.map(|it| it.0).collect::<Vec<_>>() {
+            self.remove_passed(number);
+        }
+    }
+}

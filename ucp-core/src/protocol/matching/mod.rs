@@ -1,0 +1,179 @@
+//! Tag matching: receives that wait for messages, and messages that wait for receives.
+//!
+//! Each is a queue in order of arrival, and most programs match its oldest entry. Entries that a search
+//! passes over move to an index, so a match costs the same at any depth.
+
+mod chains;
+mod messages;
+mod receives;
+
+use std::collections::VecDeque;
+
+use uct_core::View;
+
+use self::{messages::Messages, receives::Receives};
+pub(crate) use self::{messages::Unexpected, receives::Posted};
+use super::{IncomingOffer, Receive, Store, credit::cost};
+use crate::{ids::PeerId, request::RequestId};
+
+/// What is empty keeps no more room than this.
+const KEPT_SLOTS: usize = 4096;
+/// Messages up to this long wait in vectors that are used again.
+const SHORT: usize = 64;
+const MAX_SPARES: usize = 1024;
+
+#[inline(always)]
+fn give_back_room<T>(queue: &mut VecDeque<T>) {
+    if queue.capacity() > KEPT_SLOTS && queue.is_empty() {
+        *queue = VecDeque::new();
+    }
+}
+
+#[inline(always)]
+fn cost_of(message: &Unexpected) -> u64 {
+    cost(message.body.as_ref().map_or_else(|offer| offer.brought.len(), Vec::len))
+}
+
+#[derive(Default)]
+pub(crate) struct Matcher {
+    posted: Receives,
+    unexpected: Messages,
+    spares: Vec<Vec<u8>>,
+}
+
+impl Matcher {
+    /// How many receives, and how many messages, are waiting.
+    pub(crate) fn depths(&self) -> (usize, usize) {
+        (self.posted.len(), self.unexpected.len())
+    }
+
+    #[inline(always)]
+    pub(crate) fn post(&mut self, posted: Posted) {
+        self.posted.push(posted);
+    }
+
+    /// Takes the oldest receive that a message matches.
+    #[inline(always)]
+    pub(super) fn take_receive(&mut self, tag: u64) -> Option<Receive> {
+        self.posted.take(tag)
+    }
+
+    /// Takes back a receive that hasn't been matched.
+    pub(crate) fn cancel(&mut self, request: RequestId) -> Option<Receive> {
+        self.posted.cancel(request)
+    }
+
+    pub(crate) fn take_all_receives(&mut self) -> impl Iterator<Item = Receive> + use<> {
+        self.posted.take_all()
+    }
+
+    #[inline(always)]
+    pub(super) fn keep(&mut self, message: Unexpected, store: &mut Store) {
+        store.add(cost_of(&message));
+        self.unexpected.push(message);
+    }
+
+    #[inline(never)]
+    pub(super) fn keep_copy(&mut self, tag: u64, data: View<'_>, store: &mut Store) {
+        let spare = if data.len() <= SHORT { self.spares.pop() } else { None };
+        let mut bytes = spare.unwrap_or_else(|| Vec::with_capacity(data.len().max(SHORT)));
+        data.append_to(&mut bytes);
+        self.keep(Unexpected { tag, body: Ok(bytes) }, store);
+    }
+
+    /// Takes back the data of a message that has been received.
+    #[inline(always)]
+    pub(crate) fn recycle(&mut self, mut bytes: Vec<u8>) {
+        if bytes.capacity() == SHORT && self.spares.len() < MAX_SPARES {
+            bytes.clear();
+            self.spares.push(bytes);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_messages(&self) -> bool {
+        self.unexpected.len() > 0
+    }
+
+    /// The oldest message that a receive matches.
+    pub(crate) fn probe(&mut self, tag: u64, mask: u64) -> Option<&Unexpected> {
+        self.unexpected.probe(tag, mask)
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_message(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        store: &mut Store,
+    ) -> Option<Unexpected> {
+        self.unexpected.take(tag, mask).inspect(|message| store.remove(cost_of(message)))
+    }
+
+    /// Forgets the offers of a peer that has withdrawn them.
+    pub(super) fn forget_offers(&mut self, peer: PeerId, store: &mut Store) {
+        self.unexpected.remove_if(|message| {
+            let is_void = message.body.as_ref().is_err_and(|offer| offer.peer == peer);
+            store.remove(if is_void { cost_of(message) } else { 0 });
+            is_void
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::{memory::Local, request::Requests, sync::WorkerFlags};
+
+    /// Both queues give what a search from their oldest entry gives, at depths that use the index.
+    #[test]
+    fn matching_is_oldest_first_at_every_depth() {
+        const MASKS: [u64; 11] = [!0, !0, 0, 1, 3, 6, 12, 15, 24, 0x30, 0x3c];
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut matcher, mut store) = (Matcher::default(), Store::new(0));
+            let mut requests = Requests::new(Arc::new(WorkerFlags::new()));
+            let (mut receives, mut messages) = (Vec::new(), Vec::<(u64, usize)>::new());
+            let masks = &MASKS[..random.usize(1..=MASKS.len())];
+            for step in 0..2000 {
+                let (tag, mask) = (random.u64(..64), masks[random.usize(..masks.len())]);
+                let is_growing = step / 250 % 2 == 0;
+                let adds = random.u8(..10) < if is_growing { 8 } else { 2 };
+                match (random.bool(), adds) {
+                    (true, true) => {
+                        let receive =
+                            Receive { request: requests.open(), cursor: Local::EMPTY.into() };
+                        receives.push((tag, mask, receive.request));
+                        matcher.post(Posted { tag, mask, receive });
+                    }
+                    (true, false) if step % 16 == 0 && !receives.is_empty() => {
+                        let (.., request) = receives.remove(random.usize(..receives.len()));
+                        assert!(
+                            matcher.cancel(request).is_some() && matcher.cancel(request).is_none()
+                        );
+                    }
+                    (true, false) => {
+                        let oldest = receives.iter().position(|it| (it.0 ^ tag) & it.1 == 0);
+                        let found = matcher.take_receive(tag).map(|it| it.request);
+                        assert_eq!(found, oldest.map(|at| receives.remove(at).2), "seed {seed}");
+                    }
+                    (false, true) => {
+                        messages.push((tag, step));
+                        matcher.keep(Unexpected { tag, body: Ok(vec![0; step]) }, &mut store);
+                    }
+                    (false, false) => {
+                        let oldest = messages.iter().position(|it| (it.0 ^ tag) & mask == 0);
+                        let oldest = oldest.map(|at| messages.remove(at).1);
+                        assert_eq!(matcher.probe(tag, mask).map(Unexpected::len), oldest);
+                        let found = matcher.take_message(tag, mask, &mut store);
+                        assert_eq!(found.map(|it| it.len()), oldest, "seed {seed}");
+                    }
+                }
+                assert_eq!(matcher.depths(), (receives.len(), messages.len()));
+            }
+            assert_eq!(store.used(), messages.iter().map(|it| cost(it.1)).sum());
+        }
+    }
+}

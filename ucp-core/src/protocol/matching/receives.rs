@@ -1,0 +1,143 @@
+//! Receives that wait for messages.
+
+use std::{collections::VecDeque, mem};
+
+use super::{KEPT_SLOTS, Receive, chains::Chains, give_back_room};
+use crate::request::RequestId;
+
+pub(crate) struct Posted {
+    pub(crate) tag: u64,
+    pub(crate) mask: u64,
+    pub(crate) receive: Receive,
+}
+
+impl Posted {
+    #[inline(always)]
+    fn matches(&self, tag: u64) -> bool {
+        (self.tag ^ tag) & self.mask == 0
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Receives {
+    /// Oldest first, and all younger than those that have been passed.
+    queue: VecDeque<Posted>,
+    passed: Passed,
+}
+
+/// The receives that a message has passed over.
+#[derive(Default)]
+struct Passed {
+    /// By request, each with its place in the order of posting.
+    receives: Vec<Option<(u64, Posted)>>,
+    places: u64,
+    /// The requests, by [`key`].
+    index: Chains,
+    /// Each mask, and how many have it.
+    masks: Vec<(u64, usize)>,
+}
+
+/// Two masks may share a key, but seldom do.
+#[inline(always)]
+fn key(tag: u64, mask: u64) -> u64 {
+    (tag & mask) ^ mask.rotate_left(29)
+}
+
+impl Receives {
+    pub(super) fn len(&self) -> usize {
+        self.queue.len() + self.passed.masks.iter().map(|it| it.1).sum::<usize>()
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, posted: Posted) {
+        self.queue.push_back(posted);
+    }
+
+    /// Takes the oldest that a message matches.
+    #[inline(always)]
+    pub(super) fn take(&mut self, tag: u64) -> Option<Receive> {
+        let is_plain = self.passed.masks.is_empty() && self.queue.capacity() <= KEPT_SLOTS;
+        match self.queue.pop_front_if(|oldest| is_plain && oldest.matches(tag)) {
+            Some(oldest) => Some(oldest.receive),
+            None => self.search(tag),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, tag: u64) -> Option<Receive> {
+        if let Some(request) = self.passed.find(tag) {
+            return self.passed.remove(request);
+        }
+        loop {
+            let oldest = self.queue.pop_front()?;
+            give_back_room(&mut self.queue);
+            if oldest.matches(tag) {
+                return Some(oldest.receive);
+            }
+            self.passed.insert(oldest);
+        }
+    }
+
+    pub(super) fn cancel(&mut self, request: RequestId) -> Option<Receive> {
+        self.passed.remove(request.index()).or_else(|| {
+            let len = self.queue.len();
+            let mut from_both_ends = (0..len.div_ceil(2)).flat_map(|at| [at, len - 1 - at]);
+            let at = from_both_ends.find(|&at| self.queue[at].receive.request == request)?;
+            let posted = self.queue.remove(at)?;
+            give_back_room(&mut self.queue);
+            Some(posted.receive)
+        })
+    }
+
+    /// Oldest first.
+    pub(super) fn take_all(&mut self) -> impl Iterator<Item = Receive> + use<> {
+        let Self { queue, passed } = mem::take(self);
+        let mut passed: Vec<_> = passed.receives.into_iter().flatten().collect();
+        passed.sort_unstable_by_key(|it| it.0);
+        passed.into_iter().map(|it| it.1).chain(queue).map(|posted| posted.receive)
+    }
+}
+
+impl Passed {
+    #[inline(always)]
+    fn insert(&mut self, posted: Posted) {
+        let request = posted.receive.request.index();
+        if request >= self.receives.len() {
+            self.receives.resize_with(request + 1, || None);
+        }
+        match self.masks.iter_mut().find(|it| it.0 == posted.mask) {
+            Some((_, count)) => *count += 1,
+            None => self.masks.push((posted.mask, 1)),
+        }
+        self.index.push(key(posted.tag, posted.mask), request);
+        self.places += 1;
+        self.receives[request] = Some((self.places, posted));
+    }
+
+    /// The request of the oldest that a message matches.
+    #[inline(always)]
+    fn find(&self, tag: u64) -> Option<usize> {
+        let oldest_of_each = self.masks.iter().filter_map(|&(mask, _)| {
+            self.index.with_key(key(tag, mask)).find_map(|request| {
+                let (place, posted) = self.receives[request].as_ref()?;
+                posted.matches(tag).then_some((*place, request))
+            })
+        });
+        oldest_of_each.min_by_key(|it| it.0).map(|it| it.1)
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, request: usize) -> Option<Receive> {
+        let (_, Posted { mask, receive, .. }) = self.receives.get_mut(request)?.take()?;
+        self.index.remove(request);
+        let at = self.masks.iter().position(|it| it.0 == mask)?;
+        self.masks[at].1 -= 1;
+        if self.masks[at].1 == 0 {
+            self.masks.swap_remove(at);
+            if self.masks.is_empty() && self.receives.len() > KEPT_SLOTS {
+                *self = Self::default();
+            }
+        }
+        Some(receive)
+    }
+}

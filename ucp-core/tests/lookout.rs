@@ -1,0 +1,211 @@
+//! While a lookout is on duty the core reads shared memory's rings itself. Nothing may show that.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use ucp_core::{
+    AtomicOp, Context, Endpoint, ErrorKind, FlushMode, Order, Receiving, Region, RemoteKey, Rights,
+    Transfer, Worker,
+};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const REGION_LEN: usize = 8 << 10;
+const MESSAGE: u16 = 3;
+
+type Handled = Arc<Mutex<VecDeque<(Vec<u8>, Vec<u8>)>>>;
+
+/// Two workers that only the caller polls, and what the target offers.
+struct Pair {
+    endpoint: Endpoint,
+    key: RemoteKey,
+    handled: Handled,
+    region: Region,
+    origin: Worker,
+    target: Worker,
+}
+
+impl Pair {
+    fn new() -> Self {
+        let domains = uct_shm::domains(&uct_shm::Config::default()).unwrap();
+        let context = Context::builder().domains(domains).build().unwrap();
+        let [origin, target] = [(); 2].map(|()| context.worker().unwrap());
+        let region = context.register(vec![0; REGION_LEN], Rights::ALL).unwrap();
+        let (key, handled) = (context.unpack_key(region.key()).unwrap(), Handled::default());
+        let log = handled.clone();
+        target.on_message(MESSAGE, move |message| {
+            log.lock().unwrap().push_back((message.header().to_vec(), message.data().to_vec()));
+        });
+        let endpoint = origin.connect_ordered(target.address(), Order::Program).unwrap();
+        let pair = Self { endpoint, key, handled, region, origin, target };
+        pair.put(0);
+        pair.flush().unwrap();
+        pair
+    }
+
+    fn put(&self, word: u64) {
+        self.endpoint.try_put(&word.to_ne_bytes(), &self.key, 0).unwrap();
+    }
+
+    fn until(&self, mut is_over: impl FnMut() -> bool) {
+        let began = Instant::now();
+        while !is_over() {
+            self.target.progress();
+            self.origin.progress();
+            assert!(began.elapsed() < PATIENCE, "it never ended");
+        }
+    }
+
+    /// Polls until both have posted their lookouts.
+    fn settle(&self) {
+        self.until(|| self.target.progress() + self.origin.progress() == 0);
+    }
+
+    fn flush(&self) -> Result<(), ErrorKind> {
+        let (mut flush, mut outcome) =
+            (self.endpoint.start_flush(FlushMode::Remote).unwrap(), None);
+        self.until(|| flush.test().map(|it| outcome = Some(it)).is_some());
+        self.settle();
+        outcome.unwrap().map_err(|error| error.kind())
+    }
+}
+
+/// What a random program has started, and what should come of it.
+#[derive(Default)]
+struct Model {
+    memory: Vec<u8>,
+    gets: Vec<(Transfer, Vec<u8>)>,
+    messages: VecDeque<(Vec<u8>, Vec<u8>)>,
+    receives: Vec<(Receiving, Vec<u8>)>,
+}
+
+impl Model {
+    fn act(&mut self, pair: &Pair, random: &mut fastrand::Rng) {
+        let longest = *random.choice(&[16, 16, 100, 1200, 5000]).unwrap();
+        let len = random.usize(1..=longest);
+        let (at, mut bytes) = (random.usize(..=REGION_LEN - len), vec![0; len]);
+        random.fill(&mut bytes);
+        match random.u8(..11) {
+            0 | 1 => {
+                self.memory[at..at + len].copy_from_slice(&bytes);
+                drop(pair.endpoint.start_put(bytes, &pair.key, at).unwrap());
+            }
+            2 => {
+                let get = pair.endpoint.start_get(bytes, &pair.key, at).unwrap();
+                self.gets.push((get, self.memory[at..at + len].to_vec()));
+            }
+            3 => {
+                let word = self.memory[at & !7..].first_chunk_mut().unwrap();
+                *word = u64::from_ne_bytes(*word).wrapping_add(5).to_ne_bytes();
+                drop(pair.endpoint.start_atomic(AtomicOp::Add(5u64), &pair.key, at & !7).unwrap());
+            }
+            4 | 5 => {
+                let (header, data) = bytes.split_at(random.usize(..=len.min(20)));
+                drop(pair.endpoint.start_send(MESSAGE, header, data.to_vec()).unwrap());
+                self.messages.push_back((header.to_vec(), data.to_vec()));
+            }
+            6 => {
+                let tag = random.u64(..3);
+                let receive = random.bool().then(|| pair.target.start_receive(tag, vec![0; len]));
+                drop(pair.endpoint.start_send_tagged(tag, bytes.clone()).unwrap());
+                pair.target.progress();
+                let receive =
+                    receive.unwrap_or_else(|| pair.target.start_receive(tag, vec![0; len]));
+                self.receives.push((receive, bytes));
+            }
+            7 => pair.settle(),
+            8 => _ = pair.target.progress(),
+            9 => _ = pair.origin.progress(),
+            _ if random.u8(..8) == 0 => {
+                _ = random.choice([&pair.origin, &pair.target]).unwrap().arm()
+            }
+            _ => self.check(pair),
+        }
+    }
+
+    fn check(&mut self, pair: &Pair) {
+        pair.flush().unwrap();
+        let mut memory = vec![0; REGION_LEN];
+        pair.region.read(0, &mut memory).unwrap();
+        assert!(memory == self.memory, "the region differs");
+        for (get, expected) in self.gets.drain(..) {
+            assert_eq!(*get.wait(Duration::ZERO).unwrap(), *expected);
+        }
+        for (mut receive, expected) in self.receives.drain(..) {
+            assert_eq!(*receive.wait(Duration::ZERO).unwrap().1, *expected);
+        }
+        assert!(pair.handled.lock().unwrap().drain(..).eq(self.messages.drain(..)));
+    }
+}
+
+#[test]
+fn random_traffic_arrives_whole_and_in_order_between_idle_polls() {
+    for seed in 0..6 {
+        println!("seed {seed}");
+        let (pair, mut random) = (Pair::new(), fastrand::Rng::with_seed(seed));
+        let mut model = Model { memory: vec![0; REGION_LEN], ..Model::default() };
+        (0..4000).for_each(|_| model.act(&pair, &mut random));
+        model.check(&pair);
+    }
+}
+
+#[test]
+fn a_lone_message_is_handled_by_one_progress_all_round_the_ring() {
+    let pair = Pair::new();
+    for serial in 0..5000u32 {
+        pair.endpoint.try_send(MESSAGE, &[], &serial.to_le_bytes()).unwrap();
+        assert!(pair.target.progress() > 0);
+        let handled = pair.handled.lock().unwrap().pop_front();
+        assert_eq!(handled, Some((Vec::new(), serial.to_le_bytes().to_vec())));
+        pair.settle();
+    }
+}
+
+#[test]
+fn a_put_that_was_cancelled_before_its_target_looked_is_not_run() {
+    let pair = Pair::new();
+    pair.put(1);
+    pair.endpoint.flush_cancel(PATIENCE).unwrap();
+    pair.settle();
+    assert_eq!(pair.region.load::<u64>(0), Ok(0));
+}
+
+#[test]
+fn nothing_is_run_behind_a_refused_record() {
+    let pair = Pair::new();
+    pair.endpoint.try_send(MESSAGE + 1, &[], &[]).unwrap();
+    pair.put(1);
+    assert_eq!(pair.flush(), Err(ErrorKind::Unsupported));
+    assert_eq!(pair.region.load::<u64>(0), Ok(0));
+}
+
+#[test]
+fn a_connection_starts_at_its_first_record_in_the_slot_of_an_evicted_one() {
+    let mut pair = Pair::new();
+    for word in 1..20 {
+        pair.put(word);
+        pair.target.progress();
+        assert_eq!(pair.region.load::<u64>(0), Ok(word));
+        assert!(pair.target.evict(pair.target.peers()[0].id));
+        pair.until(|| pair.endpoint.error().is_some());
+        pair.endpoint = pair.origin.connect(pair.target.address()).unwrap();
+        pair.put(0);
+        pair.flush().unwrap();
+        assert_eq!(pair.region.load::<u64>(0), Ok(0));
+    }
+}
+
+#[test]
+fn the_last_sender_is_forgotten_once_it_has_gone() {
+    let Pair { endpoint, origin, target, .. } = Pair::new();
+    target.on_message(MESSAGE, |message| drop(message.reply_endpoint()));
+    // Batches of messages take turns, and each remembers its last sender.
+    for _ in 0..2 {
+        endpoint.try_send(MESSAGE, &[], &[]).unwrap();
+        assert!(target.progress() > 0);
+    }
+    drop((endpoint, origin));
+    target.wait_until(PATIENCE, || target.snapshot().unwrap().endpoints.is_empty()).unwrap();
+}
