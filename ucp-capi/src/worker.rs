@@ -97,9 +97,9 @@ impl Ticker {
     #[inline(always)]
     pub(crate) fn passes(&self) -> bool {
         // Relaxed, here and below: threads that race lose a count.
-        let Some(left) = self.left.load(Ordering::Relaxed).checked_sub(1) else { return false };
+        let left = self.left.load(Ordering::Relaxed).wrapping_sub(1);
         self.left.store(left, Ordering::Relaxed);
-        true
+        left.cast_signed() >= 0
     }
 
     #[inline(always)]

@@ -1,9 +1,12 @@
 //! What the engine publishes, so that an operation on mapped memory, and a flush or fence with nothing
 //! to wait for, need no lock; and what those tell the engine in return.
 
-use std::sync::{
-    Arc,
-    atomic::{Ordering::*, compiler_fence},
+use std::{
+    hint::cold_path,
+    sync::{
+        Arc,
+        atomic::{Ordering::*, compiler_fence},
+    },
 };
 
 use uct_core::Alarm;
@@ -115,6 +118,19 @@ struct Flags {
     handles: AtomicUsize,
 }
 
+impl Flags {
+    #[inline(always)]
+    fn flush(&self) {
+        if self.stored.load(Relaxed) != CLEAN {
+            // On x86-64 the exchange is the full barrier.
+            self.stored.swap(CLEAN, SeqCst);
+        }
+        if !STORES_KEEP_ORDER {
+            fence(SeqCst);
+        }
+    }
+}
+
 impl EndpointFlags {
     pub(crate) fn new(alarm: Alarm, worker: Arc<WorkerFlags>) -> Self {
         let own = Flags {
@@ -176,14 +192,23 @@ impl EndpointFlags {
     #[inline(always)]
     pub(crate) fn is_quiet(&self) -> bool {
         // Pairs with the store in `publish`.
-        self.own.quiet.load(Acquire) && !self.alarm.is_raised() && !self.worker.owes_callbacks()
+        self.own.quiet.load(Acquire) && self.is_calm() && !self.worker.owes_callbacks()
     }
 
     /// Whether a key with this pass may skip the engine.
     #[inline(always)]
     pub(crate) fn admits(&self, pass: u64) -> bool {
         // Pairs with the store in `publish`.
-        self.own.open_to.load(Acquire) == pass && !self.alarm.is_raised()
+        self.own.open_to.load(Acquire) == pass && self.is_calm()
+    }
+
+    #[inline(always)]
+    fn is_calm(&self) -> bool {
+        let is_raised = self.alarm.is_raised();
+        if is_raised {
+            cold_path();
+        }
+        !is_raised
     }
 
     /// Keeps a mapped store behind the endpoint's earlier accesses, if it is in program order.
@@ -203,6 +228,7 @@ impl EndpointFlags {
     pub(crate) fn before_load(&self) {
         if STORES_KEEP_ORDER {
             if self.own.stored.load(Relaxed) == UNFENCED {
+                cold_path();
                 // The exchange is the full barrier.
                 self.own.stored.swap(FENCED, SeqCst);
             }
@@ -216,32 +242,40 @@ impl EndpointFlags {
     /// Notes a mapped store. An atomic `is_barrier` itself.
     #[inline(always)]
     pub(crate) fn after_store(&self, is_barrier: bool) {
-        let epoch = self.worker.epoch.load(Relaxed);
-        let is_first = self.own.epoch.load(Relaxed) < epoch;
+        let (own, worker) = (&*self.own, &*self.worker);
+        let epoch = worker.epoch.load(Relaxed);
+        let seen = own.epoch.load(Relaxed);
+        let is_first = seen < epoch;
         if is_first {
+            cold_path();
             // A full barrier, which spares the flush of a lone store its own.
-            self.own.epoch.fetch_max(epoch, SeqCst);
+            if own.epoch.compare_exchange(seen, epoch, SeqCst, Relaxed).is_err() {
+                own.epoch.fetch_max(epoch, SeqCst);
+            }
         }
         if is_first || is_barrier {
-            self.own.stored.store(FENCED, Relaxed);
+            own.stored.store(FENCED, Relaxed);
         } else {
-            self.own.stored.store(UNFENCED, Relaxed);
-            self.worker.unfenced.store(true, Relaxed);
+            own.stored.store(UNFENCED, Relaxed);
+            worker.unfenced.store(true, Relaxed);
         }
     }
 
     /// Makes this endpoint's mapped stores visible to every observer.
     #[inline(always)]
     pub(crate) fn flush(&self) {
-        match self.own.stored.load(Relaxed) {
-            CLEAN => {}
-            // On x86-64 the exchange is the full barrier.
-            UNFENCED => _ = self.own.stored.swap(CLEAN, SeqCst),
-            _ => self.own.stored.store(CLEAN, Relaxed),
+        self.own.flush();
+    }
+
+    /// Flushes, if there are only mapped accesses to deal with.
+    #[inline(always)]
+    pub(crate) fn flush_if_quiet(&self) -> bool {
+        let own = &*self.own;
+        let is_quiet = self.is_quiet();
+        if is_quiet {
+            own.flush();
         }
-        if !STORES_KEEP_ORDER {
-            fence(SeqCst);
-        }
+        is_quiet
     }
 
     /// Whether there are mapped stores that no flush has covered.

@@ -177,11 +177,7 @@ impl Endpoint {
     /// Flushes, if that needs no more than a barrier.
     #[inline(always)]
     pub(super) fn flush_mapped(&self) -> bool {
-        let quiet = self.flags.is_quiet();
-        if quiet {
-            self.flags.flush();
-        }
-        quiet
+        self.flags.flush_if_quiet()
     }
 
     #[inline(never)]
