@@ -5,7 +5,10 @@ use std::{
     ptr,
 };
 
-use rucx::{AtomicOp, RemoteKey, Word, raw::Ticket};
+use rucx::{
+    AtomicOp, Word,
+    raw::{KeyHandle, Ticket},
+};
 
 use crate::{
     abi::*,
@@ -18,6 +21,8 @@ use crate::{
 
 const WIDE: u64 = contiguous(8);
 const NARROW: u64 = contiguous(4);
+/// Parameters with which an `_nbx` call can't simply end at once or later.
+const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
 // The old fetching opcodes are the new ones under other names.
 const _: () = assert!(
@@ -57,13 +62,13 @@ struct Atomic<'a, T> {
     op: AtomicOp<T>,
     /// Null if nothing is fetched.
     result: *mut T,
-    key: &'a RemoteKey,
+    key: KeyHandle,
     offset: usize,
 }
 
 /// The word that an atomic is aimed at, as the caller names it.
 #[derive(Clone, Copy)]
-struct Target<'a>(Option<&'a Endpoint>, u64, Option<&'a RemoteKey>);
+struct Target<'a>(Option<&'a Endpoint>, u64, Option<KeyHandle>);
 
 impl<'a> Target<'a> {
     /// # Safety
@@ -74,7 +79,7 @@ impl<'a> Target<'a> {
         let (endpoint, key) = (given(self.0, "the endpoint")?, given(self.2, "the key")?);
         let op = op.ok_or_else(unknown_opcode)?;
         endpoint.tick();
-        Ok(Atomic { endpoint, op, result, key, offset: offset_of(self.1, key) })
+        Ok(Atomic { endpoint, op, result, key, offset: offset_of(self.1, &key.get()) })
     }
 
     /// # Safety
@@ -117,11 +122,11 @@ impl<T: Word> Atomic<'_, T> {
     fn run_directly(self) -> bool {
         let Self { endpoint, op, result, key, offset } = self;
         if result.is_null() {
-            return endpoint.core.raw().atomic_mapped(op, key, offset);
+            return endpoint.core.raw().atomic_mapped(op, &key.get(), offset);
         }
         // SAFETY: the promise made to `Target::with`.
         let deliver = |old| unsafe { result.write_unaligned(old) };
-        endpoint.core.raw().fetch_mapped(op, key, offset).map(deliver).is_some()
+        endpoint.core.raw().fetch_mapped(op, &key.get(), offset).map(deliver).is_some()
     }
 
     #[inline(always)]
@@ -134,9 +139,9 @@ impl<T: Word> Atomic<'_, T> {
         let Self { endpoint, op, result, key, offset } = self;
         match result.is_null() {
             // Nothing of the caller's is in use, and OpenSHMEM would never free a request.
-            true => endpoint.core.raw().atomic(op, key, offset).map(|()| None),
+            true => endpoint.core.raw().atomic(op, &key.get(), offset).map(|()| None),
             // SAFETY: the promise made to `Target::with`.
-            false => unsafe { endpoint.core.raw().fetch(op, result, key, offset) },
+            false => unsafe { endpoint.core.raw().fetch(op, result, &key.get(), offset) },
         }
     }
 
@@ -144,7 +149,7 @@ impl<T: Word> Atomic<'_, T> {
     fn with_request(self, options: Options) -> Result<StatusPtr> {
         let Self { endpoint, op, result, key, offset } = self;
         let ticket = match (options.is_now_or_never(), result.is_null()) {
-            (true, true) => endpoint.core.try_atomic(op, key, offset).map(|()| None)?,
+            (true, true) => endpoint.core.try_atomic(op, &key.get(), offset).map(|()| None)?,
             (true, false) => endpoint.run_now_or_never(|| self.run_directly()).map(|()| None)?,
             (false, _) => self.start()?,
         };
@@ -157,7 +162,7 @@ fn wrong_size(size: usize) -> Failure {
     Failure::invalid(format!("an atomic works on 4 or 8 bytes, not {size}"))
 }
 
-/// Only the common 64-bit atomics on mapped memory are handled here, so that they stay short.
+/// Only a 64-bit add on mapped memory is handled here, so that it stays short.
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
     endpoint: Option<&Endpoint>,
@@ -165,41 +170,68 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
     operand: *const c_void,
     count: usize,
     address: u64,
-    key: Option<&RemoteKey>,
+    key: Option<KeyHandle>,
     param: *const RequestParam,
 ) -> StatusPtr {
     // SAFETY: the caller's promise.
     unsafe {
         if let (Some(endpoint), Some(key), 1, false) = (endpoint, key, count, operand.is_null())
-            && let Some(options) = Options::without(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && let Some(options) = Options::without(param, UNUSUAL)
             && options.datatype() == Some(WIDE)
             && endpoint.calls.passes()
         {
-            let result = options.reply_buffer().unwrap_or_default().cast::<u64>();
             let (operand, offset) =
-                (operand.cast::<u64>().read_unaligned(), offset_of(address, key));
-            if !key.is_mapped() && !options.is_now_or_never() {
-                return unmapped_atomic(endpoint, opcode, operand, param, offset, key);
+                (operand.cast::<u64>().read_unaligned(), offset_of(address, &key.get()));
+            if opcode != UCP_ATOMIC_OP_ADD {
+                return other_atomic(endpoint, opcode, operand, param, offset, key);
             }
-            // With the opcode a constant, each is straight-line code.
-            macro_rules! run {
-                ($opcode:expr) => {
-                    opcode == $opcode
-                        && match decode($opcode, operand, result) {
-                            Some(op) => Atomic { endpoint, op, result, key, offset }.run_directly(),
-                            None => false,
-                        }
-                };
-            }
-            if run!(UCP_ATOMIC_OP_ADD) || run!(UCP_ATOMIC_OP_CSWAP) || run!(UCP_ATOMIC_OP_SWAP) {
+            let (op, result) = (AtomicOp::Add(operand), options.reply_buffer().unwrap_or_default());
+            if (Atomic { endpoint, op, result: result.cast(), key, offset }).run_directly() {
                 return ptr::null_mut();
             }
+            return unmapped_atomic(endpoint, opcode, operand, param, offset, key);
         }
         any_atomic(endpoint, opcode, operand, count, address, key, param)
     }
 }
 
-/// A 64-bit atomic that goes to its target. Its arguments are few enough to leave its caller some registers.
+/// A 64-bit atomic that isn't an add.
+#[inline(never)]
+unsafe extern "C" fn other_atomic(
+    endpoint: &Endpoint,
+    opcode: c_uint,
+    operand: u64,
+    param: *const RequestParam,
+    offset: usize,
+    key: KeyHandle,
+) -> StatusPtr {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if key.get().is_mapped()
+            && let Some(options) = Options::without(param, 0)
+        {
+            let result = options.reply_buffer().unwrap_or_default().cast::<u64>();
+            // With the opcode a constant, each is straight-line code.
+            macro_rules! run {
+                ($($opcode:expr),*) => {
+                    $(opcode == $opcode && match decode($opcode, operand, result) {
+                        Some(op) => Atomic { endpoint, op, result, key, offset }.run_directly(),
+                        None => false,
+                    })||*
+                };
+            }
+            if run!(UCP_ATOMIC_OP_CSWAP, UCP_ATOMIC_OP_SWAP)
+                || run!(UCP_ATOMIC_OP_AND, UCP_ATOMIC_OP_OR, UCP_ATOMIC_OP_XOR)
+            {
+                return ptr::null_mut();
+            }
+        }
+        unmapped_atomic(endpoint, opcode, operand, param, offset, key)
+    }
+}
+
+/// A 64-bit atomic that goes through the engine. Its arguments are few enough to leave its caller some
+/// registers.
 #[inline(never)]
 unsafe extern "C" fn unmapped_atomic(
     endpoint: &Endpoint,
@@ -207,7 +239,7 @@ unsafe extern "C" fn unmapped_atomic(
     operand: u64,
     param: *const RequestParam,
     offset: usize,
-    key: &RemoteKey,
+    key: KeyHandle,
 ) -> StatusPtr {
     // SAFETY: the caller's promise.
     pointer(
@@ -237,7 +269,7 @@ unsafe extern "C" fn any_atomic(
     operand: *const c_void,
     count: usize,
     address: u64,
-    key: Option<&RemoteKey>,
+    key: Option<KeyHandle>,
     param: *const RequestParam,
 ) -> StatusPtr {
     // SAFETY: the caller's promise.
@@ -268,7 +300,7 @@ pub(crate) unsafe extern "C" fn ucp_atomic_fetch_nb(
     result: *mut c_void,
     size: usize,
     address: u64,
-    key: Option<&RemoteKey>,
+    key: Option<KeyHandle>,
     callback: Option<SendCallback>,
 ) -> StatusPtr {
     let param = RequestParam::older(address_of!(callback), WIDE);
@@ -291,7 +323,7 @@ pub(crate) extern "C" fn ucp_atomic_post(
     operand: u64,
     size: usize,
     address: u64,
-    key: Option<&RemoteKey>,
+    key: Option<KeyHandle>,
 ) -> Status {
     status("ucp_atomic_post", move || {
         let opcode = match opcode {
@@ -317,7 +349,7 @@ macro_rules! oldest_forms {
             endpoint: Option<&Endpoint>,
             operand: $int,
             address: u64,
-            key: Option<&RemoteKey>,
+            key: Option<KeyHandle>,
         ) -> Status {
             status(stringify!($add), || Target(endpoint, address, key).post(UCP_ATOMIC_OP_ADD, operand))
         }
@@ -332,7 +364,7 @@ macro_rules! oldest_forms {
             endpoint: Option<&Endpoint>,
             $($operand: $int,)*
             address: u64,
-            key: Option<&RemoteKey>,
+            key: Option<KeyHandle>,
             result: *mut $int,
         ) -> Status {
             let target = Target(endpoint, address, key);

@@ -1,8 +1,9 @@
-//! `ucp_rkey_h`, which is a boxed [`RemoteKey`], and its packed form.
+//! `ucp_rkey_h`, which is a [`KeyHandle`], and its packed form.
 
 use std::ffi::{c_int, c_void};
 
 use rucx::RemoteKey;
+use rucx::raw::KeyHandle;
 
 use crate::{
     abi::*,
@@ -71,33 +72,34 @@ pub(crate) unsafe extern "C" fn ucp_memh_buffer_release(buffer: *mut u8, _params
 pub(crate) unsafe extern "C" fn ucp_ep_rkey_unpack(
     endpoint: Option<&Endpoint>,
     packed: *const u8,
-    out: Out<'_, Box<RemoteKey>>,
+    out: Out<'_, KeyHandle>,
 ) -> Status {
     status("ucp_ep_rkey_unpack", || {
         let context = &given(endpoint, "the endpoint")?.worker.get().context.core;
         // SAFETY: the caller's promise.
         let key = context.unpack_key(unsafe { text::packed(packed, "the packed key") }?)?;
-        given(out, "the place for the key")?.write(Box::new(key));
+        given(out, "the place for the key")?.write(KeyHandle::new(key));
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-pub(crate) extern "C" fn ucp_rkey_destroy(key: Option<Box<RemoteKey>>) {
+pub(crate) unsafe extern "C" fn ucp_rkey_destroy(key: Option<KeyHandle>) {
     status("ucp_rkey_destroy", || {
-        drop(key);
+        // SAFETY: the caller's promise.
+        key.inspect(|key| unsafe { key.destroy() });
         Ok(())
     });
 }
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_rkey_ptr(
-    key: Option<&RemoteKey>,
+    key: Option<KeyHandle>,
     address: u64,
     out: Out<'_, *mut u8>,
 ) -> Status {
     status("ucp_rkey_ptr", || {
-        let (key, out) = (given(key, "the key")?, given(out, "the place for the pointer")?);
+        let (key, out) = (&*given(key, "the key")?.get(), given(out, "the place for the pointer")?);
         let start = key.as_ptr().map_err(|error| {
             tracing::debug!(target: "libucp", "ucp_rkey_ptr: {error}");
             Failure::expected(UCS_ERR_UNREACHABLE)
@@ -115,8 +117,8 @@ pub(crate) extern "C" fn ucp_rkey_ptr(
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn ucp_rkey_compare(
     _: *const Worker,
-    first: Option<&RemoteKey>,
-    second: Option<&RemoteKey>,
+    first: Option<KeyHandle>,
+    second: Option<KeyHandle>,
     params: *const RkeyCompareParams,
     out: Out<'_, c_int>,
 ) -> Status {
@@ -125,7 +127,8 @@ pub(crate) unsafe extern "C" fn ucp_rkey_compare(
         if let Some(mask) = field!(params.field_mask if u64::MAX) {
             return Err(Failure::invalid(format!("the parameters have no fields {mask:#x}")));
         }
-        let order = given(first, "the first key")?.cmp(given(second, "the second key")?);
+        let order =
+            given(first, "the first key")?.get().cmp(&given(second, "the second key")?.get());
         given(out, "the place for the result")?.write(order as c_int);
         Ok(())
     })

@@ -76,8 +76,13 @@ impl<'a> Reader<'a> {
     }
 
     /// An error for a field with a wrong value. `problem` completes "the shm address …".
-    #[cold]
+    #[inline(always)]
     pub fn malformed(&self, problem: &str) -> Error {
-        Error::new(ErrorKind::Malformed, format!("the {} {problem}", self.what))
+        // It isn't given the reader, which can so stay in registers.
+        #[cold]
+        fn error(what: &str, problem: &str) -> Error {
+            Error::new(ErrorKind::Malformed, format!("the {what} {problem}"))
+        }
+        error(self.what, problem)
     }
 }

@@ -206,7 +206,7 @@ structs! {
         field_mask: u64,
         remote_addrs: *const u64,
         lengths: *const usize,
-        rkeys: *const *const rucx::RemoteKey,
+        rkeys: *const Option<rucx::raw::KeyHandle>,
     }
     GenericOps = ucp_generic_dt_ops_t {
         start_pack: Option<unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void>,

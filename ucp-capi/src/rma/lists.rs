@@ -1,6 +1,6 @@
 //! Puts and gets between a local list and a remote one.
 
-use rucx::raw::Memory;
+use rucx::raw::{KeyHandle, Memory};
 
 use super::{Call, Direction};
 use crate::{
@@ -58,6 +58,7 @@ pub(super) unsafe fn start(
     if options.is_now_or_never() {
         return Err(Failure::expected(UCS_ERR_NO_RESOURCE));
     }
+    let keys: Vec<_> = keys.iter().map(|key| key.map(KeyHandle::get)).collect();
     let mut elements = Vec::new();
     for (index, &len) in lengths.iter().enumerate() {
         let (blocks, stride) = counts.get(index).map_or((1, 0), |&it| (it, strides[index]));
@@ -75,8 +76,7 @@ pub(super) unsafe fn start(
         let imported = handles.get(index).and_then(|&it| unsafe { import::imported(it) });
         let piece = Iov { buffer: buffers[index], length: span }.checked()?;
         let start = import::locate(piece, imported.or(options.imported()))?.buffer;
-        // SAFETY: the caller's promise.
-        let key = given(unsafe { keys[index].as_ref() }, "a key")?;
+        let key = given(keys[index].as_deref(), "a key")?;
         let offset = offset_of(addresses[index], key);
         elements.try_reserve(blocks).map_err(|_| {
             Failure::new(UCS_ERR_NO_MEMORY, format!("there is no memory for {blocks} blocks"))

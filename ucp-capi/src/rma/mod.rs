@@ -7,10 +7,7 @@ mod lists;
 
 use std::{ffi::c_void, hint, ptr, slice};
 
-use rucx::{
-    RemoteKey,
-    raw::{Memory, Ticket},
-};
+use rucx::raw::{KeyHandle, Memory, Ticket};
 
 use crate::{
     abi::*,
@@ -29,6 +26,15 @@ const UNUSUAL: u32 = UCP_OP_ATTR_FIELD_DATATYPE
     | UCP_OP_ATTR_FLAG_NO_IMM_CMPL
     | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
+/// Keeps a check a branch of its own, which the common case doesn't take.
+#[inline(always)]
+fn usually(holds: bool) -> bool {
+    if !holds {
+        hint::cold_path();
+    }
+    holds
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
     Put,
@@ -43,7 +49,7 @@ struct Call<'a> {
     buffer: *const c_void,
     count: usize,
     address: u64,
-    key: Option<&'a RemoteKey>,
+    key: Option<KeyHandle>,
 }
 
 /// # Safety
@@ -56,6 +62,7 @@ impl Call<'_> {
         let Self { endpoint: Some(endpoint), key: Some(key), buffer, count, .. } = self else {
             return false;
         };
+        let key = &*key.get();
         let (core, offset) = (endpoint.core.raw(), offset_of(self.address, key));
         // SAFETY: the caller's promise.
         unsafe {
@@ -77,10 +84,19 @@ impl Call<'_> {
     #[inline(always)]
     unsafe fn is_plain(self, param: *const RequestParam) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { Options::without(param, UNUSUAL) }.is_some()
-            && self.endpoint.is_some()
-            && self.key.is_some()
-            && !self.buffer.is_null()
+        usually(unsafe { Options::without(param, UNUSUAL) }.is_some())
+            && usually(self.endpoint.is_some())
+            && usually(self.key.is_some())
+            && usually(!self.buffer.is_null())
+    }
+
+    /// The same, and it names no memory handle, so that one test decides.
+    #[inline(always)]
+    unsafe fn is_plainest(self, param: *const RequestParam) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Options::without(param, 0).is_some_and(|it| !it.has(UNUSUAL)) && self.is_plain(param)
+        }
     }
 
     /// With no bytes there needn't be a key.
@@ -89,7 +105,7 @@ impl Call<'_> {
         if memory.is_empty() {
             return Ok(None);
         }
-        let key = given(self.key, "the key")?;
+        let key = &*given(self.key, "the key")?.get();
         let (core, offset) = (endpoint.core.raw(), offset_of(self.address, key));
         Ok(match self.direction {
             Direction::Put => core.put(memory, key, offset),
@@ -154,7 +170,7 @@ impl Call<'_> {
     /// Copies `count` bytes within the call, or changes nothing.
     #[cold]
     unsafe fn run_now_or_never(self, endpoint: &Endpoint) -> Result<()> {
-        let (len, key) = (self.count, given(self.key, "the key")?);
+        let (len, key) = (self.count, &*given(self.key, "the key")?.get());
         let (offset, room) = (offset_of(self.address, key), key.len());
         if self.direction == Direction::Put && len <= rucx::Endpoint::MAX_TRY_LEN {
             // SAFETY: the caller's promise.
@@ -202,7 +218,7 @@ macro_rules! link {
             buffer: *const c_void,
             count: usize,
             address: u64,
-            key: Option<&RemoteKey>,
+            key: Option<KeyHandle>,
             $param: *const RequestParam,
         ) -> StatusPtr {
             let $call = Call { direction: $direction, endpoint, buffer, count, address, key };
@@ -217,15 +233,15 @@ type Link = unsafe extern "C" fn(
     *const c_void,
     usize,
     u64,
-    Option<&RemoteKey>,
+    Option<KeyHandle>,
     *const RequestParam,
 ) -> StatusPtr;
 
 /// Defines the chain of one direction. A word has links of its own, in which its length is a constant.
 macro_rules! chain {
-    ($direction:expr, $nbx:ident, $word:ident, $bytes:ident, $unmapped:ident, $any:ident) => {
+    ($direction:expr, $nbx:ident, $word:ident, $bytes:ident, $unmapped:ident, $unusual:ident, $any:ident) => {
         link!(#[unsafe(no_mangle)] pub(crate) $nbx, $direction, |call, param| match () {
-            () if !call.is_plain(param) => call.jump($any, param),
+            () if !call.is_plainest(param) => call.jump($unusual, param),
             () if call.count != WORD => call.jump($bytes, param),
             () if (Call { count: WORD, ..call }).run_mapped() => ptr::null_mut(),
             () => call.jump($word, param),
@@ -239,14 +255,17 @@ macro_rules! chain {
         link!(#[inline(never)] $unmapped, $direction, |call, param| {
             pointer(stringify!($nbx), move || call.start_plain(param))
         });
+        link!(#[inline(never)] $unusual, $direction, |call, param| {
+            if call.is_plain(param) { call.jump($bytes, param) } else { call.jump($any, param) }
+        });
         link!(#[inline(never)] $any, $direction, |call, param| {
             pointer(stringify!($nbx), move || call.with_request(Options::read(param)?))
         });
     };
 }
 
-chain!(Direction::Put, ucp_put_nbx, put_word, put_bytes, put_unmapped, put_any);
-chain!(Direction::Get, ucp_get_nbx, get_word, get_bytes, get_unmapped, get_any);
+chain!(Direction::Put, ucp_put_nbx, put_word, put_bytes, put_unmapped, put_unusual, put_any);
+chain!(Direction::Get, ucp_get_nbx, get_word, get_bytes, get_unmapped, get_unusual, get_any);
 
 /// Exports the three older forms of one direction.
 macro_rules! forms {
@@ -257,7 +276,7 @@ macro_rules! forms {
             buffer: *const c_void,
             count: usize,
             address: u64,
-            key: Option<&RemoteKey>,
+            key: Option<KeyHandle>,
         ) -> Status {
             let call = Call { direction: $direction, endpoint, buffer, count, address, key };
             // SAFETY: the caller's promise.
@@ -271,7 +290,7 @@ macro_rules! forms {
             buffer: *const c_void,
             count: usize,
             address: u64,
-            key: Option<&RemoteKey>,
+            key: Option<KeyHandle>,
             callback: Option<SendCallback>,
         ) -> StatusPtr {
             let param = RequestParam::older(address_of!(callback), BYTES);
@@ -286,7 +305,7 @@ macro_rules! forms {
             buffer: *const c_void,
             count: usize,
             address: u64,
-            key: Option<&RemoteKey>,
+            key: Option<KeyHandle>,
         ) -> Status {
             let call = Call { direction: $direction, endpoint, buffer, count, address, key };
             // SAFETY: the caller's promise.

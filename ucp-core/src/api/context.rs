@@ -31,6 +31,7 @@ impl Context {
     }
 
     /// The devices of this context's transports.
+    #[inline]
     pub fn domains(&self) -> &[Arc<dyn Domain>] {
         &self.domains.list
     }
@@ -67,6 +68,7 @@ impl Context {
     }
 
     /// Unpacks what a peer's [`Region::key`] gave, and maps the region if that is possible.
+    #[inline(always)]
     pub fn unpack_key(&self, packed: &[u8]) -> Result<RemoteKey> {
         self.domains.check_process()?;
         RemoteKey::unpack(packed, self.domains())

@@ -1,6 +1,6 @@
 //! Unpacked keys: how a peer's region can be reached from here.
 
-use std::{fmt, sync::Arc};
+use std::{cell::RefCell, fmt, sync::Arc};
 
 use uct_core::{DeviceKey, Domain, ErrorKind, Mapping, Reach, Rights};
 
@@ -8,6 +8,14 @@ use crate::{
     error::{Error, Result},
     wire::{ContextId, Entry, KeyInfo, MAX_ARG},
 };
+
+/// The most keys whose memory a thread keeps: about 200 KiB.
+const MAX_SPARE_KEYS: usize = 1024;
+
+thread_local! {
+    /// A runtime may get a key with each transfer, and the allocator would take as long as all else.
+    static SPARE_KEYS: RefCell<Vec<Arc<Key>>> = const { RefCell::new(Vec::new()) };
+}
 
 /// An unpacked key: the right to reach one region of a peer.
 ///
@@ -25,60 +33,60 @@ pub(crate) struct Passes {
     pub(crate) atomic: u64,
 }
 
+impl Passes {
+    const NONE: Self =
+        Self { put: ContextId::NO_PASS, get: ContextId::NO_PASS, atomic: ContextId::NO_PASS };
+
+    /// For all that the region allows the CPU to do.
+    #[inline(always)]
+    fn of(info: &KeyInfo) -> Self {
+        let pass = |is_allowed| if is_allowed { info.owner.bits() } else { ContextId::NO_PASS };
+        Self {
+            put: pass(info.rights.contains(Rights::WRITE)),
+            get: pass(info.rights.contains(Rights::READ)),
+            atomic: pass(info.rights.contains(Rights::ATOMIC) && info.atomic_device.is_none()),
+        }
+    }
+}
+
 pub(crate) struct Key {
     pub(crate) info: KeyInfo,
     pub(crate) mapped: Passes,
     pub(crate) stream: Passes,
-    pub(crate) mapping: Option<Mapping>,
+    /// A dead one if the region isn't mapped, so that the mapped route needn't ask.
+    pub(crate) mapping: Mapping,
+    is_mapped: bool,
     devices: Vec<(u8, DeviceKey)>,
     /// Why a transport couldn't map it.
     refusal: Option<Error>,
 }
 
 impl RemoteKey {
+    #[inline(always)]
     pub(crate) fn unpack(bytes: &[u8], domains: &[Arc<dyn Domain>]) -> Result<Self> {
         let (info, entries) = KeyInfo::unpack(bytes)?;
-        let (mut mapping, mut refusal, mut devices) = (None, None, Vec::new());
-        Entry::read_each(entries, |entry| {
-            let Some(domain) = domains.iter().find(|domain| domain.name() == entry.transport)
-            else {
-                return Ok(());
-            };
-            match domain.unpack(entry.bytes, info.len, info.rights) {
-                Ok(Reach::Mapped(found)) if found.memory().len() == info.len => {
-                    mapping = Some(found)
+        let spare = SPARE_KEYS.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
+        let mut shared = spare.unwrap_or_else(|| Arc::new(Key::bare(info)));
+        let key = Arc::get_mut(&mut shared).expect("a spare key has no clones");
+        key.describe(info);
+        Entry::read_each(entries, |entry| key.add_path(entry, domains))?;
+        Ok(Self(shared))
+    }
+
+    /// Drops it, and keeps its memory for the next that this thread unpacks if it holds nothing else.
+    #[inline(always)]
+    pub(crate) fn recycle(self) {
+        let Self(key) = self;
+        let is_bare = !key.is_mapped && key.devices.is_empty() && key.refusal.is_none();
+        if is_bare && Arc::strong_count(&key) == 1 {
+            // It fails only while the thread ends.
+            let _ = SPARE_KEYS.try_with(|spare| {
+                let mut spare = spare.borrow_mut();
+                if spare.len() < MAX_SPARE_KEYS {
+                    spare.push(key);
                 }
-                Ok(Reach::Device(key)) => devices.push((entry.domain, key)),
-                Ok(_) => {}
-                Err(error) => {
-                    if matches!(error.kind(), ErrorKind::Malformed | ErrorKind::VersionMismatch) {
-                        return Err(error);
-                    }
-                    crate::trace::event!(DEBUG, transport = entry.transport, %error, "a key's path is closed");
-                    refusal = Some(Error::from(error).about(entry.transport));
-                }
-            }
-            Ok(())
-        })?;
-        let pass = |open: bool, right| match open && info.rights.contains(right) {
-            true => info.owner.bits(),
-            false => ContextId::NO_PASS,
-        };
-        let passes = |transfers: bool, atomics: bool| Passes {
-            put: pass(transfers, Rights::WRITE),
-            get: pass(transfers, Rights::READ),
-            atomic: pass(atomics && info.atomic_device.is_none(), Rights::ATOMIC),
-        };
-        let mapped = mapping.is_some();
-        let fits_records = !mapped && info.len as u64 <= MAX_ARG;
-        Ok(Self(Arc::new(Key {
-            info,
-            mapped: passes(mapped, mapped),
-            stream: passes(fits_records && devices.is_empty(), fits_records),
-            mapping,
-            devices,
-            refusal,
-        })))
+            });
+        }
     }
 
     /// The region's length in bytes.
@@ -113,7 +121,7 @@ impl RemoteKey {
     /// Where the region is mapped here, for as long as this key exists; or why it isn't. Accesses
     /// through the pointer are outside every promise: unchecked, and not covered by flush or fence.
     pub fn as_ptr(&self) -> Result<*mut u8> {
-        self.0.mapping.as_ref().map(|mapping| mapping.memory().as_ptr()).ok_or_else(|| {
+        self.is_mapped().then(|| self.0.mapping.memory().as_ptr()).ok_or_else(|| {
             let message = "the region wasn't allocated by a transport that can map it here";
             self.0.refusal.clone().unwrap_or_else(|| Error::new(ErrorKind::Unreachable, message))
         })
@@ -122,7 +130,7 @@ impl RemoteKey {
     /// Enters a mapped region in this process's page tables, so that the first pass over it is as fast
     /// as later ones. It does nothing to a key that isn't mapped.
     pub fn prefault(&self) -> Result<()> {
-        Ok(self.0.mapping.iter().try_for_each(Mapping::prefault)?)
+        Ok(self.0.mapping.prefault()?)
     }
 
     fn identity(&self) -> (u64, u64) {
@@ -131,15 +139,62 @@ impl RemoteKey {
 }
 
 impl Key {
+    /// A key that no transport has added a path to.
+    #[inline(always)]
+    fn bare(info: KeyInfo) -> Self {
+        Self {
+            info,
+            mapped: Passes::NONE,
+            stream: Passes::NONE,
+            mapping: Mapping::dead(),
+            is_mapped: false,
+            devices: Vec::new(),
+            refusal: None,
+        }
+    }
+
+    /// Has a bare key stand for a region, which records reach.
+    #[inline(always)]
+    fn describe(&mut self, info: KeyInfo) {
+        self.info = info;
+        self.stream = if info.len as u64 <= MAX_ARG { Passes::of(&info) } else { Passes::NONE };
+    }
+
+    #[inline(never)]
+    fn add_path(&mut self, entry: Entry<'_>, domains: &[Arc<dyn Domain>]) -> uct_core::Result<()> {
+        let Some(domain) = domains.iter().find(|domain| domain.name() == entry.transport) else {
+            return Ok(());
+        };
+        match domain.unpack(entry.bytes, self.info.len, self.info.rights) {
+            Ok(Reach::Mapped(mapping)) if mapping.memory().len() == self.info.len => {
+                (self.mapping, self.is_mapped) = (mapping, true);
+                (self.mapped, self.stream) = (Passes::of(&self.info), Passes::NONE);
+            }
+            Ok(Reach::Device(key)) => {
+                self.devices.push((entry.domain, key));
+                self.stream = Passes { atomic: self.stream.atomic, ..Passes::NONE };
+            }
+            Ok(_) => {}
+            Err(error) => {
+                if matches!(error.kind(), ErrorKind::Malformed | ErrorKind::VersionMismatch) {
+                    return Err(error);
+                }
+                crate::trace::event!(DEBUG, transport = entry.transport, %error, "a key's path is closed");
+                self.refusal = Some(Error::from(error).about(entry.transport));
+            }
+        }
+        Ok(())
+    }
+
     #[inline]
     pub(crate) fn is_mapped(&self) -> bool {
-        self.mapping.is_some()
+        self.is_mapped
     }
 
     /// Whether the region exists, as far as a mapping tells.
     #[inline]
     pub(crate) fn is_live(&self) -> bool {
-        self.mapping.as_ref().is_none_or(Mapping::is_live)
+        !self.is_mapped || self.mapping.is_live()
     }
 
     #[inline]
@@ -212,5 +267,42 @@ impl fmt::Debug for RemoteKey {
             .field("rights", &self.rights())
             .field("mapped", &self.is_mapped())
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::RegionId;
+
+    fn unpacked(len: usize, rights: Rights) -> RemoteKey {
+        let (owner, region) = (ContextId::random().unwrap(), RegionId::new(1, 1));
+        let info = KeyInfo { owner, region, base: 64, len, rights, atomic_device: None };
+        RemoteKey::unpack(&info.pack(&[]).unwrap(), &[]).unwrap()
+    }
+
+    #[test]
+    fn a_key_in_the_memory_of_another_has_nothing_of_it() {
+        let first = unpacked(64, Rights::ALL);
+        let memory = Arc::as_ptr(&first.0);
+        first.recycle();
+        let RemoteKey(second) = unpacked(8, Rights::READ);
+        assert_eq!(Arc::as_ptr(&second), memory);
+        assert_eq!((second.info.len, second.stream.get), (8, second.info.owner.bits()));
+        assert_eq!([second.stream.put, second.stream.atomic], [ContextId::NO_PASS; 2]);
+    }
+
+    #[test]
+    fn a_key_that_is_still_in_use_is_not_recycled() {
+        let in_use = unpacked(64, Rights::ALL);
+        in_use.clone().recycle();
+        assert_eq!((unpacked(8, Rights::READ).len(), in_use.len()), (8, 64));
+    }
+
+    #[test]
+    fn a_thread_keeps_the_memory_of_a_bounded_number_of_keys() {
+        let keys: Vec<_> = (0..=MAX_SPARE_KEYS).map(|_| unpacked(8, Rights::ALL)).collect();
+        keys.into_iter().for_each(RemoteKey::recycle);
+        assert_eq!(SPARE_KEYS.with_borrow(Vec::len), MAX_SPARE_KEYS);
     }
 }

@@ -16,7 +16,7 @@ use crate::{
 
 #[inline(always)]
 fn live_memory(key: &Key) -> Option<ViewMut<'_>> {
-    key.mapping.as_ref().filter(|mapping| mapping.is_live()).map(|mapping| mapping.memory())
+    key.mapping.is_live().then(|| key.mapping.memory())
 }
 
 /// The owner frees the pages after it has marked the region dead, so what was read counts only if
@@ -44,8 +44,8 @@ pub(crate) fn get(
     key: &Key,
     offset: usize,
 ) -> Option<()> {
-    let source = live_memory(key)?.get(offset, into.len())?;
     flags.before_load();
+    let source = live_memory(key)?.get(offset, into.len())?;
     into.copy_from(source.view());
     confirm(key)
 }

@@ -19,6 +19,7 @@ impl ContextId {
         Ok(Self(u64::from_ne_bytes(uct_core::os::random()?).clamp(1, Self::NO_PASS - 1)))
     }
 
+    #[inline(always)]
     pub(super) fn read(reader: &mut Reader<'_>) -> uct_core::Result<Self> {
         match reader.u64()? {
             0 | Self::NO_PASS => Err(reader.malformed("names an impossible context")),

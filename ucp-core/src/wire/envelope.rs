@@ -24,7 +24,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         match self {
             Self::Address => "worker address",
             Self::Key => "region key",
@@ -34,6 +34,7 @@ impl Kind {
 
 /// The length of a packed address or key, from its first [`PACKED_PREFIX`] bytes. It is at most
 /// 65,535.
+#[inline(always)]
 pub fn packed_len(prefix: &[u8]) -> Result<usize> {
     Ok(read_prefix(prefix, "address or key")?.1)
 }
@@ -41,21 +42,30 @@ pub fn packed_len(prefix: &[u8]) -> Result<usize> {
 /// The kind byte and the whole length.
 #[inline(always)]
 fn read_prefix(bytes: &[u8], what: &'static str) -> uct_core::Result<(u8, usize)> {
-    let mut reader = Reader::new(bytes, what);
-    if reader.array()? != *MAGIC {
-        return Err(reader.malformed("is damaged, or wasn't packed by rucx"));
+    let prefix = Reader::new(bytes, what).u64()?;
+    let (kind, len) = ((prefix >> 24) as u8, (prefix >> 40) as u16);
+    if prefix != prefix_of(kind, len) || usize::from(len) < PACKED_PREFIX + CHECKSUM_LEN {
+        return Err(fault_of(prefix, what));
     }
-    let kind = reader.u8()?;
-    reader.version(VERSION)?;
-    let len = usize::from(reader.u16()?);
-    if reader.u8()? != prefix_check(bytes) || len < PACKED_PREFIX + CHECKSUM_LEN {
-        return Err(reader.malformed("is damaged: its length is wrong"));
-    }
-    Ok((kind, len))
+    Ok((kind, len.into()))
 }
 
-fn prefix_check(bytes: &[u8]) -> u8 {
-    bytes[..PACKED_PREFIX - 1].iter().fold(0, |check, byte| check ^ byte)
+#[inline(always)]
+fn prefix_of(kind: u8, len: u16) -> u64 {
+    let ([r, c, x], [low, high]) = (*MAGIC, len.to_le_bytes());
+    let check = r ^ c ^ x ^ VERSION ^ kind ^ low ^ high;
+    u64::from_le_bytes([r, c, x, kind, VERSION, low, high, check])
+}
+
+#[cold]
+fn fault_of(prefix: u64, what: &'static str) -> uct_core::Error {
+    let prefix = prefix.to_le_bytes();
+    let mut reader = Reader::new(&prefix[MAGIC.len() + 1..], what);
+    if !prefix.starts_with(MAGIC) {
+        return reader.malformed("is damaged, or wasn't packed by rucx");
+    }
+    let version = reader.version(VERSION);
+    version.err().unwrap_or_else(|| reader.malformed("is damaged: its length is wrong"))
 }
 
 pub(crate) fn seal(kind: Kind, body: &[u8]) -> Result<Vec<u8>> {
@@ -63,9 +73,7 @@ pub(crate) fn seal(kind: Kind, body: &[u8]) -> Result<Vec<u8>> {
         let message = format!("the {} would pass 65,535 bytes; use fewer devices", kind.name());
         Error::new(ErrorKind::LimitExceeded, message)
     })?;
-    let mut bytes = [&MAGIC[..], &[kind as u8, VERSION], &len.to_le_bytes()].concat();
-    bytes.push(prefix_check(&bytes));
-    bytes.extend_from_slice(body);
+    let mut bytes = [&prefix_of(kind as u8, len).to_le_bytes(), body].concat();
     bytes.extend_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
     Ok(bytes)
 }
@@ -129,6 +137,7 @@ impl<'a> Entry<'a> {
         Ok(entries)
     }
 
+    #[inline]
     fn read(reader: &mut Reader<'a>) -> uct_core::Result<Self> {
         let [domain, name_len] = reader.array()?;
         let transport = str::from_utf8(reader.bytes(name_len.into())?)

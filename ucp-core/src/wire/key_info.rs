@@ -52,6 +52,7 @@ pub(crate) struct KeyInfo {
 
 impl KeyInfo {
     const CPU: u8 = u8::MAX;
+    const PACKED_LEN: usize = 4 * 8 + 2;
 
     pub(crate) fn pack(&self, entries: &[Entry<'_>]) -> Result<Vec<u8>> {
         let words = [self.owner.bits(), self.region.bits(), self.base as u64, self.len as u64];
@@ -62,9 +63,11 @@ impl KeyInfo {
     }
 
     /// Its [entries](Entry::read_each) are left to read.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn unpack(bytes: &[u8]) -> uct_core::Result<(Self, Reader<'_>)> {
-        let mut reader = envelope::open(Kind::Key, bytes)?;
+        let mut body = envelope::open(Kind::Key, bytes)?;
+        // Its length is known, so that no field needs a check of its own.
+        let mut reader = Reader::new(body.bytes(Self::PACKED_LEN)?, Kind::Key.name());
         let owner = ContextId::read(&mut reader)?;
         let region = RegionId::from_bits(reader.u64()?);
         let (base, len) = (reader.u64()? as usize, reader.u64()? as usize);
@@ -76,7 +79,7 @@ impl KeyInfo {
         else {
             return Err(reader.malformed("describes an impossible region"));
         };
-        Ok((Self { owner, region, base, len, rights, atomic_device }, reader))
+        Ok((Self { owner, region, base, len, rights, atomic_device }, body))
     }
 
     #[inline(always)]

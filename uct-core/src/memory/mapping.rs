@@ -23,7 +23,7 @@ pub struct Mapping {
     /// Valid only as long as `_owner`, so it is never handed out.
     live_word: &'static AtomicU64,
     live_value: u64,
-    _owner: Arc<dyn Any + Send + Sync>,
+    _owner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Mapping {
@@ -40,13 +40,14 @@ impl Mapping {
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
         // SAFETY: the caller's promise, and `owner` lives as long as the reference.
-        Self { memory, live_word: unsafe { &*live_word }, live_value, _owner: owner }
+        Self { memory, live_word: unsafe { &*live_word }, live_value, _owner: Some(owner) }
     }
 
     /// A mapping of no bytes that is never live, to stand in where there is none.
+    #[inline]
     pub fn dead() -> Self {
         static NEVER: AtomicU64 = AtomicU64::new(0);
-        Self { memory: ViewMut::EMPTY, live_word: &NEVER, live_value: 1, _owner: Arc::new(()) }
+        Self { memory: ViewMut::EMPTY, live_word: &NEVER, live_value: 1, _owner: None }
     }
 
     /// Whether the owner still has the region registered.

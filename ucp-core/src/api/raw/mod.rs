@@ -7,6 +7,7 @@
 
 mod endpoint;
 mod invitation;
+mod key;
 mod worker;
 
 use std::fmt;
@@ -16,6 +17,7 @@ use uct_core::ConnId;
 pub use self::{
     endpoint::Endpoint,
     invitation::Invitation,
+    key::KeyHandle,
     worker::{Progress, Worker},
 };
 use crate::{
