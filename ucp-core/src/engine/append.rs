@@ -153,9 +153,12 @@ impl Engine {
             let is_fit = key.info.contains(offset, data.len())
                 && to.association.link.is_one_message(data.len());
             let ifaces = &mut engine.env.res.ifaces;
-            (is_fit && to.association.write_put(data, key, offset, ifaces)).then_some(())
-        })?;
-        Some(Appended { request: None, note: Some(Class::Ordered) })
+            if !(is_fit && to.association.write_put(data, key, offset, ifaces)) {
+                return None;
+            }
+            let has_left = to.association.link.leaves_at_once(ifaces);
+            Some(Appended { request: None, note: to.note_message(Class::Ordered, has_left) })
+        })
     }
 
     /// The same for a message with no header. It is complete once it has left.
@@ -166,13 +169,18 @@ impl Engine {
         envelope: Envelope,
         data: View<'_>,
     ) -> Option<Appended> {
-        let request = self.failing_on_panic(conn, |engine| {
-            let is_ordered = envelope.class() == Class::Ordered;
-            let it = engine.endpoints[conn.into()].appendable(None, is_ordered)?.association;
+        self.failing_on_panic(conn, |engine| {
+            let class = envelope.class();
+            let to = engine.endpoints[conn.into()].appendable(None, class == Class::Ordered)?;
             let Resources { ifaces, requests, .. } = &mut engine.env.res;
-            it.write_message(envelope, data, ifaces).then(|| it.link.open_departure(requests))
-        })?;
-        Some(Appended { request: Some(request), note: Some(envelope.class()) })
+            if !to.association.write_message(envelope, data, ifaces) {
+                return None;
+            }
+            let link = &mut to.association.link;
+            let has_left = link.leaves_at_once(ifaces);
+            let request = (!has_left).then(|| link.open_departure(requests));
+            Some(Appended { request, note: to.note_message(class, has_left) })
+        })
     }
 
     /// Finishes any of the calls above.

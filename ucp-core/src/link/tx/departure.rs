@@ -127,6 +127,21 @@ impl Link {
         Ok(has_left)
     }
 
+    /// Pushes the message that was just written, if the link has windows and so gathers nothing. After
+    /// `true` it has left, and nothing waits for that.
+    #[inline(always)]
+    pub(crate) fn leaves_at_once(&mut self, ifaces: &mut Ifaces) -> bool {
+        debug_assert!(self.has_unpushed && self.room.written().is_empty());
+        let transport = ifaces.transport(self.iface);
+        if let Some(transport) =
+            transport.filter(|_| self.has_windows && self.departures.is_empty())
+        {
+            transport.push(self.route);
+            self.has_unpushed = !transport.has_left(self.route);
+        }
+        !self.has_unpushed
+    }
+
     /// Keeps a request open until what was written last has left.
     #[inline]
     pub(crate) fn await_departure(&mut self, request: RequestId, requests: &mut Requests) {
