@@ -12,9 +12,8 @@ use std::{
 
 use uct_core::{View, ViewMut};
 
-/// Below this size, the fence that non-temporal stores need costs more than they save.
-const MIN_STREAMED: usize = 2 << 10;
-/// The most bytes that a trial writes in each way.
+/// The bytes that a trial writes in each way, whatever the size of the payloads. With fewer, the wait
+/// for the first line hides the difference.
 const TRIAL: usize = 8 << 10;
 /// The bytes between trials, when the last one confirmed the choice and when it didn't.
 const SETTLED: u64 = 2 << 20;
@@ -34,28 +33,15 @@ impl BulkWriter {
     #[inline]
     pub(crate) fn copy(&mut self, to: ViewMut<'_>, from: View<'_>) {
         self.written += from.len() as u64;
-        if from.len() < MIN_STREAMED {
-            to.copy_from(from);
-        } else if self.written >= self.next_trial {
-            self.copy_with_trial(to, from);
-        } else {
-            self.copy_as_chosen(to, from);
-        }
-    }
-
-    #[inline]
-    fn copy_as_chosen(&self, to: ViewMut<'_>, from: View<'_>) {
         if self.streams { to.stream_from(from) } else { to.copy_from(from) }
     }
 
-    #[cold]
-    fn copy_with_trial(&mut self, to: ViewMut<'_>, from: View<'_>) {
-        let len = TRIAL.min(from.len() / 2) & !63;
-        let cached = time(|| to.chunk(0, len).copy_from(from.chunk(0, len)));
-        let streamed = time(|| to.chunk(len, len).stream_from(from.chunk(len, len)));
-        self.copy_as_chosen(to.chunk(2 * len, usize::MAX), from.chunk(2 * len, usize::MAX));
-        // Streaming has to win clearly, since it also slows the consumer.
-        self.judge(streamed * 3 < cached * 2);
+    /// Runs a trial, if one is due, on a chunk that holds nothing and was last read by the consumer.
+    #[inline]
+    pub(crate) fn calibrate(&mut self, chunk: ViewMut<'_>) {
+        if self.written >= self.next_trial.max(IN_DOUBT) {
+            self.judge(does_streaming_win(chunk));
+        }
     }
 
     fn judge(&mut self, streaming_won: bool) {
@@ -65,6 +51,16 @@ impl BulkWriter {
         }
         self.next_trial = self.written + if self.doubts == 0 { SETTLED } else { IN_DOUBT };
     }
+}
+
+#[cold]
+fn does_streaming_win(chunk: ViewMut<'_>) -> bool {
+    // On the stack, so that neither way waits for its source.
+    let zeros = [0; TRIAL];
+    let cached = time(|| chunk.chunk(0, TRIAL).copy_from(zeros[..].into()));
+    let streamed = time(|| chunk.chunk(TRIAL, TRIAL).stream_from(zeros[..].into()));
+    // Streaming has to win clearly, since it also slows the consumer.
+    streamed * 5 < cached * 4
 }
 
 /// How long it takes until the stores of `copy` are done. The fences order nothing else.
@@ -91,15 +87,31 @@ mod tests {
     }
 
     #[test]
-    fn both_ways_copy_every_byte_with_and_without_a_trial() {
-        for len in [MIN_STREAMED - 1, MIN_STREAMED, 5001, 2 * TRIAL, 65_535] {
-            for (streams, next_trial) in [(false, 0), (true, 0), (true, u64::MAX)] {
+    fn both_ways_copy_every_byte() {
+        for len in [2047, 2048, 5001, 2 * TRIAL, 65_535] {
+            for streams in [false, true] {
                 let from: Vec<u8> = (0..len).map(|i| (i % 251 + 1) as u8).collect();
                 let mut to = vec![0; len];
-                let mut writer = BulkWriter { streams, next_trial, ..BulkWriter::default() };
+                let mut writer = BulkWriter { streams, ..BulkWriter::default() };
                 writer.copy(to.as_mut_slice().into(), from.as_slice().into());
                 assert_eq!(to, from);
             }
         }
+    }
+
+    #[test]
+    fn a_trial_runs_only_when_it_is_due() {
+        let mut writer = BulkWriter::default();
+        let has_trial = |writer: &mut BulkWriter| {
+            let mut chunk = vec![1; 2 * TRIAL];
+            writer.calibrate(chunk.as_mut_slice().into());
+            chunk.contains(&0)
+        };
+        assert!(!has_trial(&mut writer), "a connection that has sent little pays for none");
+        let mut payload = vec![0; SETTLED as usize];
+        let source = payload.clone();
+        writer.copy(payload.as_mut_slice().into(), source.as_slice().into());
+        assert!(has_trial(&mut writer));
+        assert!(!has_trial(&mut writer));
     }
 }

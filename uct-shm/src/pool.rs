@@ -160,10 +160,12 @@ impl Writer {
                     give_back();
                     return Ok(None);
                 }
-                if self.backed & 1 << self.chunk == 0 {
-                    let backed = space.pool.chunks.back(chunk * CHUNK..(chunk + 1) * CHUNK);
-                    backed.inspect_err(|_| give_back())?;
-                    self.backed |= 1 << self.chunk;
+                let bytes = chunk * CHUNK..(chunk + 1) * CHUNK;
+                if self.backed & 1 << chunk == 0 {
+                    space.pool.chunks.back(bytes).inspect_err(|_| give_back())?;
+                    self.backed |= 1 << chunk;
+                } else {
+                    space.pool.chunks.calibrate(bytes, &mut self.copier);
                 }
                 self.left = CHUNK;
             }
@@ -266,6 +268,9 @@ impl Reader {
         let size = len.next_multiple_of(LINE);
         if chunk > SPARE || at + size > CHUNK {
             return Err(corrupt("a payload lies outside the pool"));
+        }
+        if chunk < SPARE {
+            space.pool.chunks.prefetch(place as usize);
         }
         if self.chunk != Some(chunk) {
             self.end_lease(space);

@@ -6,6 +6,7 @@
 
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
 use std::{
+    arch::asm,
     marker::PhantomData,
     ops::{Deref, Range},
     sync::atomic::{Ordering, compiler_fence},
@@ -41,6 +42,8 @@ pub(crate) const RETURN_EVERY: usize = 1 << 10;
 pub(crate) const MAX_PAYLOAD: usize = 64 << 10;
 /// How many chunks a pool has.
 pub(crate) const CHUNKS: usize = 32;
+/// No payload in a pool has fewer lines than this, so none is taken from a sender that writes the next.
+const PREFETCHED_LINES: usize = MAX_RECORD / LINE - 2;
 /// How many fenced notifications in a row make a sender drop the fence.
 pub(crate) const FENCED_STREAK: u32 = 64;
 /// The words of a doorbell behind each bit of its summary.
@@ -132,6 +135,28 @@ impl<const WORDS: usize> Bytes<WORDS> {
     #[inline(always)]
     pub(crate) fn write_bulk(&self, offset: usize, data: View<'_>, writer: &mut BulkWriter) {
         writer.copy(self.view(offset, data.len()), data);
+    }
+
+    /// Lets `writer` time its ways on a range whose contents don't matter.
+    #[inline(always)]
+    pub(crate) fn calibrate(&self, bytes: Range<usize>, writer: &mut BulkWriter) {
+        writer.calibrate(self.view(bytes.start, bytes.len()));
+    }
+
+    /// Starts to fetch the first lines of a payload, which then arrive while the core finds its place.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, offset: usize) {
+        let start = self.0.as_ptr().addr() + offset;
+        for line in 0..PREFETCHED_LINES {
+            let address = start + line * LINE;
+            // SAFETY: a prefetch changes nothing, and never faults.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                asm!("prefetcht0 [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
+            }
+        }
     }
 
     /// Lends `len` bytes to `reader`.

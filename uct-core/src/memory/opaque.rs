@@ -14,6 +14,8 @@ use crate::{Atomic, AtomicKind, Width};
 pub(super) const STREAM_FROM: usize = 12 << 20;
 /// From about this size on, the C library copies with `rep movsb`.
 const LONG_FROM: usize = 2 << 10;
+/// Up to this size, `rep movsb` gains little even where it does best.
+const MOST_BY_VECTORS: usize = 64 << 10;
 
 /// Defines a function that copies `size..=2 * size` bytes as one word or two overlapping ones.
 macro_rules! copy_words {
@@ -141,11 +143,11 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         if len >= STREAM_FROM {
             stream(from, to, len);
-        } else if (from.addr() ^ to.addr()).is_multiple_of(64) {
+        } else if len > MOST_BY_VECTORS && (from.addr() ^ to.addr()).is_multiple_of(64) {
             memmove(from, to, len);
         } else {
-            // On AMD processors, `rep movsb` between ranges that are aligned differently runs at half
-            // speed when its bytes come from another core or from memory.
+            // On AMD processors, `rep movsb` can run at half speed when its bytes come from another
+            // core or from memory: if it is short, or its ranges are aligned differently.
             copy_vectors::<false>(from, to, len);
         }
     }

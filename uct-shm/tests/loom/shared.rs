@@ -46,6 +46,12 @@ impl<const WORDS: usize> Bytes<WORDS> {
         self.write(offset, data);
     }
 
+    pub(crate) fn calibrate(&self, bytes: Range<usize>, _: &mut BulkWriter) {
+        self.zero(bytes);
+    }
+
+    pub(crate) fn prefetch(&self, _: usize) {}
+
     pub(crate) fn read<R>(
         &self,
         offset: usize,
