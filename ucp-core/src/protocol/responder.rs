@@ -162,7 +162,9 @@ impl Responder {
         if len <= SNAPSHOT_LEN && self.open_gets == 0 {
             return self.owe_snapshot(source.view());
         }
-        let (position, piece_len) = (self.applied, link.piece_len(len));
+        // Behind another reply, the origin has that to copy meanwhile.
+        let piece_len = if self.open_gets == 0 { link.piece_len(len) } else { link.max_message() };
+        let position = self.applied;
         self.owe(Owed::OpenGet { position, region, offset, left: len, piece_len })?;
         self.open_gets += 1;
         Ok(())

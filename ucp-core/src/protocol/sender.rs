@@ -177,7 +177,7 @@ impl Sender {
         self.count(envelope, header.len() + data.len(), link);
     }
 
-    /// Writes a message out of line, if it would be one piece and there is room. A transport with no
+    /// Writes a message out of line, if it is best sent whole and there is room. A transport with no
     /// windows may deliver it in parts, which only an `Open` record lets the receiver place.
     #[inline]
     pub(super) fn write_whole(
@@ -193,8 +193,7 @@ impl Sender {
             _ => head,
         };
         let is_written = link.has_windows()
-            && link.is_one_message(len)
-            && len <= link.piece_len(len)
+            && link.goes_whole(len)
             && self.admits(envelope, len)
             && link.write(head, data, ifaces) == Ok(true);
         if is_written {

@@ -25,8 +25,6 @@ use crate::{
 
 /// How many acknowledgements are asked for in advance, and not needed, before that stops.
 const EAGER_ASKS: u8 = 8;
-/// How many pieces a long transfer goes in, as far as its transport's limits allow.
-const PIECES: usize = 32;
 const MAX_SPARE_BUFFERS: usize = 16;
 /// A transport may report acknowledgements late, so it is asked for one after this many messages.
 const MAX_UNREPORTED: usize = 1024;
@@ -190,8 +188,16 @@ impl Link {
     }
 
     /// The length of a transfer's pieces, so that the peer copies one while this end copies the next.
+    /// Each has a fixed cost, and one's copy overlaps with nothing, so the best grows as a square root.
     pub(crate) fn piece_len(&self, total: usize) -> usize {
-        (total / PIECES).next_multiple_of(4096).max(self.min_piece).min(self.max_message)
+        let best = total.saturating_mul(self.min_piece / 4).isqrt();
+        best.next_multiple_of(4096).max(self.min_piece).min(self.max_message)
+    }
+
+    /// Whether a message of `len` bytes gains less from pieces than announcing them costs.
+    #[inline(always)]
+    pub(crate) fn goes_whole(&self, len: usize) -> bool {
+        self.is_one_message(len) && len / 4 <= self.min_piece
     }
 
     pub(crate) fn counters(&self) -> LaneCounters {
