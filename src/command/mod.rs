@@ -13,7 +13,7 @@ use rucx::{Config, transport::Domain};
 use self::perf::Subcommand;
 
 const HELP: &str = "\
-One-sided communication over RDMA, shared memory and TCP.
+One-sided and two-sided communication over RDMA, shared memory and TCP.
 
 Usage:
   rucx                  Start a second process, and time and check each kind of operation

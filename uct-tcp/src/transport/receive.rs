@@ -28,6 +28,10 @@ const TIMER: u64 = u64::MAX;
 /// How many small reads in a row, with no sleep between them, make a link hot.
 const STREAK: u32 = 16;
 
+/// The longest that those may take. A slower link gains less than its empty reads cost, where a thread
+/// polls several workers.
+const STREAK_TIME: Duration = Duration::from_micros(100 * STREAK as u64);
+
 /// How many empty reads in a row make it cold again, so that an idle `progress` is one system call.
 const LULL: u32 = 1024;
 
@@ -52,8 +56,8 @@ pub(super) struct HotLink {
     hot: Option<Route>,
     /// When it last had input, if it is an incoming link.
     last_input: Option<Instant>,
-    /// The link that was read last, and how many times in a row.
-    streak: Option<(Route, u32)>,
+    /// The link that was read last, how many times in a row, and since when.
+    streak: Option<(Route, u32, Instant)>,
     /// How many times in a row the hot link had nothing.
     lull: u32,
     /// Whether the last `progress` read the hot link and looked at no other.
@@ -69,12 +73,16 @@ impl HotLink {
     /// Counts a read, and says whether its link has become the one to be hot.
     #[inline]
     fn count(&mut self, route: Route) -> bool {
-        let reads = match self.streak {
-            Some((last, reads)) if last == route => reads.saturating_add(1),
-            _ => 1,
+        if self.hot == Some(route) {
+            self.streak = None;
+            return false;
+        }
+        let (reads, since) = match self.streak.take() {
+            Some((last, reads, since)) if last == route => (reads + 1, since),
+            _ => (1, Instant::now()),
         };
-        self.streak = Some((route, reads));
-        reads >= STREAK && self.hot != Some(route)
+        self.streak = (reads < STREAK).then_some((route, reads, since));
+        reads == STREAK && since.elapsed() < STREAK_TIME
     }
 
     pub(super) fn forget(&mut self, route: Route) {
