@@ -152,7 +152,7 @@ impl Config {
     }
 
     /// Lets RC operations share a doorbell. All but the first then wait for a full chain, a flush or
-    /// [`progress`](crate::Worker::progress). Off by default.
+    /// [`progress`](crate::Worker::progress), and at most 2 ms. Off by default.
     pub fn batching(mut self, on: bool) -> Self {
         self.rc = self.rc.batching(on);
         self
