@@ -16,13 +16,13 @@ pub const RECORD_MARK: u64 = 1;
 ///
 /// The core fills it from the start, with no call. It stores each record's first word last, with
 /// release ordering, so a record has been sent once it is written. Then, behind a compiler fence, it
-/// loads the window's *attention* word, and calls [`commit`](crate::Transport::commit) soon unless
+/// loads the window's *poll state*, and calls [`commit`](crate::Transport::commit) soon unless
 /// that says that the peer is polling.
 #[derive(Debug)]
 pub struct Window {
     start: *mut u8,
     len: usize,
-    attention: *const AtomicU64,
+    poll_state: *const AtomicU64,
     polling: u64,
 }
 
@@ -30,16 +30,16 @@ pub struct Window {
 unsafe impl Send for Window {}
 
 impl Window {
-    /// A window over `room`, whose peer needs no `commit` while `attention` holds `polling`.
+    /// A window over `room`, whose peer needs no `commit` while `poll_state` holds `polling`.
     ///
     /// # Safety
     ///
-    /// `room` starts at a multiple of [`RECORD_ALIGN`]. It and `attention` stay valid until the
+    /// `room` starts at a multiple of [`RECORD_ALIGN`]. It and `poll_state` stay valid until the
     /// window is over, as [`Transport::window`](crate::Transport::window) defines that.
     #[inline]
-    pub unsafe fn new(room: ViewMut<'_>, attention: &AtomicU64, polling: u64) -> Self {
+    pub unsafe fn new(room: ViewMut<'_>, poll_state: &AtomicU64, polling: u64) -> Self {
         debug_assert!(room.as_ptr().addr().is_multiple_of(RECORD_ALIGN));
-        Self { start: room.as_ptr(), len: room.len(), attention, polling }
+        Self { start: room.as_ptr(), len: room.len(), poll_state, polling }
     }
 
     /// The room for records, which may be written until the window is over.
@@ -48,10 +48,10 @@ impl Window {
         std::ptr::slice_from_raw_parts_mut(self.start, self.len)
     }
 
-    /// The attention word, and its value while the peer needs no `commit`.
+    /// The poll state, and its value while the peer needs no `commit`.
     #[inline]
-    pub fn attention(&self) -> (*const AtomicU64, u64) {
-        (self.attention, self.polling)
+    pub fn poll_state(&self) -> (*const AtomicU64, u64) {
+        (self.poll_state, self.polling)
     }
 }
 

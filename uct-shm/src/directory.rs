@@ -13,9 +13,9 @@ use uct_core::{Result, os::Private};
 
 use crate::{
     file::Sealed,
-    listener::Listener,
     locator::DomainId,
     lock::Lock,
+    notifier::Notifier,
     pipe::{Pipe, PipeName},
 };
 
@@ -32,7 +32,7 @@ pub(crate) struct Directory {
 #[derive(Clone)]
 pub(crate) struct Listing {
     pub(crate) file: Arc<Sealed>,
-    pub(crate) worker: Option<Arc<Listener>>,
+    pub(crate) worker: Option<Arc<Notifier>>,
 }
 
 impl Directory {
@@ -69,7 +69,7 @@ impl Directory {
     }
 
     /// Makes every other domain that watches this one look at its files again.
-    pub(crate) fn stir(&self) {
+    pub(crate) fn notify_watchers(&self) {
         // Watchers wait for the edge, and never read.
         self.lifeline.silence();
         self.lifeline.ring();

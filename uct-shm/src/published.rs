@@ -14,8 +14,8 @@ use crate::{
     file::{Card, Purpose, Sealed},
     host::Credentials,
     layout::{Head, LEFT},
-    listener::Listener,
     locator::Locator,
+    notifier::Notifier,
     pipe::PipeName,
     shared::Mapped,
 };
@@ -55,7 +55,7 @@ impl Published {
     }
 
     /// Says whose file it is.
-    pub(crate) fn set_worker(&self, worker: Arc<Listener>) {
+    pub(crate) fn set_worker(&self, worker: Arc<Notifier>) {
         let listing = Listing { file: self.file.clone(), worker: Some(worker) };
         self.home.peers.directory.insert(self.card.locator.id, listing);
     }
@@ -67,7 +67,7 @@ impl Drop for Published {
             // Pairs with the load in `departure`, at the peers.
             self.head.departure.store(LEFT, Release);
             self.home.peers.directory.remove(self.card.locator.id);
-            self.home.peers.stir();
+            self.home.peers.notify_watchers();
         }
     }
 }

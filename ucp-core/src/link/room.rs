@@ -61,7 +61,7 @@ impl Room {
         debug_assert!(self.buffer.is_none());
         let room = window.room();
         self.open(room.cast(), room.len());
-        (self.attention, self.calm) = window.attention();
+        (self.attention, self.calm) = window.poll_state();
     }
 
     /// Opens the first `len` bytes of a buffer.

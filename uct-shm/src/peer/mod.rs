@@ -5,7 +5,7 @@
 
 mod bells;
 mod domain;
-mod meeting;
+mod handshake;
 pub(crate) mod signal;
 mod worker;
 
@@ -23,7 +23,7 @@ use uct_core::{
 use self::bells::Bells;
 pub(crate) use self::{
     domain::{Fate, PeerDomain, Watched},
-    meeting::Meeting,
+    handshake::Handshake,
     worker::Peer,
 };
 use crate::{
@@ -85,7 +85,7 @@ impl Peers {
 
     /// Opens a peer's file. An error of kind `PeerLost` means that it has gone.
     ///
-    /// Through a socket it waits for the peer's thread, so a worker uses a [`Meeting`] instead.
+    /// Through a socket it waits for the peer's thread, so a worker uses a [`Handshake`] instead.
     pub(crate) fn open(&self, locator: Locator, way: Way, purpose: Purpose) -> Result<Opened> {
         let file = match way {
             Way::Own => self.directory.get(locator.id).ok_or_else(|| locator.gone())?.file,
@@ -155,8 +155,8 @@ impl Peers {
     }
 
     /// Makes all who use this domain's files look at them again, itself included.
-    pub(crate) fn stir(&self) {
-        self.directory.stir();
+    pub(crate) fn notify_watchers(&self) {
+        self.directory.notify_watchers();
         let own = self.domains.lock().get(&self.directory.domain);
         own.inspect(|own| own.review(false));
     }

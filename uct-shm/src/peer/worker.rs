@@ -16,8 +16,8 @@ use crate::{
     file::{Card, Purpose, Sealed},
     host::Way,
     layout::{Call, Head, Inbox, Slot},
-    listener::Listener,
     lock::Lock,
+    notifier::Notifier,
     pipe::Pipe,
     shared::Mapped,
     socket,
@@ -32,7 +32,7 @@ pub(crate) struct Peer {
     pub(crate) slots: u32,
     fate: OnceLock<Fate>,
     /// This domain's workers, to be told when it goes or turns a connection away.
-    listeners: Lock<Vec<Weak<Listener>>>,
+    listeners: Lock<Vec<Weak<Notifier>>>,
     /// The inbox's count of refusals, as they were last told.
     refusals: AtomicU64,
     /// A timer is about to try again to wake it.
@@ -162,16 +162,16 @@ impl Peer {
         self.fate.get().copied()
     }
 
-    /// Has `listener` review its peers when this one goes, or at once if it has.
-    pub(crate) fn subscribe(&self, listener: &Arc<Listener>) {
-        let weak = Arc::downgrade(listener);
+    /// Has `notifier` review its peers when this one goes, or at once if it has.
+    pub(crate) fn subscribe(&self, notifier: &Arc<Notifier>) {
+        let weak = Arc::downgrade(notifier);
         let mut listeners = self.listeners.lock();
         if !listeners.iter().any(|known| known.ptr_eq(&weak)) {
             listeners.retain(|known| known.strong_count() > 0);
             listeners.push(weak);
         }
         if self.fate().is_some() {
-            listener.alert();
+            notifier.alert();
         }
     }
 

@@ -16,7 +16,7 @@ use crate::{
     layout::{self, Call, Slot},
     link::{Ended, Link, Names, Stage},
     locator::Locator,
-    peer::{Meeting, Peer},
+    peer::{Handshake, Peer},
     pool::Tag,
     shared::Mapped,
 };
@@ -25,7 +25,7 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Incoming {
     /// Those whose origins are being opened.
-    meeting: HashMap<InboundId, Arc<Meeting>>,
+    handshake: HashMap<InboundId, Arc<Handshake>>,
     /// Those that were evicted or turned away. They can't be reused while the origin may still write
     /// to them.
     dropped: HashMap<InboundId, Option<Arc<Peer>>>,
@@ -45,7 +45,7 @@ impl ShmTransport {
             return;
         }
         self.incoming.unwatched.remove(&id);
-        let _meeting = self.incoming.meeting.remove(&id);
+        let _meeting = self.incoming.handshake.remove(&id);
         // The last origin of a slot may ring after it was freed.
         if self.local.inbox.claim_on(id).is_none() {
             return;
@@ -78,8 +78,8 @@ impl ShmTransport {
         };
         let peer = match is_open.then(meet).transpose() {
             Ok(Some(Found::Now(peer))) => Some(peer),
-            Ok(Some(Found::Later(meeting))) => {
-                self.incoming.meeting.insert(id, meeting);
+            Ok(Some(Found::Later(handshake))) => {
+                self.incoming.handshake.insert(id, handshake);
                 return;
             }
             Err(error) if error.kind() != ErrorKind::PeerLost => return self.refuse(id, &error),
@@ -110,18 +110,18 @@ impl ShmTransport {
         let _ = self.local.published.file.write(at, &stage.to_ne_bytes());
         // Pairs with the load in `Peer::stirred`.
         self.local.inbox.refusals.fetch_add(1, Release);
-        self.local.home().peers.stir();
+        self.local.home().peers.notify_watchers();
         self.incoming.dropped.insert(id, None);
         self.incoming.unwatched.insert(id);
     }
 
     fn patrol(&mut self, accepted: InboundId) {
-        let Incoming { meeting, dropped, unwatched, patrol, highest } = &mut self.incoming;
+        let Incoming { handshake, dropped, unwatched, patrol, highest } = &mut self.incoming;
         *highest = accepted.0.max(*highest);
         *patrol = (*patrol + 1) % (*highest + 1);
         let id = InboundId(*patrol);
         let is_known = self.links.all.incoming.get(id).is_some()
-            || meeting.contains_key(&id)
+            || handshake.contains_key(&id)
             || dropped.contains_key(&id);
         if !is_known && self.local.inbox.claim_on(id).is_some() {
             unwatched.insert(id);
@@ -131,7 +131,7 @@ impl ShmTransport {
     /// Sees to it that a review follows, if some origins have to be asked after.
     pub(super) fn remember_unwatched(&self) {
         let is_wanted = !self.incoming.unwatched.is_empty();
-        self.local.listener.set_reminder(is_wanted, &self.local.home().peers.reactor);
+        self.local.notifier.set_reminder(is_wanted, &self.local.home().peers.reactor);
     }
 
     /// Runs the last messages of an origin that has gone, as they would have run a moment earlier.
@@ -160,7 +160,7 @@ impl ShmTransport {
     /// Accepts the connections whose origins have been opened. Ends those whose origins have gone, and
     /// frees their slots.
     pub(super) fn review_incoming(&mut self, events: &mut dyn Events) {
-        let met = self.incoming.meeting.iter().filter(|(_, it)| it.outcome().is_some());
+        let met = self.incoming.handshake.iter().filter(|(_, it)| it.outcome().is_some());
         for id in met.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.answer_incoming(id, events);
         }

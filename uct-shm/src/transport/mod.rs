@@ -30,9 +30,9 @@ use crate::{
     host::Way,
     layout::{Call, Inbox, MAX_SLOTS, Slot},
     link::Stage,
-    listener::Listener,
     locator::Locator,
-    peer::{Meeting, Peer, signal},
+    notifier::Notifier,
+    peer::{Handshake, Peer, signal},
     pipe::Pipe,
     published::Published,
     shared::{MAX_PAYLOAD, MAX_RECORD, Mapped},
@@ -63,9 +63,9 @@ pub(crate) struct ShmTransport {
 /// This worker's own things, which both directions use.
 struct Local {
     inbox: Mapped<Inbox>,
-    listener: Arc<Listener>,
+    notifier: Arc<Notifier>,
     /// By the id of the file, so that all connections with one peer share a request.
-    meetings: WeakMap<u64, Meeting>,
+    handshakes: WeakMap<u64, Handshake>,
     published: Published,
 }
 
@@ -73,7 +73,7 @@ struct Local {
 enum Found {
     Now(Arc<Peer>),
     /// A review follows when it has an outcome. While it is kept, meeting the worker again gives that.
-    Later(Arc<Meeting>),
+    Later(Arc<Handshake>),
 }
 
 impl Local {
@@ -99,16 +99,16 @@ impl Local {
                 Peer::new(peers, peers.open(locator, way, Purpose::Worker)?)?
             }
             (None, Way::Socket) => {
-                let meeting = match self.meetings.get(&locator.id) {
-                    Some(meeting) => meeting,
-                    None => Meeting::start(peers.clone(), locator, self.listener.clone())?,
+                let handshake = match self.handshakes.get(&locator.id) {
+                    Some(handshake) => handshake,
+                    None => Handshake::start(peers.clone(), locator, self.notifier.clone())?,
                 };
-                self.meetings.insert(locator.id, &meeting);
-                let Some(outcome) = meeting.outcome() else { return Ok(Found::Later(meeting)) };
+                self.handshakes.insert(locator.id, &handshake);
+                let Some(outcome) = handshake.outcome() else { return Ok(Found::Later(handshake)) };
                 outcome?
             }
         };
-        peer.subscribe(&self.listener);
+        peer.subscribe(&self.notifier);
         Ok(Found::Now(peer))
     }
 }
@@ -122,10 +122,10 @@ impl ShmTransport {
         let published = Published::new(home, Purpose::Worker, len, bell_name)?;
         Inbox::back(&published.file)?;
         let inbox = Mapped::new(&published.file, 0)?;
-        let listener = Arc::new(Listener::new(Mapped::new(&published.file, 0)?, bell, alarm));
-        published.set_worker(listener.clone());
+        let notifier = Arc::new(Notifier::new(Mapped::new(&published.file, 0)?, bell, alarm));
+        published.set_worker(notifier.clone());
         Ok(Self {
-            local: Local { inbox, listener, meetings: WeakMap::default(), published },
+            local: Local { inbox, notifier, handshakes: WeakMap::default(), published },
             outgoing: Outgoing::default(),
             incoming: Incoming::default(),
             links: Links::default(),
@@ -226,7 +226,7 @@ impl ShmTransport {
         if self.local.is_forked() {
             return 0;
         }
-        let us = self.local.listener.clone();
+        let us = self.local.notifier.clone();
         us.inbox.doorbell.answer(|number| match Call::from_number(number) {
             Call::Incoming(id) => self.answer_incoming(id, events),
             Call::Outgoing(conn) => self.answer_outgoing(conn),
@@ -402,11 +402,11 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.local.listener.bell.as_fd())
+        Some(self.local.notifier.bell.as_fd())
     }
 
     fn arm(&mut self) -> Arm {
-        self.local.listener.bell.silence();
+        self.local.notifier.bell.silence();
         self.sweep(Sweep::All);
         if self.links.has_spares() {
             self.links.trim(Sweep::All, &self.local.inbox.pool);

@@ -13,7 +13,7 @@ use crate::{
     layout::{self, Call, Channel, OUTGOING_CALLS},
     link::{Ended, Link, Names, Stage},
     locator::Locator,
-    peer::{Fate, Meeting, Peer},
+    peer::{Fate, Handshake, Peer},
     pool::Tag,
     published::Published,
 };
@@ -23,7 +23,7 @@ pub(super) struct Outgoing {
     /// Those that have sent something have a link as well.
     targets: Table<ConnId, Target>,
     /// Those that are in progress.
-    meeting: HashMap<ConnId, Arc<Meeting>>,
+    handshake: HashMap<ConnId, Arc<Handshake>>,
     highest: u32,
     /// How many links there have been.
     opened: u32,
@@ -56,8 +56,8 @@ impl ShmTransport {
         way: Way,
     ) -> Result<Connect> {
         match self.local.meet(to, way) {
-            Ok(Found::Later(meeting)) => {
-                self.outgoing.meeting.insert(conn, meeting);
+            Ok(Found::Later(handshake)) => {
+                self.outgoing.handshake.insert(conn, handshake);
                 Ok(Connect::InProgress)
             }
             Ok(Found::Now(peer)) => self.add_target(conn, Ok(peer)),
@@ -78,11 +78,11 @@ impl ShmTransport {
 
     /// Reports the connections that are no longer in progress.
     fn review_meetings(&mut self, events: &mut dyn Events) {
-        let all = self.outgoing.meeting.iter();
+        let all = self.outgoing.handshake.iter();
         let over: Vec<_> = all.filter_map(|(&conn, it)| Some((conn, it.outcome()?))).collect();
         for (conn, outcome) in over {
-            self.outgoing.meeting.remove(&conn);
-            match self.add_target(conn, outcome.inspect(|it| it.subscribe(&self.local.listener))) {
+            self.outgoing.handshake.remove(&conn);
+            match self.add_target(conn, outcome.inspect(|it| it.subscribe(&self.local.notifier))) {
                 Ok(_) => events.connected(conn),
                 Err(error) => events.failed(conn, error),
             }
@@ -109,7 +109,7 @@ impl ShmTransport {
 
     /// Forgets a connection, and tells its target `stage`.
     pub(super) fn end_outgoing(&mut self, conn: ConnId, stage: Stage) {
-        self.outgoing.meeting.remove(&conn);
+        self.outgoing.handshake.remove(&conn);
         self.outgoing.targets.remove(conn);
         if let Some(link) = self.links.remove(Route::Outgoing(conn))
             && let Ended { tag, peer: Some(peer), .. } = link.end(stage, &self.local.inbox.pool)

@@ -43,7 +43,7 @@ impl Writer {
             self.window = side.call().window(self.route, size)?;
         }
         let Some(window) = &self.window else { return Ok(None) };
-        let (room, (attention, polling)) = (window.room(), window.attention());
+        let (room, (poll_state, polling)) = (window.room(), window.poll_state());
         assert!(room.len() >= self.written + size, "the window is shorter than was asked");
         // SAFETY: the window is open and holds the record, whose first word is aligned.
         let is_polling = unsafe {
@@ -53,7 +53,7 @@ impl Writer {
             // Pairs with the transport's load of a record's first word.
             AtomicU64::from_ptr(at.cast()).store(first, Ordering::Release);
             compiler_fence(Ordering::SeqCst);
-            (*attention).load(Ordering::Relaxed) == polling
+            (*poll_state).load(Ordering::Relaxed) == polling
         };
         self.written += size;
         if !is_polling {

@@ -11,40 +11,40 @@ use uct_core::Result;
 use super::{Opened, Peer, Peers};
 use crate::{
     file::Purpose,
-    listener::Listener,
     locator::Locator,
     lock::Lock,
+    notifier::Notifier,
     reactor::{Handler, Watch},
     socket,
 };
 
 /// Dropping it gives up.
-pub(crate) struct Meeting {
+pub(crate) struct Handshake {
     this: Weak<Self>,
     peers: Arc<Peers>,
     locator: Locator,
-    listener: Arc<Listener>,
+    notifier: Arc<Notifier>,
     connection: Lock<Option<Watch>>,
     outcome: OnceLock<Result<Arc<Peer>>>,
 }
 
-impl Meeting {
-    /// Alerts `listener` when there is an outcome.
+impl Handshake {
+    /// Alerts `notifier` when there is an outcome.
     pub(crate) fn start(
         peers: Arc<Peers>,
         locator: Locator,
-        listener: Arc<Listener>,
+        notifier: Arc<Notifier>,
     ) -> Result<Arc<Self>> {
         let (connection, outcome) = Default::default();
-        let meeting = Arc::new_cyclic(|this| Self {
+        let handshake = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             peers,
             locator,
-            listener,
+            notifier,
             connection,
             outcome,
         });
-        meeting.ask().map(|()| meeting)
+        handshake.ask().map(|()| handshake)
     }
 
     /// An error of kind `PeerLost` means that the worker has gone.
@@ -65,18 +65,18 @@ impl Meeting {
 
     fn ask_later(&self) {
         let Some(this) = self.this.upgrade() else { return };
-        self.peers.reactor.after(socket::RETRY, &this, |meeting| {
-            meeting.ask().unwrap_or_else(|error| meeting.finish(Err(error)));
+        self.peers.reactor.after(socket::RETRY, &this, |handshake| {
+            handshake.ask().unwrap_or_else(|error| handshake.finish(Err(error)));
         });
     }
 
     fn finish(&self, outcome: Result<Arc<Peer>>) {
         let _ = self.outcome.set(outcome);
-        self.listener.alert();
+        self.notifier.alert();
     }
 }
 
-impl Handler for Meeting {
+impl Handler for Handshake {
     fn ready(&self, _: bool) {
         let Some(connection) = self.connection.lock().take() else { return };
         let answer = socket::read_answer(connection.as_fd(), self.locator).transpose();

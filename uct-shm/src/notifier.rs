@@ -20,7 +20,7 @@ use crate::{
 /// How long a reminder takes.
 const REMINDER: Duration = Duration::from_millis(100);
 
-pub(crate) struct Listener {
+pub(crate) struct Notifier {
     pub(crate) inbox: Mapped<Inbox>,
     /// What the worker sleeps on.
     pub(crate) bell: Pipe,
@@ -30,7 +30,7 @@ pub(crate) struct Listener {
     has_timer: AtomicBool,
 }
 
-impl Listener {
+impl Notifier {
     pub(crate) fn new(inbox: Mapped<Inbox>, bell: Pipe, alarm: Alarm) -> Self {
         Self { inbox, bell, alarm, wants_reminder: false.into(), has_timer: false.into() }
     }
@@ -51,10 +51,10 @@ impl Listener {
     pub(crate) fn set_reminder(self: &Arc<Self>, is_wanted: bool, reactor: &Reactor) {
         self.wants_reminder.store(is_wanted, SeqCst);
         if is_wanted && !self.has_timer.swap(true, SeqCst) {
-            reactor.after(REMINDER, self, |listener| {
-                listener.has_timer.store(false, SeqCst);
-                if listener.wants_reminder.load(SeqCst) {
-                    listener.ask_for_review();
+            reactor.after(REMINDER, self, |notifier| {
+                notifier.has_timer.store(false, SeqCst);
+                if notifier.wants_reminder.load(SeqCst) {
+                    notifier.ask_for_review();
                 }
             });
         }
