@@ -1,5 +1,5 @@
 //! Runs a child so that signals and its end look as they would without this process between.
-#![allow(unsafe_code)]
+#![expect(unsafe_code, reason = "blocks, waits for and passes on signals")]
 
 use std::{
     io, mem,
