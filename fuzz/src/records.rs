@@ -156,7 +156,7 @@ impl Stage {
             input.arbitrary::<u8>()?.into(),
         );
         if input.ratio(1, 32)? {
-            packed.truncate(number(input)? as usize + 8);
+            packed.truncate((number(input)? as usize).saturating_add(8));
         }
         let message = |header, payload| Report::Message { route, header, payload, step };
         match input.int_in_range(0..=2)? {
