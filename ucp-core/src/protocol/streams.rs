@@ -231,6 +231,10 @@ impl Streams {
         store: &mut Store,
         requests: &mut Requests,
     ) {
+        // One with no room never waits: a transport must be given room for a byte at least.
+        if receive.is_satisfied() {
+            return receive.finish(Ok(()), requests);
+        }
         let stream = self.all.entry(pair).or_default();
         stream.receives.push_back(receive);
         stream.drain(store, requests);
