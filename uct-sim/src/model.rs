@@ -207,6 +207,12 @@ impl Model {
         self
     }
 
+    /// Has the transport say that it keeps gets in order, unless its [`Order`] is `Any`. Set that first.
+    pub fn orders_gets(mut self, does: bool) -> Self {
+        self.capabilities.orders_gets = does && self.order != Order::Any;
+        self
+    }
+
     /// The most arrivals that one `progress` handles. It is at least one.
     pub fn poll_limit(mut self, arrivals: usize) -> Self {
         self.poll_limit = arrivals.max(1);

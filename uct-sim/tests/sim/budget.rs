@@ -103,3 +103,18 @@ fn an_empty_write_ends_though_its_stream_has_no_credit() {
     network.run_until_idle();
     out.write_stream(&[], PATIENCE).unwrap();
 }
+
+#[test]
+fn a_message_that_waits_in_a_queue_holds_back_only_its_own_credit() {
+    let pair = Pair::new([Model::stream()]);
+    let _queue = pair.target.worker.message_queue(1);
+    pair.target.worker.on_message(2, |_| {});
+    for _ in 0..40 {
+        pair.target.stall();
+        pair.path.ep.send(1, &[], &[], PATIENCE).unwrap();
+        pair.path.ep.send(2, &[], &[0; 64 << 10], PATIENCE).unwrap();
+        pair.network.run_until_idle();
+        pair.target.resume();
+        pair.path.ep.flush(PATIENCE).unwrap();
+    }
+}

@@ -14,6 +14,7 @@ mod peers;
 mod rails;
 mod reads;
 mod requests;
+mod streams;
 mod support;
 mod target;
 mod worker_flush;

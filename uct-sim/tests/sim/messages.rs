@@ -180,3 +180,13 @@ fn a_message_larger_than_the_window_needs_no_credit_once_it_has_begun() {
     pair.network.run_until_idle();
     assert_eq!(heard.take(), [2 << 20; 2]);
 }
+
+#[test]
+fn an_offer_needs_no_header() {
+    let (pair, heard) = (Pair::new([Model::stream()]), Log::new());
+    let write = heard.writer();
+    pair.target.worker.on_message(1, move |message| write(message.take_data()));
+    pair.path.ep.start_offer(1, &[], noise(9)).unwrap().wait(PATIENCE).unwrap();
+    pair.network.run_until_idle();
+    assert_eq!(heard.take(), [noise(9)]);
+}

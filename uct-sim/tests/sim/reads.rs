@@ -83,6 +83,8 @@ fn a_read_whose_rail_breaks_is_copied_and_loses_nothing() {
 fn a_read_holds_up_neither_later_messages_nor_a_flush() {
     let pair = Pair::new(rails::<1>());
     let both = held(&pair);
+    let entries = pair.target.worker.snapshot().unwrap().endpoints;
+    assert_eq!(entries.iter().map(|it| it.receiving).collect::<Vec<_>>(), [true]);
     pair.path.ep.send_tagged(2, b"later", PATIENCE).unwrap();
     assert_eq!(pair.target.worker.receive(2, &mut [0; 5], PATIENCE).unwrap().len, 5);
     pair.origin.worker.flush(PATIENCE).unwrap();

@@ -1,4 +1,4 @@
-//! Gives a program datatypes, streams and calls. It draws numbers of its own, so the rest of a seed's
+//! Gives a program datatypes, streams, calls and lanes that order gets. It draws numbers of its own, so the rest of a seed's
 //! program doesn't change with it.
 
 use fastrand::Rng;
@@ -30,6 +30,7 @@ impl Program {
         if one_in(rng, 3) {
             self.add_datatypes(rng);
         }
+        self.lanes = self.lanes.into_iter().map(|lane| lane.orders_gets(rng.bool())).collect();
         self
     }
 
