@@ -122,7 +122,9 @@ impl Header {
 /// The status and the details that C is given for an outcome.
 #[inline(always)]
 fn translate(outcome: Outcome) -> (Status, TagInfo) {
-    let info = TagInfo { sender_tag: outcome.tag, length: outcome.value as usize };
+    // SAFETY: both are fields. They were just stored one by one, and one wide load would wait for that.
+    let [tag, len] = [&outcome.tag, &outcome.value].map(|it| unsafe { ptr::read_volatile(it) });
+    let info = TagInfo { sender_tag: tag, length: len as usize };
     (outcome.error.map_or(UCS_OK, |error| Failure::from(error).report("a request failed")), info)
 }
 
