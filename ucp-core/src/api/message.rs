@@ -170,13 +170,11 @@ impl<'a> Message<'a> {
 
     /// The program's endpoint that [pairs](Endpoint::write_stream) with the sender's, if it has one
     /// that is open.
-    #[doc(hidden)]
     pub fn paired_endpoint(&self) -> Option<EndpointId> {
         self.arrived.worker.peek().ok()?.paired_with(self.arrived.sender.pair)
     }
 
     /// Whether the sender expects a reply. Only a [raw](crate::raw::Endpoint::send) one can say no.
-    #[doc(hidden)]
     #[inline]
     pub fn wants_reply(&self) -> bool {
         self.label.wants_reply()

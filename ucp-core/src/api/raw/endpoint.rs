@@ -231,7 +231,6 @@ impl Endpoint<'_> {
 
     /// Takes the oldest bytes that wait in the stream, all from one write. An error says why no more
     /// will come.
-    #[doc(hidden)]
     pub fn take_stream_bytes(self) -> Result<Option<Vec<u8>>> {
         self.0.shared().enter()?.take_bytes(self.0.conn())
     }

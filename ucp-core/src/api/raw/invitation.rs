@@ -18,7 +18,6 @@ use crate::{
 };
 
 /// The means to connect, or fail, an endpoint that waits. It isn't a handle to the endpoint.
-#[doc(hidden)]
 pub struct Invitation {
     worker: Arc<Shared>,
     endpoint: (ConnId, EndpointId),
@@ -28,14 +27,12 @@ pub struct Invitation {
 impl Worker<'_> {
     /// The client's side: an endpoint whose operations wait until its invitation has
     /// [dialled](Invitation::dial).
-    #[doc(hidden)]
     pub fn connect_later(self, order: Order) -> Result<(Endpoint, Invitation)> {
         self.invite(Dial::Later, 0, order)
     }
 
     /// The server's side: an endpoint whose operations wait until the worker with this address has
     /// dialled with the invitation's [ticket](Invitation::ticket).
-    #[doc(hidden)]
     pub fn expect(self, address: &[u8], order: Order) -> Result<(Endpoint, Invitation)> {
         let ticket = u64::from_ne_bytes(uct_core::os::random()?);
         self.invite(Dial::Expect(address, ticket), ticket, order)
@@ -43,7 +40,6 @@ impl Worker<'_> {
 
     /// An endpoint to this worker that isn't its own partner: the first that is made this way pairs with
     /// the second, the third with the fourth, and so on.
-    #[doc(hidden)]
     pub fn connect_crossed(self, order: Order) -> Result<Endpoint> {
         self.invite(Dial::Crossed, 0, order).map(|(endpoint, _)| endpoint)
     }

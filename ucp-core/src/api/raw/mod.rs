@@ -3,8 +3,6 @@
 //! It takes the same routes as the safe calls, and mixes freely with them. An operation that doesn't end
 //! within its call yields a [`Ticket`], which costs less than a [`Request`](crate::Request) because it
 //! doesn't keep its worker.
-//!
-//! What the documentation hides is there only for `libucp.so` and listeners, and may change.
 #![expect(unsafe_code, reason = "passes the caller's promises on to the engine")]
 
 mod endpoint;
@@ -35,7 +33,6 @@ pub use crate::{
 };
 
 /// A shorter address of the same worker, with only the transports whose names `keep` accepts.
-#[doc(hidden)]
 pub fn filter_address(address: &[u8], keep: impl Fn(&str) -> bool) -> Result<Vec<u8>> {
     let mut address = Address::unpack(address)?;
     address.entries.retain(|entry| keep(entry.transport));

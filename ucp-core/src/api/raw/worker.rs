@@ -125,14 +125,12 @@ impl<'a> Worker<'a> {
     }
 
     /// Takes back what [`Message::take_data`] gave, so that a later message needs no allocation.
-    #[doc(hidden)]
     #[inline]
     pub fn recycle(self, data: Vec<u8>) {
         drop(self.shared().peek().map(|mut engine| engine.inbox().give_spare(data)));
     }
 
     /// An endpoint whose stream has received bytes since it was last named here, and still has some.
-    #[doc(hidden)]
     pub fn next_readable(self) -> Option<EndpointId> {
         self.shared().peek().ok()?.next_readable()
     }
@@ -159,7 +157,6 @@ impl Worker<'_> {
     /// # Safety
     ///
     /// As for `test`.
-    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn test_if_plain(self, ticket: &Ticket) -> Option<Option<Outcome>> {
         self.shared().peek_if_free()?.requests().take_if_plain(ticket.id)
@@ -277,14 +274,12 @@ impl Worker<'_> {
     /// # Safety
     ///
     /// As for `test`.
-    #[doc(hidden)]
     pub unsafe fn has_ended(self, ticket: &Ticket) -> bool {
         self.shared().peek().map_or(true, |mut engine| engine.requests().is_settled(ticket.id))
     }
 
     /// Calls the hooks that are due and that `is_wanted`, by their argument and outcome, ahead of
     /// their turn. `is_wanted` runs inside the worker.
-    #[doc(hidden)]
     pub fn call_due_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
         let due = self.shared().peek().map(|mut it| it.requests().callbacks.take_hooks(is_wanted));
         if due.into_iter().flatten().map(Callback::run).count() > 0 {
