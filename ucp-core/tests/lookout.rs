@@ -9,6 +9,7 @@ use std::{
 use ucp_core::{
     AtomicOp, Context, Endpoint, ErrorKind, FlushMode, Order, Receiving, Region, RemoteKey, Rights,
     Transfer, Worker,
+    raw::{Memory, Packer, Receipt},
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -195,6 +196,37 @@ fn a_connection_starts_at_its_first_record_in_the_slot_of_an_evicted_one() {
         pair.flush().unwrap();
         assert_eq!(pair.region.load::<u64>(0), Ok(0));
     }
+}
+
+#[test]
+fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
+    struct Panicking;
+
+    impl Packer for Panicking {
+        fn packed_len(&self) -> usize {
+            8
+        }
+
+        fn pack(&mut self, _: usize, _: &mut [u8]) -> usize {
+            0
+        }
+
+        fn unpack(&mut self, _: usize, _: &[u8]) -> Result<(), i32> {
+            panic!("on purpose")
+        }
+    }
+
+    let pair = Pair::new();
+    let receipt = pair.target.raw().receive(7.into(), Memory::unpacking(Box::new(Panicking)));
+    let Receipt::Running(ticket) = receipt else { panic!("nothing has been sent") };
+    pair.endpoint.try_atomic(AtomicOp::Add(5u64), &pair.key, 0).unwrap();
+    pair.endpoint.send_tagged(7, &[1; 8], PATIENCE).unwrap();
+    pair.flush().unwrap();
+    assert_eq!(pair.region.load::<u64>(0), Ok(5));
+    #[expect(unsafe_code, reason = "only the raw calls take a packer")]
+    // SAFETY: the ticket is this worker's, and new.
+    let outcome = unsafe { pair.target.raw().test(&ticket) }.unwrap();
+    assert!(outcome.error.unwrap().to_string().contains("panicked"));
 }
 
 #[test]

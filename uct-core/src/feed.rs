@@ -30,6 +30,9 @@ pub struct Counter {
 }
 
 impl Feed {
+    /// A poll that finds nothing leaves fewer bytes than this that the transport hasn't been told of.
+    pub const MAX_UNTOLD: usize = 1 << 10;
+
     /// # Safety
     ///
     /// `records` starts at a multiple of [`RECORD_ALIGN`](crate::RECORD_ALIGN). It, the word after it

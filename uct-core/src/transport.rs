@@ -166,7 +166,8 @@ pub unsafe trait Transport: Send {
 
     /// Makes idle polls cheap. It is called after a `progress` that returned zero. `true` says that
     /// `progress` will have no work until a word added to `lookout` changes, the
-    /// [`Alarm`](crate::Alarm) is raised, or the transport is called again.
+    /// [`Alarm`](crate::Alarm) is raised, or the transport is called again. For one with windows,
+    /// `commit` and `acknowledge` don't count as such a call.
     fn watch(&mut self, lookout: &mut Lookout) -> bool {
         let _ = lookout;
         false

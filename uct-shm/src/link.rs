@@ -28,8 +28,12 @@ use crate::{
     poll_state::{Notifier, Parking},
     pool::{self, Pool, Tag},
     ring::{self, Consumer, MAX_INLINE, Payload, Producer, Reserved, Sink},
-    shared::{MAX_PAYLOAD, MAX_RECORD, Mapped},
+    shared::{MAX_PAYLOAD, MAX_RECORD, Mapped, NARROW_RING, RETURN_EVERY},
 };
+
+// What the consumer and the core hold back never keeps an entry out of an empty ring.
+const _: () =
+    assert!(2 * (MAX_RECORD + RECORD_ALIGN) + RETURN_EVERY + Feed::MAX_UNTOLD <= NARROW_RING);
 
 /// How far the sender of a channel has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,7 +97,8 @@ pub(crate) struct Link {
     sender: Sender,
     consumer: Consumer,
     receiver: Receiver,
-    /// The last acknowledgement that the origin reported.
+    /// The last acknowledgement that the origin reported. A lookout may have taken a later one, which
+    /// is then reported once more.
     acknowledged: u64,
     /// The origin polls for acknowledgements only up to this one. While it doesn't, the target keeps
     /// their cache line, and a ping-pong moves two lines rather than four.

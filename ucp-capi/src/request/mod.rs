@@ -64,9 +64,9 @@ enum Owner {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
     /// The core stores it, on whichever thread ends the operation. This is for one with no callback,
-    /// unless it may have to wait for the program's code: a flush, or one with a generic datatype.
+    /// unless it may have to wait for the program's code: a flush, or one whose data aren't contiguous.
     Marked,
-    /// The core ends it from progress, in order. It has a callback, or its memory is the caller's.
+    /// The core ends it from progress, in order. It has a callback, or is the caller's own and can't be marked.
     Hooked,
     /// The core is asked when the caller checks it.
     Tested,

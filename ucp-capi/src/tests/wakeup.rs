@@ -11,6 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use super::fixture::*;
 
 tests! {
+    once: [a_send_that_ends_as_it_is_sent_off_is_never_slept_on],
     every: [
         an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet,
         a_signal_ends_a_sleep_or_forbids_the_next,
@@ -51,6 +52,28 @@ unsafe fn an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet(path: P
         arm(worker);
         assert!(!wakes_within(worker, Duration::from_millis(20)));
         assert!((0..1000).all(|_| ucp_worker_progress(worker) == 0));
+    }
+}
+
+/// Whoever sends it off, the program must hear of it before it may sleep.
+unsafe fn a_send_that_ends_as_it_is_sent_off_is_never_slept_on() {
+    let pair = Pair::new(Path::Tcp, 8);
+    let worker = pair.origin.worker;
+    let by_progress = || ucp_worker_progress(worker) > 0 || ucp_worker_arm(worker) == UCS_ERR_BUSY;
+    let by_arming = || ucp_worker_arm(worker) == UCS_ERR_BUSY;
+    for (waits_for_timer, is_told) in
+        [(false, &by_progress as &dyn Fn() -> bool), (false, &by_arming), (true, &by_progress)]
+    {
+        pair.flush();
+        arm(worker);
+        drain(worker);
+        let send = || ucp_tag_send_nbx(pair.ep, bytes_of(&1u64), 8, 1, PLAIN);
+        let request = pending(std::iter::repeat_with(send).find(|it| !it.is_null()).unwrap());
+        if waits_for_timer {
+            progress_until(&[], || ucp_request_check_status(request) != UCS_INPROGRESS);
+        }
+        assert!(is_told() || wakes_within(worker, Duration::from_secs(10)));
+        ok(pair.wait(request));
     }
 }
 

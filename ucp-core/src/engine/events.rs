@@ -1,4 +1,5 @@
-//! Takes in what transports report. Meanwhile the engine doesn't have them, so none is re-entered.
+//! Takes in what transports report. While one does the engine doesn't have them, so none is re-entered.
+//! Records and counts also come by way of `feeds`, and then it has them.
 
 use std::{
     mem::{self, ManuallyDrop},

@@ -207,8 +207,7 @@ impl Engine {
     #[inline(always)]
     fn poll_some(&mut self, ifaces: std::ops::Range<usize>) -> usize {
         let posts = self.env.res.ifaces.posts();
-        self.send_off();
-        let mut reported = self.gather(ifaces);
+        let mut reported = self.send_off() + self.gather(ifaces);
         if self.has_postponed() {
             self.resume_postponed();
         }
@@ -224,22 +223,23 @@ impl Engine {
         reported + (self.env.res.ifaces.posts() - posts)
     }
 
-    /// Sends what links have gathered, and retries what a transport couldn't take.
+    /// Sends what links have gathered, and retries what a transport couldn't take. It says how many
+    /// requests that ended: no transport reports those, and the program must not sleep on them.
     #[inline(always)]
-    pub(crate) fn send_off(&mut self) {
-        if self.env.res.ifaces.deferred() > 0 {
-            self.advance_deferred();
-        }
+    pub(crate) fn send_off(&mut self) -> usize {
+        if self.env.res.ifaces.deferred() > 0 { self.advance_deferred() } else { 0 }
     }
 
     /// As `send_off`, for the timer. It counts as work only if the program may be waiting for it.
     pub(crate) fn send_off_late(&mut self) -> usize {
-        self.send_off();
-        usize::from(self.env.res.requests.len() > 0 || self.has_callbacks() || self.is_retrying())
+        let has_ended = self.send_off() > 0;
+        let is_awaited = self.env.res.requests.len() > 0 || self.has_callbacks();
+        usize::from(has_ended || is_awaited || self.is_retrying())
     }
 
     #[inline(never)]
-    fn advance_deferred(&mut self) {
+    fn advance_deferred(&mut self) -> usize {
+        let ended = self.env.res.requests.ended();
         self.env.res.ifaces.take_deferred(&mut self.scratch);
         for conn in self.scratch.drain(..) {
             if let Some(ep) = self.endpoints.get_mut(conn.into()) {
@@ -248,6 +248,7 @@ impl Engine {
             }
         }
         self.advance_runnable();
+        self.env.res.requests.ended().wrapping_sub(ended)
     }
 
     #[inline(never)]

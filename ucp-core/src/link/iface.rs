@@ -44,7 +44,7 @@ pub(crate) struct Ifaces {
     is_retrying: bool,
     /// Counts what transports have accepted, so that a poll can tell whether a retry got anywhere.
     posts: usize,
-    /// Counts the polls of all transports, from 1.
+    /// Counts the polls that called every transport, from 1.
     polls: u64,
     is_shutting_down: bool,
     pub(super) spare: Vec<Gathered>,

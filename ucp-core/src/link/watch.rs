@@ -9,7 +9,7 @@ use uct_core::{ConnId, Consumed, Feed, Lookout, Meaning, Route, Sign, Transport,
 
 /// The transport hears of this many bytes of a feed by the next poll, so that it can reuse their space.
 /// Hearing at once would put that work between a message and its answer.
-const TELL_AFTER: usize = 1 << 10;
+const TELL_AFTER: usize = Feed::MAX_UNTOLD;
 /// No record starts with this word, so a sign that expects it has news.
 const NEVER_CALM: u64 = u64::MAX;
 /// Past this many signs, a flush has the lookout posted anew rather than adding one.
@@ -115,7 +115,8 @@ impl Watched {
         unsafe { self.lookout.look(from) }
     }
 
-    /// Takes the news of a sign. That of a count moves `at` on to the next.
+    /// Takes the news of a sign, after telling a feed's transport what is due. A count's leaves `at` at
+    /// the next sign to look at.
     #[inline(always)]
     pub(crate) fn news(&mut self, at: &mut usize) -> News {
         if !self.lookout.is_on_duty() {
@@ -202,5 +203,6 @@ fn tell(sign: &mut Sign, transports: &mut [Box<dyn Transport>]) {
     let Meaning::Records(feed, conn) = sign.meaning else { return };
     let rest = transports[sign.source].skip_records(feed.route(), taken(sign, &feed));
     let rest = rest.filter(|rest| rest.bounds().0 == sign.word.cast());
-    (sign.meaning, sign.calm) = (rest.map_or(Meaning::Work, |it| Meaning::Records(it, conn)), 0);
+    let rest = rest.expect("a feed goes on where the core has stopped");
+    (sign.meaning, sign.calm) = (Meaning::Records(rest, conn), 0);
 }

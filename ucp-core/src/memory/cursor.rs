@@ -1,7 +1,10 @@
 //! One way through the caller's data, however that is laid out.
 #![expect(unsafe_code, reason = "points into bytes that the same value owns")]
 
-use std::mem;
+use std::{
+    mem,
+    panic::{self, AssertUnwindSafe},
+};
 
 use uct_core::{ErrorKind, View, ViewMut};
 
@@ -23,7 +26,8 @@ pub trait Packer: Send {
     /// element needs more room.
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> usize;
 
-    /// Unpacks the bytes from `offset` on. An error ends the receive, with that [code](Error::code).
+    /// Unpacks the bytes from `offset` on. An error ends the receive, with that [code](Error::code); and
+    /// so does a panic, with none.
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), i32>;
 }
 
@@ -246,11 +250,14 @@ impl Rest {
 
     fn unpack(&mut self) -> Result<()> {
         let Source::Unpacking { packer, offset } = &mut self.source else { return Ok(()) };
-        let outcome =
-            if self.bytes.is_empty() { Ok(()) } else { packer.unpack(*offset, &self.bytes) };
+        // A panic that left the loop over records would have those before it run again.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            if self.bytes.is_empty() { Ok(()) } else { packer.unpack(*offset, &self.bytes) }
+        }));
         *offset += self.bytes.len();
         self.bytes.clear();
-        outcome.map_err(|code| {
+        let panicked = |_| Error::new(ErrorKind::InvalidInput, "the datatype's unpack panicked");
+        outcome.map_err(panicked)?.map_err(|code| {
             Error::with_code(ErrorKind::InvalidInput, "the datatype's unpack failed", code)
         })
     }

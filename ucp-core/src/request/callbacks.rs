@@ -39,7 +39,7 @@ impl From<Error> for Outcome {
     }
 }
 
-/// A function and its argument, which progress calls once with an operation's [`Outcome`]. Unlike a
+/// A function and its argument, which is called once with an operation's [`Outcome`]. Unlike a
 /// closure it needs no allocation.
 ///
 /// The function says whether anybody hears of the outcome. A worker flush has reported its losses only
@@ -56,7 +56,7 @@ unsafe impl Send for Hook {}
 impl Hook {
     /// # Safety
     ///
-    /// `function` may be called with `argument` on any thread that makes progress, until it has been
+    /// `function` may be called with `argument` on any thread that enters the worker, until it has been
     /// called or its operation has been cancelled. No two hooks in use have the same argument.
     #[inline(always)]
     pub unsafe fn new(function: unsafe fn(*mut (), Outcome) -> bool, argument: *mut ()) -> Self {

@@ -44,6 +44,8 @@ pub(crate) struct Requests {
     /// The first of a chain of free slots, which are as new but for `next_free`.
     free: Option<RequestId>,
     taken: usize,
+    /// Counts those that [`settle`](Self::settle) has ended.
+    ended: usize,
     pub(crate) callbacks: Callbacks,
     /// The thread that is inside only serves peers, and may run none of the program's code.
     in_background: bool,
@@ -95,6 +97,7 @@ impl Requests {
             slots: Vec::new(),
             free: None,
             taken: 0,
+            ended: 0,
             callbacks: Callbacks::new(flags),
             in_background: false,
             has_missed_call: Cell::new(false),
@@ -141,6 +144,10 @@ impl Requests {
 
     pub(crate) fn len(&self) -> usize {
         self.taken
+    }
+
+    pub(crate) fn ended(&self) -> usize {
+        self.ended
     }
 
     #[inline(always)]
@@ -226,6 +233,7 @@ impl Requests {
         if slot.open > 0 {
             return;
         }
+        self.ended = self.ended.wrapping_add(1);
         if slot.kept.is_some() || trace::is_on!(TRACE) {
             self.let_go(id);
             slot = &mut self.slots[id.index()];

@@ -248,10 +248,11 @@ impl Shared {
             // It stays locked, or a shutdown in between would leave its callbacks to this loop.
             let Some(relocked) = turn.end(false) else { return ran };
             state = relocked;
-            state.send_off();
+            ran += state.send_off();
             if !state.has_callbacks() {
                 return ran;
             }
+            // No sign tells of those that have become due meanwhile.
             state.dismiss_lookout();
             if !state.has_shut_down() {
                 return ran;

@@ -101,11 +101,10 @@ impl Shared {
 
     fn arm(&self, state: &mut State, sleeper: &Arc<Sleeper>, duties: Duties) -> Result<Armed> {
         state.sleepers.remove(sleeper);
-        // First, because sending what is held can fail an endpoint, and so make callbacks due.
-        if duties != Duties::Serving {
-            state.send_off();
-        }
-        if duties != Duties::Serving && (state.has_callbacks_due() || state.has_postponed()) {
+        // First, because sending what is held can end requests, and make callbacks due.
+        if duties != Duties::Serving
+            && (state.send_off() > 0 || state.has_callbacks_due() || state.has_postponed())
+        {
             return Ok(Armed::Busy);
         }
         sleeper.bell.silence();

@@ -1,7 +1,8 @@
 //! Tag matching: receives that wait for messages, and messages that wait for receives.
 //!
 //! Each is a queue in order of arrival, and most programs match its oldest entry. Entries that a search
-//! passes over move to an index, so a match costs the same at any depth.
+//! passes over move to an index, so a match costs the same at any depth, while receives use at most
+//! 8 masks. A cancel searches the queue from both ends.
 
 mod chains;
 mod messages;
