@@ -42,7 +42,7 @@ impl Handle {
     }
 
     #[inline(always)]
-    pub(crate) fn is_imported(&self) -> bool {
+    fn is_imported(&self) -> bool {
         self.exporters_address.is_some()
     }
 

@@ -148,7 +148,7 @@ impl Worker {
 
     /// Gives peers a moment to take what the program was told had been sent, which dropping the core
     /// would cancel. It doesn't while an operation has a buffer, since that may have been freed.
-    fn take_leave(&self) {
+    fn linger(&self) {
         // So may the arguments of the handlers.
         let listeners = {
             let turn = self.serial.turn();
@@ -231,7 +231,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_destroy(handle: *mut Worker) {
         if let Some(poller) = &worker.user_poller {
             poller.leave(&worker.core);
         }
-        worker.take_leave();
+        worker.linger();
         snapshots::remove(worker);
         // SAFETY: the original is never dropped. The core is kept alive by this copy while the
         // callbacks of cancelled requests run, and nothing uses the original after them.

@@ -106,7 +106,7 @@ fn unregistering_reaches_every_worker_that_served_the_region() {
         pair.put_and_flush(&key, 1).unwrap();
         pair
     };
-    // One is gone, one favours this thread, and one favours a thread that has ended.
+    // One is gone, one is biased to this thread, and one to a thread that has ended.
     drop(served());
     let pairs = [served(), thread::scope(|scope| scope.spawn(served).join().unwrap())];
     let memory = region.unregister().unwrap();

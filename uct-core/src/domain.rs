@@ -99,7 +99,7 @@ pub unsafe trait Domain: Debug + Send + Sync {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Setup {
-    /// Gets the worker's attention from any thread.
+    /// Alerts the worker from any thread.
     pub alarm: Alarm,
     /// The context's clock.
     pub clock: Arc<dyn Clock>,

@@ -20,12 +20,12 @@ pub struct Feed {
 }
 
 /// Where the core stores the counts that it acknowledges. After that, behind a compiler fence, it
-/// calls [`acknowledge`](crate::Transport::acknowledge) as well, unless `attention` holds `polling`.
+/// calls [`acknowledge`](crate::Transport::acknowledge) as well, unless `poll_state` holds `polling`.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the type's own names each")]
 pub struct Counter {
     pub word: NonNull<AtomicU64>,
-    pub attention: NonNull<AtomicU64>,
+    pub poll_state: NonNull<AtomicU64>,
     pub polling: u64,
 }
 

@@ -280,8 +280,8 @@ impl Link {
     fn feed(&self) -> Feed {
         let ((outward, inward), ahead) = (self.channels.both(), self.consumer.ahead());
         let records = inward.ring.entries.view(ahead.start, ahead.len()).view();
-        let (word, (attention, polling)) = (&outward.applied.0, outward.poll_state.unfenced());
-        let counter = Counter { word: word.into(), attention: attention.into(), polling };
+        let (word, (poll_state, polling)) = (&outward.applied.0, outward.poll_state.unfenced());
+        let counter = Counter { word: word.into(), poll_state: poll_state.into(), polling };
         let counter = matches!(self.route, Route::Incoming(_)).then_some(counter);
         // SAFETY: entries are aligned, and a word follows the last. A link is dropped only by a call that
         // ends a lookout's duty.

@@ -1,4 +1,4 @@
-//! One of a domain's own workers, as other threads get its attention.
+//! One of a domain's own workers, as other threads alert it.
 
 use std::{
     sync::{

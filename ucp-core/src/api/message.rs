@@ -10,14 +10,14 @@ use crate::{
     engine::Dial,
     error::Result,
     ids::{EndpointId, PeerId},
-    protocol::{self, Body, Label, Unexpected},
+    protocol::{self, Body, MessageInfo, Unexpected},
     runtime::Arrived,
 };
 
 /// A message that has arrived, as its [handler](Worker::on_message) sees it.
 pub struct Message<'a> {
     arrived: &'a Arrived<'a>,
-    label: Label,
+    info: MessageInfo,
     /// Its header and, until they are taken, its shared data.
     bytes: &'a [u8],
     body: &'a mut Body,
@@ -31,28 +31,28 @@ impl<'a> Message<'a> {
     #[inline(always)]
     pub(super) fn new(
         arrived: &'a Arrived<'a>,
-        (label, bytes, body): (Label, &'a [u8], &'a mut Body),
+        (info, bytes, body): (MessageInfo, &'a [u8], &'a mut Body),
         context: &'a Context,
     ) -> Self {
-        Self { arrived, label, bytes, body, context, own_endpoint: OnceLock::new() }
+        Self { arrived, info, bytes, body, context, own_endpoint: OnceLock::new() }
     }
 
     /// The id that it was sent with.
     #[inline]
     pub fn id(&self) -> u16 {
-        self.label.id()
+        self.info.id()
     }
 
     /// The header.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        self.label.header(self.bytes)
+        self.info.header(self.bytes)
     }
 
     /// The data. An offer has none here.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        match (self.label.data(self.bytes), &*self.body) {
+        match (self.info.data(self.bytes), &*self.body) {
             ([], Body::Own(bytes)) => bytes,
             ([], Body::Call(call)) => &call.1,
             (shared, _) => shared,
@@ -64,8 +64,8 @@ impl<'a> Message<'a> {
     pub fn take_data(&mut self) -> Vec<u8> {
         match self.body {
             Body::Shared => {
-                let header = self.label.header(self.bytes);
-                self.label.data(mem::replace(&mut self.bytes, header)).to_vec()
+                let header = self.info.header(self.bytes);
+                self.info.data(mem::replace(&mut self.bytes, header)).to_vec()
             }
             Body::Own(bytes) => mem::take(bytes),
             Body::Call(call) => mem::take(&mut call.1),
@@ -177,7 +177,7 @@ impl<'a> Message<'a> {
     /// Whether the sender expects a reply. Only a [raw](crate::raw::Endpoint::send) one can say no.
     #[inline]
     pub fn wants_reply(&self) -> bool {
-        self.label.wants_reply()
+        self.info.wants_reply()
     }
 
     /// The worker that it arrived at. A handler that captured a handle instead would keep its worker

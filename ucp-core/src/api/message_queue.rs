@@ -41,7 +41,7 @@ pub struct MessageQueue {
 
 #[derive(Default)]
 struct State {
-    messages: VecDeque<Waiting>,
+    messages: VecDeque<Queued>,
     /// The weight of them all, and the share of each sender that isn't known to have gone.
     weight: u64,
     senders: HashMap<PeerId, (ConnId, u64)>,
@@ -53,7 +53,7 @@ struct State {
 }
 
 /// A message, and the credit that its sender gets back when it is taken.
-struct Waiting {
+struct Queued {
     message: OwnedMessage,
     conn: ConnId,
     cost: u64,
@@ -61,7 +61,7 @@ struct Waiting {
     weight: u64,
 }
 
-impl Waiting {
+impl Queued {
     fn repay(self) -> OwnedMessage {
         let Self { message, conn, cost, .. } = self;
         drop(message.worker.enter().map(|mut engine| engine.repay(conn, message.peer, cost)));
@@ -75,10 +75,10 @@ impl State {
         let weight = cost + if *share == 0 { SENDER_WEIGHT } else { 0 };
         *share += weight;
         self.weight += weight;
-        self.messages.push_back(Waiting { message, conn, cost, weight });
+        self.messages.push_back(Queued { message, conn, cost, weight });
     }
 
-    fn pop(&mut self) -> Option<Waiting> {
+    fn pop(&mut self) -> Option<Queued> {
         let oldest = self.messages.pop_front()?;
         self.weight -= oldest.weight;
         if let Some((_, share)) = self.senders.get_mut(&oldest.message.peer) {
@@ -92,7 +92,7 @@ impl State {
     }
 
     /// Takes out what peers that have gone have left past the limit. Credit bounds the others.
-    fn shed(&mut self, worker: &Shared) -> Vec<Waiting> {
+    fn shed(&mut self, worker: &Shared) -> Vec<Queued> {
         let (mut shed, mut spared) = (Vec::new(), Vec::new());
         let Ok(engine) = worker.peek() else { return shed };
         let budget = engine.unexpected_budget();
@@ -172,7 +172,7 @@ impl MessageQueue {
     /// The oldest message, if one waits. It makes no progress.
     pub fn try_receive(&mut self) -> Option<OwnedMessage> {
         let oldest = self.state.lock().pop();
-        oldest.map(Waiting::repay)
+        oldest.map(Queued::repay)
     }
 
     /// Makes progress until there is a message. It fails with [`ErrorKind::Closed`] once the queue is
@@ -234,7 +234,7 @@ impl Drop for MessageQueue {
         let closed = State { is_closed: true, ..State::default() };
         let State { messages, news, .. } = mem::replace(&mut *self.state.lock(), closed);
         drop(self.worker.shared().lock().map(|mut engine| engine.requests().settle(news, Ok(()))));
-        messages.into_iter().for_each(|waiting| drop(waiting.repay()));
+        messages.into_iter().for_each(|queued| drop(queued.repay()));
     }
 }
 

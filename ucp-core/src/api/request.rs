@@ -20,7 +20,8 @@ use crate::{
     runtime::{Deadline, Shared},
 };
 
-/// What a [`Request`] can yield: `()`, or a [`Word`](crate::Word).
+/// What a [`Request`] can yield: `()`, a [`Word`](crate::Word), or what a receive has
+/// [`Received`](crate::Received).
 pub trait Value: sealed::FromBits + Copy + Send + 'static {}
 
 pub(crate) mod sealed {
@@ -51,14 +52,14 @@ impl sealed::FromBits for () {
 /// [promised to](Worker::promise_progress); then it sleeps until it has ended. With the feature `tokio`
 /// it spends its task's budget as Tokio's own futures do, so a loop that is always ready still yields.
 pub struct Request<T = ()> {
-    ticket: Ticket,
+    slot: OwnedSlot,
     /// Meaningless while it runs.
     outcome: Outcome,
     value: PhantomData<fn() -> T>,
 }
 
 /// The ownership of a request's slot.
-struct Ticket {
+struct OwnedSlot {
     /// `None` once the slot has been given up.
     worker: Option<Arc<Shared>>,
     id: RequestId,
@@ -66,7 +67,7 @@ struct Ticket {
     conn: Option<ConnId>,
 }
 
-impl Ticket {
+impl OwnedSlot {
     #[inline(never)]
     fn detach(&mut self, buffer: Option<Buffer>) {
         let Some(worker) = self.worker.take() else { return };
@@ -97,7 +98,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for OwnedSlot {
     #[inline(always)]
     fn drop(&mut self) {
         if self.worker.is_some() {
@@ -109,8 +110,8 @@ impl Drop for Ticket {
 impl<T: Value> Request<T> {
     #[inline(always)]
     pub(crate) fn done(value: u64) -> Self {
-        let ticket = Ticket { worker: None, id: RequestId::UNUSED, conn: None };
-        Self { ticket, outcome: Outcome { value, ..Outcome::default() }, value: PhantomData }
+        let slot = OwnedSlot { worker: None, id: RequestId::UNUSED, conn: None };
+        Self { slot, outcome: Outcome { value, ..Outcome::default() }, value: PhantomData }
     }
 
     pub(crate) fn failed(error: Error) -> Self {
@@ -122,21 +123,21 @@ impl<T: Value> Request<T> {
         match started {
             Started::Done(value) => Self::done(value),
             Started::Pending(id) => {
-                Self { ticket: Ticket { worker: Some(worker.clone()), id, conn }, ..Self::done(0) }
+                Self { slot: OwnedSlot { worker: Some(worker.clone()), id, conn }, ..Self::done(0) }
             }
         }
     }
 
     #[inline]
     fn running(&self) -> Option<(&Arc<Shared>, RequestId)> {
-        self.ticket.worker.as_ref().map(|worker| (worker, self.ticket.id))
+        self.slot.worker.as_ref().map(|worker| (worker, self.slot.id))
     }
 
     /// The result, if the operation has ended; the same on every later call. It makes no progress.
     #[inline(always)]
     pub fn test(&mut self) -> Option<Result<T>> {
-        if self.ticket.worker.is_some() {
-            self.outcome = self.ticket.redeem()?;
+        if self.slot.worker.is_some() {
+            self.outcome = self.slot.redeem()?;
         }
         Some(self.result())
     }
@@ -152,7 +153,7 @@ impl<T: Value> Request<T> {
     pub fn cancel(&mut self) -> bool {
         let engine = self.running().and_then(|(worker, _)| worker.enter().ok());
         engine.is_some_and(|mut engine| {
-            engine.cancel(self.ticket.conn, self.ticket.id, ErrorKind::Cancelled)
+            engine.cancel(self.slot.conn, self.slot.id, ErrorKind::Cancelled)
         })
     }
 
@@ -162,7 +163,7 @@ impl<T: Value> Request<T> {
         if let Some((worker, id)) = self.running() {
             self.outcome =
                 worker.wait_for_request(id, deadline.into())?.ok_or_else(|| self.timed_out())?;
-            self.ticket.worker = None;
+            self.slot.worker = None;
         }
         self.result()
     }
@@ -171,7 +172,7 @@ impl<T: Value> Request<T> {
     fn timed_out(&self) -> Error {
         let engine = self.running().and_then(|(worker, _)| worker.peek().ok());
         still_running()
-            .with_note(&engine.map(|it| it.describe_wait(self.ticket.conn)).unwrap_or_default())
+            .with_note(&engine.map(|it| it.describe_wait(self.slot.conn)).unwrap_or_default())
     }
 
     /// Has [`Worker::progress`] wake `waker` once the operation has ended, in place of any earlier
@@ -197,7 +198,7 @@ impl<T: Value> Request<T> {
 
     /// Lets the operation run on, and keeps `buffer` until it has ended.
     pub(crate) fn detach(&mut self, buffer: Buffer) {
-        self.ticket.detach(Some(buffer));
+        self.slot.detach(Some(buffer));
     }
 }
 
@@ -277,7 +278,7 @@ impl<T: Value> Future for Request<T> {
 
 impl<T> fmt::Debug for Request<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.ticket.worker {
+        match self.slot.worker {
             None => f.debug_tuple("Request").field(&self.outcome.clone().result()).finish(),
             Some(_) => f.write_str("Request(..)"),
         }

@@ -88,13 +88,13 @@ struct Flush {
     waiter: Waiter,
     /// The position of the last record that it covers.
     records: u64,
-    /// Whether it covers operations of lanes, and so has an entry of [`Started::lanes`].
+    /// Whether it covers operations of lanes, and so has an entry of [`StartedFlushes::lanes`].
     has_lanes: bool,
 }
 
 /// The flushes of one scope, oldest first. Each covers all that those before it do, so they end in order.
 #[derive(Default)]
-struct Started {
+struct StartedFlushes {
     flushes: VecDeque<Flush>,
     /// For each lane, the number of the last operation that a flush covers.
     lanes: VecDeque<[u64; MAX_LANES]>,
@@ -103,7 +103,7 @@ struct Started {
 #[derive(Default)]
 pub(super) struct Flushes {
     /// By scope.
-    started: [Started; 2],
+    started: [StartedFlushes; 2],
     /// Closes that have flushed, and flushes of an endpoint that has ended. They wait until it has,
     /// and its lanes have drained.
     last: Vec<(Waiter, Result<()>)>,
@@ -213,7 +213,7 @@ impl Flushes {
     }
 }
 
-impl Started {
+impl StartedFlushes {
     /// Says whether the flush has now started everywhere.
     fn start_lanes(
         &mut self,

@@ -2,7 +2,7 @@
 //!
 //! The side that dialled ends a connection, unless the other may be using it for replies. Then it says
 //! goodbye and *lingers*, until the other has had its records acknowledged and drops the connection.
-//! An endpoint that was riding on that one dials when it is next used.
+//! An endpoint that was using that one dials when it is next used.
 
 use uct_core::{ConnId, ErrorKind, Route};
 
@@ -157,7 +157,7 @@ impl Ep {
             (false, Left::Worker) if !is_by_ticket(association) => {
                 association.owe_acknowledgement()
             }
-            _ => association.take_leave(left),
+            _ => association.owe_goodbye(left),
         }
         association.link.resume();
         // A failure is the link's news.
@@ -225,14 +225,14 @@ impl Ep {
             }
         }
         if self.is_alive() {
-            self.finish_riding(is_begun, env);
+            self.finish_incoming(is_begun, env);
             let outcome = self.paths.rewire(env);
             self.note_wiring(outcome);
         }
     }
 
     /// Lets go of a connection that the peer made, once that has gone or is to go.
-    fn finish_riding(&mut self, is_begun: bool, env: &mut Env) {
+    fn finish_incoming(&mut self, is_begun: bool, env: &mut Env) {
         let is_draining = self.paths.is_draining();
         let Some(association) = self.paths.association_mut().filter(|it| !it.is_dialled()) else {
             return;
@@ -293,8 +293,8 @@ impl Ep {
                     && (it.is_introduced() || !self.paths.has_ticket())
             });
             // A connection that the peer made is dropped with what is on its way.
-            let riding = self.paths.association_mut().filter(|it| is_done && !it.is_dialled());
-            if is_done && riding.is_none_or(|it| it.has_delivered(&mut env.res)) {
+            let incoming = self.paths.association_mut().filter(|it| is_done && !it.is_dialled());
+            if is_done && incoming.is_none_or(|it| it.has_delivered(&mut env.res)) {
                 self.fail(Self::closed());
                 self.leave(Left::Endpoint, &mut env.res);
             }
@@ -303,7 +303,7 @@ impl Ep {
             self.tear_down(error.clone(), env);
         }
         if let Life::Ended { error, clean } = &self.life {
-            self.part(&error.clone(), *clean, env);
+            self.release_connections(&error.clone(), *clean, env);
         }
     }
 
@@ -344,7 +344,7 @@ impl Ep {
     }
 
     /// Lets go of the connections of an endpoint that has ended, each as soon as it may.
-    fn part(&mut self, error: &Error, clean: bool, env: &mut Env) {
+    fn release_connections(&mut self, error: &Error, clean: bool, env: &mut Env) {
         let is_up = |it: &&Association| it.link.error().is_none() && it.peer_left().is_none();
         let may_linger =
             clean && self.parting == Parting::Deliver && !env.res.ifaces.is_shutting_down();

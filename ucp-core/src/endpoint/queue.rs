@@ -115,8 +115,9 @@ impl Queue {
     fn position_of(&self, request: RequestId) -> Option<usize> {
         let is_it =
             |entry: &Entry| matches!(entry, Entry::Operation(op, _) if op.request == Some(request));
-        let from_both_ends = (0..self.len().div_ceil(2)).flat_map(|at| [at, self.len() - 1 - at]);
-        from_both_ends.into_iter().find(|&at| is_it(&self.entries[at]))
+        let mut from_both_ends =
+            (0..self.len().div_ceil(2)).flat_map(|at| [at, self.len() - 1 - at]);
+        from_both_ends.find(|&at| is_it(&self.entries[at]))
     }
 }
 

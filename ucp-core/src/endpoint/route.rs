@@ -83,16 +83,16 @@ impl Ep {
         self.route.reads != 0 && !self.route.has_backlog
     }
 
-    /// The association, if an operation may be appended to it. `pass` is that of the operation's key,
-    /// if it has one.
+    /// The association, if an operation may be appended to it. `access_id` is that of the operation's
+    /// key, if it has one.
     #[inline(always)]
     pub(crate) fn appendable(
         &mut self,
-        pass: Option<u64>,
+        access_id: Option<u64>,
         is_write: bool,
     ) -> Option<Appending<'_>> {
         let open_to = if is_write { self.route.writes } else { self.route.reads };
-        if !pass.map_or(open_to != 0, |pass| pass == open_to) {
+        if !access_id.map_or(open_to != 0, |access_id| access_id == open_to) {
             return None;
         }
         Some(Appending { association: self.paths.association_mut()?, noted: &self.route.noted })
@@ -150,7 +150,7 @@ impl Appending<'_> {
     /// That record's class, if it needs [`Ep::note_append`].
     #[inline(always)]
     pub(crate) fn note(&self, class: Class) -> Option<Class> {
-        (*self.noted < class as u8 || self.association.link.needs_attention()).then_some(class)
+        (*self.noted < class as u8 || self.association.link.needs_send_off()).then_some(class)
     }
 
     /// The same for a message of the transport's.

@@ -25,10 +25,11 @@ pub(crate) struct Appended {
 }
 
 impl Engine {
-    /// Opens room for a record of `len` bytes, if one with this pass may be appended. A failure is the link's news.
+    /// Opens room for a record of `len` bytes, if one with this access id may be appended. A failure
+    /// is the link's news.
     #[inline]
-    pub(crate) fn make_room(&mut self, conn: ConnId, pass: Option<u64>, len: usize) {
-        if let Some(to) = self.endpoints[conn.into()].appendable(pass, false)
+    pub(crate) fn make_room(&mut self, conn: ConnId, access_id: Option<u64>, len: usize) {
+        if let Some(to) = self.endpoints[conn.into()].appendable(access_id, false)
             && len <= to.association.link.max_payload()
         {
             let _ = to.association.link.reserve(len, &mut self.env.res.ifaces);

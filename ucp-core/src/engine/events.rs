@@ -66,7 +66,7 @@ impl Engine {
 
     /// The endpoint of a connection that carries records, and is still listened to.
     #[inline(always)]
-    pub(super) fn listener(&self, iface: usize, route: Route) -> Option<ConnId> {
+    pub(super) fn link_owner(&self, iface: usize, route: Route) -> Option<ConnId> {
         let conn = self.conn_of(iface, route)?;
         let link = &self.endpoints.get(conn.into())?.paths.association()?.link;
         ((link.iface(), link.route()) == (iface, route) && link.error().is_none()).then_some(conn)
@@ -91,7 +91,7 @@ impl Engine {
         }
     }
 
-    /// Takes what came for a [listener](Self::listener). `take` also says whether that may have
+    /// Takes what came for a [link's owner](Self::link_owner). `take` also says whether that may have
     /// changed anything for the endpoint.
     #[inline(always)]
     fn on_link<R>(
@@ -103,8 +103,8 @@ impl Engine {
         let ep = &mut **endpoints.get_mut(conn.into())?;
         let association = ep.paths.association_mut()?;
         let acknowledged = association.link.acknowledged();
-        let (result, is_stirred) = take(association, regions, &mut env.res);
-        if !is_stirred {
+        let (result, has_changed) = take(association, regions, &mut env.res);
+        if !has_changed {
             return Some(result);
         }
         let has_moved = association.link.acknowledged() != acknowledged;
@@ -128,8 +128,8 @@ impl Engine {
             conn,
             #[inline(always)]
             |association, regions, res| {
-                let (len, is_stirred) = association.on_records(records, regions, res);
-                (Consumed { len, applied: association.count() }, is_stirred)
+                let (len, has_changed) = association.on_records(records, regions, res);
+                (Consumed { len, applied: association.count() }, has_changed)
             },
         );
         consumed.unwrap_or_default()
@@ -177,7 +177,7 @@ impl Sink<'_> {
         route: Route,
         take: impl FnOnce(&mut Association, &Regions, &mut Resources) -> R,
     ) -> Option<R> {
-        let conn = self.engine.listener(self.iface, route)?;
+        let conn = self.engine.link_owner(self.iface, route)?;
         self.engine
             .on_link(conn, |association, regions, res| (take(association, regions, res), true))
     }
@@ -333,7 +333,7 @@ impl Events for Sink<'_> {
     }
 
     fn records(&mut self, route: Route, records: View<'_>) -> Consumed {
-        let conn = self.engine.listener(self.iface, route);
+        let conn = self.engine.link_owner(self.iface, route);
         conn.map_or_else(Consumed::default, |conn| self.engine.on_records(conn, records))
     }
 

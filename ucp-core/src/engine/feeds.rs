@@ -21,7 +21,7 @@ impl Engine {
                 News::Records(records, conn) => {
                     match word_at(records, 0) {
                         Some(word) if word & RECORD_MARK != 0 => {
-                            let Some(conn) = conn.or_else(|| self.listener_at(at)) else { break };
+                            let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
                             let consumed = self.on_records(conn, records);
                             if consumed.len == 0 {
                                 break;
@@ -57,9 +57,9 @@ impl Engine {
 
     /// The endpoint of a feed, once its peer has said hello. That holds until the lookout is dismissed.
     #[inline(never)]
-    fn listener_at(&mut self, at: usize) -> Option<ConnId> {
+    fn owner_of_feed(&mut self, at: usize) -> Option<ConnId> {
         let (iface, route) = self.env.res.ifaces.watched.route_at(at)?;
-        self.listener(iface, route)
+        self.link_owner(iface, route)
             .filter(|&conn| self.endpoints[conn.into()].paths.peer().is_some())
     }
 }

@@ -216,8 +216,8 @@ impl Engine {
         }
         if self.is_watching() {
             reported += self.check_signals();
-            if self.peers.is_mourning() {
-                self.finish_mourning();
+            if self.peers.holds_reports() {
+                self.release_reports();
             }
         }
         reported + (self.env.res.ifaces.posts() - posts)
@@ -301,7 +301,7 @@ impl Engine {
     /// Whether each poll has to look at peers that are going, or at signals.
     #[inline(always)]
     fn is_watching(&self) -> bool {
-        self.peers.is_mourning() | !self.signal_waits.is_empty()
+        self.peers.holds_reports() | !self.signal_waits.is_empty()
     }
 
     /// After a poll that found nothing and left no chores: has the transports say what to watch.
@@ -340,7 +340,7 @@ impl Engine {
     /// Whether something waits for a time that nothing will announce.
     #[inline(always)]
     pub(crate) fn is_retrying(&self) -> bool {
-        self.env.res.ifaces.is_retrying() || self.peers.is_mourning()
+        self.env.res.ifaces.is_retrying() || self.peers.holds_reports()
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -413,7 +413,7 @@ impl Engine {
                 self.advance(conn);
             }
         }
-        self.finish_mourning();
+        self.release_reports();
         self.end_signal_waits(None, &Error::worker_dropped());
         let Resources { matcher, requests, .. } = &mut self.env.res;
         matcher

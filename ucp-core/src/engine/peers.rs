@@ -26,7 +26,7 @@ use crate::{
 /// The connections of a peer that has gone are dropped when they have brought nothing for this long,
 /// or at the latest after that.
 const SILENCE: Duration = Duration::from_millis(20);
-const LONGEST_MOURNING: Duration = Duration::from_secs(1);
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
 /// A connection that another worker has made to this one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,7 +55,8 @@ struct Report {
     hook: Option<FailureHook>,
 }
 
-struct Mourning {
+/// A report that waits for the connections that its peer has made to end.
+struct HeldReport {
     report: Report,
     worker: WorkerId,
     began: Instant,
@@ -73,18 +74,18 @@ pub(super) struct Peers {
     pairs: HashMap<Pair, ConnId>,
     /// The ticket of each endpoint that was made to expect a connection.
     pub(super) tickets: HashMap<ConnId, u64>,
-    mourning: Vec<Mourning>,
+    held_reports: Vec<HeldReport>,
     on_gone: Option<PeerHook>,
 }
 
 impl Peers {
     #[inline(always)]
-    pub(super) fn is_mourning(&self) -> bool {
-        !self.mourning.is_empty()
+    pub(super) fn holds_reports(&self) -> bool {
+        !self.held_reports.is_empty()
     }
 
-    pub(super) fn is_mourning_for(&self, pair: Pair) -> bool {
-        self.mourning.iter().any(|it| it.report.pair == pair)
+    pub(super) fn holds_report_for(&self, pair: Pair) -> bool {
+        self.held_reports.iter().any(|it| it.report.pair == pair)
     }
 
     pub(super) fn next_rank(&mut self, worker: WorkerId) -> u64 {
@@ -158,7 +159,7 @@ impl Engine {
             if owner == Some(conn) || (owner.is_none() && !is_awaited) {
                 self.peers.pairs.remove(&pair);
                 res.streams.remove(pair, &error, &mut res.store, &mut res.requests);
-                self.feed_starved();
+                self.resume_senders();
             }
         }
     }
@@ -170,7 +171,7 @@ impl Engine {
             let peer = PeerInfo::new(id, identity);
             self.env.res.inbox.after_messages(move || hook(peer, reason));
         }
-        self.feed_starved();
+        self.resume_senders();
     }
 
     /// Tells the hook and the stream of an endpoint that has ended.
@@ -197,7 +198,12 @@ impl Engine {
         }
         if is_owner && is_heard && self.peers.of_worker(worker).next().is_some() {
             let began = self.domains.clock.now();
-            return self.peers.mourning.push(Mourning { report, worker, began, heard: (0, began) });
+            return self.peers.held_reports.push(HeldReport {
+                report,
+                worker,
+                began,
+                heard: (0, began),
+            });
         }
         self.deliver(report, is_owner);
     }
@@ -219,25 +225,22 @@ impl Engine {
     }
 
     #[cold]
-    pub(super) fn finish_mourning(&mut self) {
+    pub(super) fn release_reports(&mut self) {
         let now = self.domains.clock.now();
-        for mut mourning in mem::take(&mut self.peers.mourning) {
-            let left: Vec<_> = self.peers.of_worker(mourning.worker).collect();
+        for mut held in mem::take(&mut self.peers.held_reports) {
+            let left: Vec<_> = self.peers.of_worker(held.worker).collect();
             let links =
                 left.iter().filter_map(|&conn| self.endpoints[conn.into()].paths.association());
             let heard = links.map(|it| it.received()).sum();
-            if heard != mourning.heard.0 {
-                mourning.heard = (heard, now);
+            if heard != held.heard.0 {
+                held.heard = (heard, now);
             }
-            if !left.is_empty()
-                && now < (mourning.heard.1 + SILENCE).min(mourning.began + LONGEST_MOURNING)
-            {
-                self.peers.mourning.push(mourning);
+            if !left.is_empty() && now < (held.heard.1 + SILENCE).min(held.began + LONGEST_HOLD) {
+                self.peers.held_reports.push(held);
                 continue;
             }
-            left.into_iter()
-                .for_each(|conn| self.drop_connection(conn, mourning.report.error.clone()));
-            self.deliver(mourning.report, true);
+            left.into_iter().for_each(|conn| self.drop_connection(conn, held.report.error.clone()));
+            self.deliver(held.report, true);
         }
     }
 

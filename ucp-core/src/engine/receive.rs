@@ -61,7 +61,7 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn claim(&mut self, tag: u64, mask: u64) -> Option<Unexpected> {
         let res = &mut self.env.res;
-        res.matcher.take_message(tag, mask, &mut res.store).inspect(|_| self.feed_starved())
+        res.matcher.take_message(tag, mask, &mut res.store).inspect(|_| self.resume_senders())
     }
 
     #[inline]
@@ -160,11 +160,11 @@ impl Engine {
 
     /// Gives credit to the senders that were told to wait, if there is room to store more.
     #[inline(always)]
-    pub(super) fn feed_starved(&mut self) {
-        while let Some(conn) = self.env.res.store.next_fed() {
+    pub(super) fn resume_senders(&mut self) {
+        while let Some(conn) = self.env.res.store.next_to_resume() {
             self.dismiss_lookout();
             if let Some(ep) = self.endpoints.get_mut(conn.into()) {
-                ep.paths.association_mut().into_iter().for_each(Association::feed);
+                ep.paths.association_mut().into_iter().for_each(Association::on_store_room);
                 ep.schedule(&mut self.runnable);
             }
         }
@@ -201,10 +201,10 @@ impl Engine {
             &mut res.store,
             &mut res.requests,
         );
-        if let Some(error) = ep.failure().filter(|_| !self.peers.is_mourning_for(pair)) {
+        if let Some(error) = ep.failure().filter(|_| !self.peers.holds_report_for(pair)) {
             res.streams.cancel(pair, request, &error, &mut res.requests);
         }
-        self.feed_starved();
+        self.resume_senders();
         request
     }
 
@@ -212,9 +212,9 @@ impl Engine {
     pub(crate) fn take_bytes(&mut self, conn: ConnId) -> Result<Option<Vec<u8>>> {
         let (ep, res) = (&self.endpoints[conn.into()], &mut self.env.res);
         let pair = ep.paths.pair();
-        let failure = ep.failure().filter(|_| !self.peers.is_mourning_for(pair));
+        let failure = ep.failure().filter(|_| !self.peers.holds_report_for(pair));
         let chunk = res.streams.take_chunk(pair, &mut res.store);
-        self.feed_starved();
+        self.resume_senders();
         failure.filter(|_| chunk.is_none()).map_or(Ok(chunk), Err)
     }
 }

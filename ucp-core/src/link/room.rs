@@ -14,7 +14,7 @@ use crate::wire::{HEAD_LEN, Head, MAX_BATCH, record_size};
 /// A window's lines were last written by its reader. Each is asked for this far ahead, or a stream would
 /// wait for them one by one.
 const CLAIM_AHEAD: usize = 256;
-/// The attention word of a buffer.
+/// The poll state of a buffer.
 static ZERO: AtomicU64 = AtomicU64::new(0);
 
 /// Memory for one batch of records.
@@ -33,9 +33,9 @@ pub(super) struct Room {
     end: *mut u8,
     /// What makes the address `next` a position.
     shift: u64,
-    /// The transport needs no call while the word holds the value.
-    attention: *const AtomicU64,
-    calm: u64,
+    /// The transport needs no call while the word holds `expected`.
+    poll_state: *const AtomicU64,
+    expected: u64,
     /// The memory, if it isn't a window.
     buffer: Option<Gathered>,
 }
@@ -46,8 +46,16 @@ unsafe impl Send for Room {}
 impl Room {
     pub(super) fn closed(position: u64) -> Self {
         let null = ptr::null_mut();
-        let (attention, buffer) = (&raw const ZERO, None);
-        Self { start: null, next: null, end: null, shift: position, attention, calm: 1, buffer }
+        let (poll_state, buffer) = (&raw const ZERO, None);
+        Self {
+            start: null,
+            next: null,
+            end: null,
+            shift: position,
+            poll_state,
+            expected: 1,
+            buffer,
+        }
     }
 
     fn open(&mut self, start: *mut u8, len: usize) {
@@ -61,18 +69,18 @@ impl Room {
         debug_assert!(self.buffer.is_none());
         let room = window.room();
         self.open(room.cast(), room.len());
-        (self.attention, self.calm) = window.poll_state();
+        (self.poll_state, self.expected) = window.poll_state();
     }
 
     /// Opens the first `len` bytes of a buffer.
     pub(super) fn open_buffer(&mut self, mut buffer: Gathered, len: usize) {
         self.open(buffer.0.as_mut_ptr().cast(), len.min(MAX_BATCH));
-        (self.attention, self.buffer) = (&raw const ZERO, Some(buffer));
+        (self.poll_state, self.buffer) = (&raw const ZERO, Some(buffer));
     }
 
     /// Says whether a buffer's records may stay where they are for now.
-    pub(super) fn set_calm(&mut self, is_calm: bool) {
-        self.calm = u64::from(!is_calm);
+    pub(super) fn set_holding(&mut self, is_holding: bool) {
+        self.expected = u64::from(!is_holding);
     }
 
     /// Forgets the memory, and skips `skip` positions.
@@ -104,11 +112,11 @@ impl Room {
     }
 
     #[inline(always)]
-    pub(super) fn needs_attention(&self) -> bool {
+    pub(super) fn needs_call(&self) -> bool {
         // Pairs with the barrier that a peer puts into this thread before it stops polling.
         compiler_fence(Ordering::SeqCst);
         // SAFETY: the word is that of an open window, or `ZERO`.
-        unsafe { &*self.attention }.load(Ordering::Relaxed) != self.calm
+        unsafe { &*self.poll_state }.load(Ordering::Relaxed) != self.expected
     }
 
     /// Writes a record whose payload is one word. It panics if that doesn't fit.

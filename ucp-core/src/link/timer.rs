@@ -104,7 +104,7 @@ impl Timer {
     }
 
     /// Has it ring within the limit, and not so soon that the program can't get there first.
-    fn wind(&mut self) {
+    fn rearm(&mut self) {
         let State::Running { timer, rings_at } = &mut self.state else { return };
         let now = Instant::now();
         if *rings_at < now + HoldTimer::LIMIT / 3 {
@@ -124,7 +124,7 @@ impl Timer {
     /// A link that is gathering has sent all that it had.
     pub(super) fn postpone(&mut self) {
         if self.holders == 1 {
-            self.wind();
+            self.rearm();
         }
     }
 
@@ -151,7 +151,7 @@ impl Timer {
         let backlogs = self.backlogs;
         self.running().inspect(|timer| timer.has_backlog.store(backlogs > 0, Relaxed));
         if has_one && self.holders == 0 {
-            self.wind();
+            self.rearm();
         }
     }
 }

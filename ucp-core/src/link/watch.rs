@@ -175,7 +175,7 @@ impl Watched {
                 counter.word.as_ref().store(consumed.applied, Ordering::Release);
                 // Pairs with the barrier that the origin puts into this thread before it stops polling.
                 compiler_fence(Ordering::SeqCst);
-                if counter.attention.as_ref().load(Ordering::Relaxed) != counter.polling {
+                if counter.poll_state.as_ref().load(Ordering::Relaxed) != counter.polling {
                     acknowledge(&mut *self.transports[sign.source], feed, consumed.applied);
                 }
             }

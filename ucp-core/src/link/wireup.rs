@@ -8,9 +8,8 @@ use std::{
     cmp::Reverse,
     mem,
     ops::{Deref, DerefMut},
+    time::Duration,
 };
-
-use std::time::Duration;
 
 use uct_core::{ConnId, Connect, Domain, ErrorKind};
 

@@ -27,32 +27,33 @@ pub struct RemoteKey(pub(crate) Arc<Key>);
 /// For each kind of access, the owner's id if a route may serve it. So one comparison with what the
 /// endpoint has cached checks the peer, the rights and the route.
 #[derive(Clone, Copy)]
-pub(crate) struct Passes {
+pub(crate) struct AccessIds {
     pub(crate) put: u64,
     pub(crate) get: u64,
     pub(crate) atomic: u64,
 }
 
-impl Passes {
+impl AccessIds {
     const NONE: Self =
-        Self { put: ContextId::NO_PASS, get: ContextId::NO_PASS, atomic: ContextId::NO_PASS };
+        Self { put: ContextId::NO_ACCESS, get: ContextId::NO_ACCESS, atomic: ContextId::NO_ACCESS };
 
     /// For all that the region allows the CPU to do.
     #[inline(always)]
     fn of(info: &KeyInfo) -> Self {
-        let pass = |is_allowed| if is_allowed { info.owner.bits() } else { ContextId::NO_PASS };
+        let access_id =
+            |is_allowed| if is_allowed { info.owner.bits() } else { ContextId::NO_ACCESS };
         Self {
-            put: pass(info.rights.contains(Rights::WRITE)),
-            get: pass(info.rights.contains(Rights::READ)),
-            atomic: pass(info.rights.contains(Rights::ATOMIC) && info.atomic_device.is_none()),
+            put: access_id(info.rights.contains(Rights::WRITE)),
+            get: access_id(info.rights.contains(Rights::READ)),
+            atomic: access_id(info.rights.contains(Rights::ATOMIC) && info.atomic_device.is_none()),
         }
     }
 }
 
 pub(crate) struct Key {
     pub(crate) info: KeyInfo,
-    pub(crate) mapped: Passes,
-    pub(crate) stream: Passes,
+    pub(crate) mapped: AccessIds,
+    pub(crate) stream: AccessIds,
     /// A dead one if the region isn't mapped, so that the mapped route needn't ask.
     pub(crate) mapping: Mapping,
     is_mapped: bool,
@@ -144,8 +145,8 @@ impl Key {
     fn bare(info: KeyInfo) -> Self {
         Self {
             info,
-            mapped: Passes::NONE,
-            stream: Passes::NONE,
+            mapped: AccessIds::NONE,
+            stream: AccessIds::NONE,
             mapping: Mapping::dead(),
             is_mapped: false,
             devices: Vec::new(),
@@ -157,7 +158,8 @@ impl Key {
     #[inline(always)]
     fn describe(&mut self, info: KeyInfo) {
         self.info = info;
-        self.stream = if info.len as u64 <= MAX_ARG { Passes::of(&info) } else { Passes::NONE };
+        self.stream =
+            if info.len as u64 <= MAX_ARG { AccessIds::of(&info) } else { AccessIds::NONE };
     }
 
     #[inline(never)]
@@ -168,11 +170,11 @@ impl Key {
         match domain.unpack(entry.bytes, self.info.len, self.info.rights) {
             Ok(Reach::Mapped(mapping)) if mapping.memory().len() == self.info.len => {
                 (self.mapping, self.is_mapped) = (mapping, true);
-                (self.mapped, self.stream) = (Passes::of(&self.info), Passes::NONE);
+                (self.mapped, self.stream) = (AccessIds::of(&self.info), AccessIds::NONE);
             }
             Ok(Reach::Device(key)) => {
                 self.devices.push((entry.domain, key));
-                self.stream = Passes { atomic: self.stream.atomic, ..Passes::NONE };
+                self.stream = AccessIds { atomic: self.stream.atomic, ..AccessIds::NONE };
             }
             Ok(_) => {}
             Err(error) => {
@@ -289,7 +291,7 @@ mod tests {
         let RemoteKey(second) = unpacked(8, Rights::READ);
         assert_eq!(Arc::as_ptr(&second), memory);
         assert_eq!((second.info.len, second.stream.get), (8, second.info.owner.bits()));
-        assert_eq!([second.stream.put, second.stream.atomic], [ContextId::NO_PASS; 2]);
+        assert_eq!([second.stream.put, second.stream.atomic], [ContextId::NO_ACCESS; 2]);
     }
 
     #[test]

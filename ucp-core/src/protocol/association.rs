@@ -429,7 +429,7 @@ impl Association {
     }
 
     /// Has [`serve`](Self::serve) acknowledge what has been applied, and say goodbye.
-    pub(crate) fn take_leave(&mut self, left: Left) {
+    pub(crate) fn owe_goodbye(&mut self, left: Left) {
         if self.is_introduced() && (self.goodbye == Goodbye::NotDue || left == Left::Worker) {
             self.goodbye = Goodbye::Owed(left);
             self.owes_ack |= !self.is_dialled() || self.is_two_way();
@@ -441,8 +441,8 @@ impl Association {
         self.owes_ack |= !self.link.gives_counts() && self.responder.applied() > self.told;
     }
 
-    pub(crate) fn feed(&mut self) {
-        self.receiver.stored.feed();
+    pub(crate) fn on_store_room(&mut self) {
+        self.receiver.stored.on_store_room();
     }
 
     /// Active messages that cost this much have been handled.

@@ -78,7 +78,7 @@ impl<const STORED: bool> Debt<STORED> {
     /// Checks that the sender had credit for one more message.
     #[inline(always)]
     pub(super) fn admit(&self) -> Result<(), Refusal> {
-        if self.charged < self.told + window(STORED) { Ok(()) } else { Err(Refusal::Nonsense) }
+        if self.charged < self.told + window(STORED) { Ok(()) } else { Err(Refusal::Malformed) }
     }
 
     #[inline(always)]
@@ -128,7 +128,7 @@ impl<const STORED: bool> Debt<STORED> {
 
     /// The store has had room. The sender is told again even if it has none by then, since only that
     /// puts it back among the starved.
-    pub(super) fn feed(&mut self) {
+    pub(super) fn on_store_room(&mut self) {
         self.told_full = false;
     }
 
@@ -192,7 +192,7 @@ impl Store {
 
     /// A connection that can be given credit again.
     #[inline(always)]
-    pub(crate) fn next_fed(&mut self) -> Option<ConnId> {
+    pub(crate) fn next_to_resume(&mut self) -> Option<ConnId> {
         if self.has_room() { self.starved.pop() } else { None }
     }
 }

@@ -32,7 +32,7 @@ pub(crate) struct Inbox {
 /// Whole messages, oldest first, and what is to follow their handlers.
 #[derive(Default)]
 pub(crate) struct Arrivals {
-    /// The first `used` are, for each, a [`Label`], its header and its short data, each padded.
+    /// The first `used` are, for each, a [`MessageInfo`], its header and its short data, each padded.
     bytes: Vec<u8>,
     used: usize,
     /// Where the first is that hasn't been handled.
@@ -41,7 +41,7 @@ pub(crate) struct Arrivals {
     senders: Vec<Arc<Peer>>,
     /// There is more to them than messages from one sender, or a peer has gone.
     is_unusual: bool,
-    /// Of the labels that have one.
+    /// Of the messages that have one.
     bodies: VecDeque<Body>,
     /// That of the message which is being handled.
     body: Body,
@@ -49,19 +49,19 @@ pub(crate) struct Arrivals {
     spent: Vec<Body>,
     /// Credit for senders, once all have been handled.
     pub(crate) repayments: Vec<(ConnId, PeerId, u64)>,
-    /// News that a peer has gone, which comes after its messages.
-    pub(crate) farewells: VecDeque<Box<dyn FnOnce() + Send>>,
+    /// They run after the messages, as the news that a peer has gone must.
+    pub(crate) callbacks: VecDeque<Box<dyn FnOnce() + Send>>,
 }
 
 /// What a message says of itself: from the lowest bit, 16 each for its id, its header's length and its
 /// shared data's length; whether it wants a reply; whether it has a body.
 #[derive(Clone, Copy)]
-pub(crate) struct Label(u64);
+pub(crate) struct MessageInfo(u64);
 
-/// A label, and the number of the sender.
+/// A [`MessageInfo`], and the number of the sender.
 const HEAD_LEN: usize = 16;
 
-impl Label {
+impl MessageInfo {
     const WANTS_REPLY: u64 = 1 << 48;
     const HAS_BODY: u64 = 1 << 49;
 
@@ -112,7 +112,7 @@ impl Label {
 
 /// A message, as its handler is given it.
 pub(crate) struct Arrival<'a> {
-    pub(crate) label: Label,
+    pub(crate) info: MessageInfo,
     pub(crate) bytes: &'a [u8],
     pub(crate) sender: &'a Peer,
     pub(crate) body: &'a mut Body,
@@ -138,21 +138,21 @@ impl Arrivals {
         self.used == 0 && !self.is_unusual
     }
 
-    /// The label and the sender of the message at a place, and its bytes.
+    /// The info and the sender of the message at a place, and its bytes.
     #[inline(always)]
-    fn read(bytes: &[u8], at: usize) -> Option<(Label, usize, &[u8])> {
+    fn read(bytes: &[u8], at: usize) -> Option<(MessageInfo, usize, &[u8])> {
         let (head, rest) = bytes.get(at..)?.split_first_chunk::<HEAD_LEN>()?;
         let head = u128::from_le_bytes(*head);
-        let label = Label(head as u64);
-        Some((label, (head >> 64) as usize, rest.get(..label.len())?))
+        let info = MessageInfo(head as u64);
+        Some((info, (head >> 64) as usize, rest.get(..info.len())?))
     }
 
-    /// How many messages and farewells are left.
+    /// How many messages and callbacks are left.
     pub(crate) fn left(&self) -> usize {
         let after =
             |&at: &usize| Some(at + HEAD_LEN + padded(Self::read(&self.bytes, at)?.2.len()));
         let places = iter::successors(Some(self.handled), after);
-        places.take_while(|&at| at < self.used).count() + self.farewells.len()
+        places.take_while(|&at| at < self.used).count() + self.callbacks.len()
     }
 
     /// The next message. The body of the one before it is spent.
@@ -164,12 +164,12 @@ impl Arrivals {
         if self.handled >= self.used {
             return None;
         }
-        let (label, sender, bytes) = Self::read(&self.bytes, self.handled)?;
+        let (info, sender, bytes) = Self::read(&self.bytes, self.handled)?;
         self.handled += HEAD_LEN + padded(bytes.len());
-        if label.0 & Label::HAS_BODY != 0 {
+        if info.0 & MessageInfo::HAS_BODY != 0 {
             take_front(&mut self.bodies, &mut self.body);
         }
-        Some(Arrival { label, bytes, sender: &self.senders[sender], body: &mut self.body })
+        Some(Arrival { info, bytes, sender: &self.senders[sender], body: &mut self.body })
     }
 
     #[inline(never)]
@@ -199,7 +199,7 @@ impl Arrivals {
         (self.handled, self.used, self.is_unusual) = (0, 0, false);
     }
 
-    /// Empties them after the last farewell, and gives up the senders. What a burst took goes back.
+    /// Empties them after the last callback, and gives up the senders. What a burst took goes back.
     pub(crate) fn clear(&mut self) -> impl Iterator<Item = Arc<Peer>> {
         self.rewind();
         if self.bytes.capacity() + self.bodies.capacity() * size_of::<Body>() > MAX_SPARE_BYTES {
@@ -219,23 +219,23 @@ impl Arrivals {
         if self.used == 0
             && let Some(gone) = self.senders.pop().and_then(Arc::into_inner)
         {
-            self.add_farewell(move || drop(gone));
+            self.add_callback(move || drop(gone));
         }
         self.is_unusual |= !self.senders.is_empty();
         self.senders.push(sender.clone());
     }
 
-    fn add_farewell(&mut self, farewell: impl FnOnce() + Send + 'static) {
-        self.farewells.push_back(Box::new(farewell));
+    fn add_callback(&mut self, callback: impl FnOnce() + Send + 'static) {
+        self.callbacks.push_back(Box::new(callback));
         self.is_unusual = true;
     }
 
     #[inline(always)]
-    fn push(&mut self, from: &Arc<Peer>, label: Label, (header, data): (View<'_>, View<'_>)) {
+    fn push(&mut self, from: &Arc<Peer>, info: MessageInfo, (header, data): (View<'_>, View<'_>)) {
         if !self.senders.last().is_some_and(|last| Arc::ptr_eq(last, from)) {
             self.add_sender(from);
         }
-        let label = label.with(header.len(), data.len());
+        let info = info.with(header.len(), data.len());
         let (at, data_at) = (self.used, padded(header.len()));
         self.used += HEAD_LEN + data_at + padded(data.len());
         if self.bytes.len() < self.used {
@@ -243,7 +243,7 @@ impl Arrivals {
         }
         let (head, room) = self.bytes[at..].split_at_mut(HEAD_LEN);
         let sender = self.senders.len() as u128 - 1;
-        head.copy_from_slice(&(u128::from(label.0) | sender << 64).to_le_bytes());
+        head.copy_from_slice(&(u128::from(info.0) | sender << 64).to_le_bytes());
         if !header.is_empty() {
             header.copy_to(&mut room[..header.len()]);
         }
@@ -298,8 +298,8 @@ impl Inbox {
         &self.arrivals
     }
 
-    pub(crate) fn after_messages(&mut self, farewell: impl FnOnce() + Send + 'static) {
-        self.arrivals.add_farewell(farewell);
+    pub(crate) fn after_messages(&mut self, callback: impl FnOnce() + Send + 'static) {
+        self.arrivals.add_callback(callback);
     }
 
     /// Has a sender get this much credit once all that has arrived has been handled.
@@ -333,25 +333,35 @@ impl Inbox {
     pub(super) fn push_copy(
         &mut self,
         from: &Arc<Peer>,
-        label: Label,
+        info: MessageInfo,
         header: View<'_>,
         data: View<'_>,
     ) {
         match data.len() <= MAX_SHARED {
-            true => self.arrivals.push(from, label, (header, data)),
-            false => self.push_long(from, label, header, data),
+            true => self.arrivals.push(from, info, (header, data)),
+            false => self.push_long(from, info, header, data),
         }
     }
 
     #[inline(never)]
-    fn push_long(&mut self, from: &Arc<Peer>, label: Label, header: View<'_>, data: View<'_>) {
+    fn push_long(&mut self, from: &Arc<Peer>, info: MessageInfo, header: View<'_>, data: View<'_>) {
         let mut bytes = self.take_spare();
         data.append_to(&mut bytes);
-        self.push(from, label, header, Body::Own(bytes));
+        self.push(from, info, header, Body::Own(bytes));
     }
 
-    pub(super) fn push(&mut self, from: &Arc<Peer>, label: Label, header: View<'_>, body: Body) {
-        self.arrivals.push(from, Label(label.0 | Label::HAS_BODY), (header, View::EMPTY));
+    pub(super) fn push(
+        &mut self,
+        from: &Arc<Peer>,
+        info: MessageInfo,
+        header: View<'_>,
+        body: Body,
+    ) {
+        self.arrivals.push(
+            from,
+            MessageInfo(info.0 | MessageInfo::HAS_BODY),
+            (header, View::EMPTY),
+        );
         self.arrivals.bodies.push_back(body);
     }
 

@@ -30,7 +30,7 @@ pub(crate) use self::{
     association::{Association, Left, Peer},
     calls::{Exchange, IncomingCall, Response},
     credit::{Store, cost},
-    inbox::{Arrival, Arrivals, Body, Inbox, Label, Takes},
+    inbox::{Arrival, Arrivals, Body, Inbox, MessageInfo, Takes},
     matching::{Matcher, Posted, Unexpected},
     offload::{CompareSwap, atomic_lane, post_atomic, post_piece},
     op::{Action, Fetch, Op, Reducing, Spares},

@@ -156,7 +156,7 @@ impl Op {
     #[inline(always)]
     pub(crate) fn class(&self) -> Class {
         match &self.action {
-            Action::Send(it) if !matches!(it.envelope, Envelope::Active { .. }) => Class::Unordered,
+            Action::Send(message) => message.envelope.class(),
             _ => Class::Ordered,
         }
     }

@@ -6,7 +6,7 @@ use std::{collections::VecDeque, mem, sync::Arc};
 use uct_core::View;
 
 use super::{
-    Body, IncomingCall, IncomingOffer, Label, Payload, Peer, Resources, Takes, Unexpected,
+    Body, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Resources, Takes, Unexpected,
     calls::Calls,
     credit::{Debt, cost},
     payload::Landing,
@@ -40,10 +40,10 @@ struct Partial {
     head: Head,
     tag: u64,
     len: usize,
-    into: Into,
+    into: Destination,
 }
 
-enum Into {
+enum Destination {
     Receive(Landing),
     Storage { header: Vec<u8>, data: Vec<u8> },
 }
@@ -57,8 +57,8 @@ struct Held {
 }
 
 #[inline(always)]
-fn label(head: Head) -> Label {
-    Label::new(MessageHeader::from_arg(head.arg).id, head.has(flag::REPLY))
+fn info_of(head: Head) -> MessageInfo {
+    MessageInfo::new(MessageHeader::from_arg(head.arg).id, head.has(flag::REPLY))
 }
 
 impl Receiver {
@@ -79,7 +79,7 @@ impl Receiver {
         if header_len <= len.min(MAX_HEADER) && len <= limit {
             Ok(header_len)
         } else {
-            Err(Refusal::Nonsense)
+            Err(Refusal::Malformed)
         }
     }
 
@@ -90,7 +90,7 @@ impl Receiver {
             flag::RESPONSE if head.arg == 0 && len <= res.settings.max_message => {
                 self.active.admit()
             }
-            _ => Err(Refusal::Nonsense),
+            _ => Err(Refusal::Malformed),
         }
     }
 
@@ -106,7 +106,7 @@ impl Receiver {
         let header_len = usize::from(header_len);
         res.inbox.takes(id)?;
         if header_len > payload.len().min(MAX_HEADER) || payload.len() > res.settings.max_message {
-            return Err(Refusal::Nonsense);
+            return Err(Refusal::Malformed);
         }
         let (header, data) = (payload.chunk(0, header_len), payload.chunk(header_len, usize::MAX));
         if !self.held.is_empty() {
@@ -115,7 +115,7 @@ impl Receiver {
         if self.active.note(payload.len()) {
             res.inbox.repay_later(from, self.active.bill(payload.len())?);
         }
-        res.inbox.push_copy(from, label(head), header, data);
+        res.inbox.push_copy(from, info_of(head), header, data);
         Ok(())
     }
 
@@ -126,7 +126,7 @@ impl Receiver {
         res: &mut Resources,
     ) {
         res.inbox.repay_later(from, cost(header.len().saturating_add(len)));
-        res.inbox.push(from, label(head), header[..].into(), body);
+        res.inbox.push(from, info_of(head), header[..].into(), body);
     }
 
     #[cold]
@@ -147,7 +147,7 @@ impl Receiver {
     ) -> Result<(), Refusal> {
         let (tag, data) = match head.has(flag::TAG_IN_ARG) {
             true => (head.arg, payload),
-            false => (word_at(payload, 0).ok_or(Refusal::Nonsense)?, payload.chunk(8, usize::MAX)),
+            false => (word_at(payload, 0).ok_or(Refusal::Malformed)?, payload.chunk(8, usize::MAX)),
         };
         self.stored.take_record(data.len())?;
         match res.matcher.take_receive(tag) {
@@ -167,7 +167,7 @@ impl Receiver {
         let (None, Some(len), Some(tag)) =
             (&self.partial, word_at(payload, 0), word_at(payload, 1))
         else {
-            return Err(Refusal::Nonsense);
+            return Err(Refusal::Malformed);
         };
         let (len, mut receive) = (len as usize, None);
         let is_eager = !head.has(flag::OFFER);
@@ -185,7 +185,7 @@ impl Receiver {
             || brought > most_brought
             || len > longest
         {
-            return Err(Refusal::Nonsense);
+            return Err(Refusal::Malformed);
         } else if is_eager {
             self.stored.admit()?;
             self.stored.charge(len);
@@ -195,16 +195,17 @@ impl Receiver {
             self.stored.charge(brought);
         }
         let into = match receive {
-            Some(receive) => {
-                Into::Receive(Landing::new(receive.matched(len, tag, &mut res.requests), len))
-            }
+            Some(receive) => Destination::Receive(Landing::new(
+                receive.matched(len, tag, &mut res.requests),
+                len,
+            )),
             None if head.flags & !flag::REPLY != 0 => {
                 // What is stored for long has no more room than it needs.
                 let mut data = Vec::new();
                 data.try_reserve_exact(len.min(1 << 20)).map_err(|_| Refusal::NoMemory)?;
-                Into::Storage { header: Vec::new(), data }
+                Destination::Storage { header: Vec::new(), data }
             }
-            None => Into::Storage { header: Vec::new(), data: res.inbox.take_spare() },
+            None => Destination::Storage { header: Vec::new(), data: res.inbox.take_spare() },
         };
         self.partial = Some(Partial { head, tag, len, into });
         if len == 0 { self.on_more(&mut Payload::arrived(View::EMPTY), from, res) } else { Ok(()) }
@@ -217,27 +218,27 @@ impl Receiver {
         from: &Arc<Peer>,
         res: &mut Resources,
     ) -> Result<(), Refusal> {
-        let partial = self.partial.as_mut().ok_or(Refusal::Nonsense)?;
+        let partial = self.partial.as_mut().ok_or(Refusal::Malformed)?;
         let is_whole = match &mut partial.into {
-            Into::Receive(landing) if payload.len() > landing.left() => {
-                return Err(Refusal::Nonsense);
+            Destination::Receive(landing) if payload.len() > landing.left() => {
+                return Err(Refusal::Malformed);
             }
-            Into::Receive(landing) => landing.take(payload, &mut res.requests),
-            Into::Storage { header, data } => {
+            Destination::Receive(landing) => landing.take(payload, &mut res.requests),
+            Destination::Storage { header, data } => {
                 let header_len = usize::from(MessageHeader::from_arg(partial.head.arg).header_len);
                 let (bytes, len) = match header.len() < header_len {
                     true => (&mut *header, header_len),
                     false => (&mut *data, partial.len - header_len),
                 };
                 if payload.len() > len - bytes.len() {
-                    return Err(Refusal::Nonsense);
+                    return Err(Refusal::Malformed);
                 }
                 payload.append_to(bytes)?;
                 header.len() + data.len() == partial.len
             }
         };
         match self.partial.take_if(|_| is_whole) {
-            Some(Partial { head, tag, len, into: Into::Storage { data, .. } })
+            Some(Partial { head, tag, len, into: Destination::Storage { data, .. } })
                 if head.has(flag::RESPONSE) =>
             {
                 self.active.charge(len);
@@ -245,7 +246,7 @@ impl Receiver {
                 self.calls.end(tag, Ok(data), &mut res.requests);
                 Ok(())
             }
-            Some(Partial { head, tag, into: Into::Storage { header, data }, .. }) => {
+            Some(Partial { head, tag, into: Destination::Storage { header, data }, .. }) => {
                 let body = match head.has(flag::OFFER) {
                     true => Err(Box::new(self.offers.admit(
                         &data,
@@ -297,7 +298,7 @@ impl Receiver {
                 data,
             ))),
             Ok(data) => Body::Own(data),
-            Err(offer) if res.inbox.takes(label(head).id())? == Takes::OffersToo => {
+            Err(offer) if res.inbox.takes(info_of(head).id())? == Takes::OffersToo => {
                 Body::Offer(offer)
             }
             Err(offer) if header.len() + len > res.settings.max_message => {
@@ -361,7 +362,7 @@ impl Receiver {
 
     /// Ends a receive that a message is coming to, and drops the rest of that.
     pub(super) fn recall(&mut self, request: RequestId, error: &Error, requests: &mut Requests) {
-        if let Some(Partial { into: Into::Receive(landing), .. }) = &mut self.partial {
+        if let Some(Partial { into: Destination::Receive(landing), .. }) = &mut self.partial {
             landing.recall(request, error, requests);
         }
         self.offers.recall(request, error, requests);
@@ -369,7 +370,7 @@ impl Receiver {
 
     /// The sender's endpoint has ended: what is unfinished stays so, and its offers are void.
     pub(super) fn void(&mut self, error: &Error, from: &Arc<Peer>, res: &mut Resources) {
-        if let Some(Partial { into: Into::Receive(mut landing), .. }) = self.partial.take() {
+        if let Some(Partial { into: Destination::Receive(mut landing), .. }) = self.partial.take() {
             landing.end(Err(error.clone()), &mut res.requests);
         }
         if self.offers.open() > 0 {

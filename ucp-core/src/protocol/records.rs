@@ -53,7 +53,7 @@ impl From<Error> for Stop {
 }
 
 #[cold]
-fn senseless() -> Stop {
+fn malformed_record() -> Stop {
     Stop::Fault(Error::broken_protocol("it sent a record that makes no sense"))
 }
 
@@ -77,32 +77,32 @@ impl Association {
         regions: &Regions,
         res: &mut Resources,
     ) -> (usize, bool) {
-        let (mut rest, mut is_stirred) = (records, false);
+        let (mut rest, mut has_changed) = (records, false);
         while let Some(word) = word_at(rest, 0).filter(|word| word & RECORD_MARK != 0) {
             let is_of = |kinds| Head::is_of(word, kinds);
             let is_served = !self.responder.is_refusing() && self.peer.is_some();
             let after;
             if is_served && is_of(TAGS) {
                 after = self.run_while::<TAGS>(rest, regions, res);
-                is_stirred |= self.receiver.stored.is_due(&res.store);
+                has_changed |= self.receiver.stored.is_due(&res.store);
             } else if is_served && is_of(MESSAGES) {
                 after = self.run_while::<MESSAGES>(rest, regions, res);
             } else if is_served && is_of(PUTS) {
                 after = self.run_while::<PUTS>(rest, regions, res);
             } else if is_served && is_of(REQUESTS) {
                 after = self.run_while::<REQUESTS>(rest, regions, res);
-                is_stirred |= self.responder.owed() > 0 || self.link.needs_push();
+                has_changed |= self.responder.owed() > 0 || self.link.needs_push();
             } else if is_served && is_of(REPLIES) {
-                (after, is_stirred) = (self.run_while::<REPLIES>(rest, regions, res), true);
+                (after, has_changed) = (self.run_while::<REPLIES>(rest, regions, res), true);
             } else {
-                (after, is_stirred) = (self.run_one(rest, regions, res), true);
+                (after, has_changed) = (self.run_one(rest, regions, res), true);
             }
             if after.len() == rest.len() {
                 break;
             }
             rest = after;
         }
-        (records.len() - rest.len(), is_stirred || self.responder.is_refusing())
+        (records.len() - rest.len(), has_changed || self.responder.is_refusing())
     }
 
     /// Runs records for as long as they are of these kinds, and returns the rest. It is compiled for
@@ -161,7 +161,7 @@ impl Association {
                 }
             }
             (_, Some(whole)) => self.run_whole(head, whole, regions, res),
-            _ if part.total > MAX_BATCH => self.stop(Refusal::Nonsense.into()),
+            _ if part.total > MAX_BATCH => self.stop(Refusal::Malformed.into()),
             _ => match payload.append_to(&mut self.assembled) {
                 Ok(_) if payload.len() > 0 => {}
                 Ok(_) => {
@@ -191,7 +191,7 @@ impl Association {
         if head.is_none_or(|head| head.kind != Kind::Batch) {
             self.run(head, payload, regions, res);
         } else if self.on_records(payload, regions, res).0 != payload.len() {
-            self.stop(Refusal::Nonsense.into());
+            self.stop(Refusal::Malformed.into());
         }
     }
 
@@ -204,12 +204,12 @@ impl Association {
     fn stop(&mut self, stop: Stop) {
         match stop {
             // A reply can't be refused.
-            Stop::Refuse(Refusal::Nonsense) if self.is_dialled() && !self.is_two_way() => {
-                self.stop(senseless())
+            Stop::Refuse(Refusal::Malformed) if self.is_dialled() && !self.is_two_way() => {
+                self.stop(malformed_record())
             }
             Stop::Refuse(why) => self.responder.refuse(why),
             Stop::Fault(error) => {
-                self.responder.refuse(Refusal::Nonsense);
+                self.responder.refuse(Refusal::Malformed);
                 self.link.fail(error);
             }
         }
@@ -224,7 +224,7 @@ impl Association {
         regions: &Regions,
         res: &mut Resources,
     ) {
-        let Some(head) = head else { return self.stop(Refusal::Nonsense.into()) };
+        let Some(head) = head else { return self.stop(Refusal::Malformed.into()) };
         let Header { tag, arg } = head.header();
         let outcome = match () {
             () if !self.heeds(head.kind) => return,
@@ -295,7 +295,7 @@ impl Association {
         regions: &Regions,
         res: &mut Resources,
     ) -> Result<(), Stop> {
-        let peer = self.peer.as_ref().ok_or(Refusal::Nonsense)?;
+        let peer = self.peer.as_ref().ok_or(Refusal::Malformed)?;
         match head.kind {
             Kind::Put => self.responder.put(head, payload, &mut regions.hold())?,
             Kind::More => self.receiver.on_more(payload, peer, res)?,
@@ -317,8 +317,8 @@ impl Association {
         if head.kind.is_splittable() {
             return self.run_splittable(head, &mut Payload::arrived(payload), regions, res);
         }
-        let peer = self.peer.as_ref().ok_or(Refusal::Nonsense)?;
-        let word = |index| word_at(payload, index).ok_or_else(senseless);
+        let peer = self.peer.as_ref().ok_or(Refusal::Malformed)?;
+        let word = |index| word_at(payload, index).ok_or_else(malformed_record);
         let Resources { ifaces, requests, .. } = res;
         match head.kind {
             Kind::Reduce | Kind::FetchReduce => {
@@ -356,7 +356,7 @@ impl Association {
                 self.receiver.void(&left.error(), peer, res);
                 self.peer_left = Some(left);
             }
-            _ => return Err(Refusal::Nonsense.into()),
+            _ => return Err(Refusal::Malformed.into()),
         }
         Ok(())
     }
@@ -368,13 +368,13 @@ impl Association {
             return Ok(());
         }
         if head.kind != Kind::Hello || self.hello.len() + payload.len() > Hello::MAX_LEN {
-            return Err(Refusal::Nonsense.into());
+            return Err(Refusal::Malformed.into());
         }
         payload.append_to(&mut self.hello);
         if head.arg > 0 {
             return Ok(());
         }
-        let hello = Hello::unpack(&mem::take(&mut self.hello)).ok_or(Refusal::Nonsense)?;
+        let hello = Hello::unpack(&mem::take(&mut self.hello)).ok_or(Refusal::Malformed)?;
         let pair = match hello.pairing {
             Pairing::Nth(number) => Pair::Nth(hello.identity.worker, number),
             Pairing::None => Pair::Peer(self.id),

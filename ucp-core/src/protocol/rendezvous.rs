@@ -47,7 +47,7 @@ pub(super) enum Answer {
 impl IncomingOffer {
     pub(super) fn bringing(mut self: Box<Self>, data: Vec<u8>) -> Result<Box<Self>, Refusal> {
         self.brought = data;
-        if self.brought.len() == self.len { Ok(self) } else { Err(Refusal::Nonsense) }
+        if self.brought.len() == self.len { Ok(self) } else { Err(Refusal::Malformed) }
     }
 }
 
@@ -256,11 +256,11 @@ impl Inbound {
     ) -> Result<IncomingOffer, Refusal> {
         let mut reader = Reader::new(description, "offer");
         let (Ok(id), Ok(len), true) = (reader.u64(), reader.u64(), self.open < MAX_OFFERS) else {
-            return Err(Refusal::Nonsense);
+            return Err(Refusal::Malformed);
         };
-        let len = isize::try_from(len).map_err(|_| Refusal::Nonsense)? as usize;
+        let len = isize::try_from(len).map_err(|_| Refusal::Malformed)? as usize;
         let keys =
-            read::unpack_keys(&description[16..], len, ifaces).map_err(|_| Refusal::Nonsense)?;
+            read::unpack_keys(&description[16..], len, ifaces).map_err(|_| Refusal::Malformed)?;
         self.open += 1;
         Ok(IncomingOffer { conn, peer, brought: Vec::new(), id, len, keys })
     }

@@ -122,7 +122,8 @@ impl Responder {
 
     #[inline(always)]
     pub(super) fn select(&mut self, payload: View<'_>) -> Result<(), Refusal> {
-        self.region = word_at(payload, 0).and_then(RegionId::from_bits).ok_or(Refusal::Nonsense)?;
+        self.region =
+            word_at(payload, 0).and_then(RegionId::from_bits).ok_or(Refusal::Malformed)?;
         Ok(())
     }
 
@@ -147,7 +148,7 @@ impl Responder {
         hold: &mut Hold<'_>,
         (link, ifaces): (&mut Link, &mut Ifaces),
     ) -> Result<(), Refusal> {
-        let len = word_at(payload, 0).filter(|&len| len > 0).ok_or(Refusal::Nonsense)? as usize;
+        let len = word_at(payload, 0).filter(|&len| len > 0).ok_or(Refusal::Malformed)? as usize;
         let (region, offset) = (self.region, head.arg as usize);
         let source = hold.find(region, Rights::READ, offset, len)?;
         if self.has_written {
@@ -178,7 +179,7 @@ impl Responder {
         hold: &mut Hold<'_>,
         (link, ifaces): (&mut Link, &mut Ifaces),
     ) -> Result<(), Refusal> {
-        let atomic = head.to_atomic(payload).ok_or(Refusal::Nonsense)?;
+        let atomic = head.to_atomic(payload).ok_or(Refusal::Malformed)?;
         let size = atomic.width.bytes();
         let word = hold.find(self.region, Rights::ATOMIC, head.arg as usize, size)?;
         let old = word.atomic(0, atomic).ok_or(Refusal::Misaligned)?;
@@ -192,7 +193,7 @@ impl Responder {
         hold: &mut Hold<'_>,
         (link, ifaces): (&mut Link, &mut Ifaces),
     ) -> Result<(), Refusal> {
-        let reduction = Reduction::from_flags(head.flags).ok_or(Refusal::Nonsense)?;
+        let reduction = Reduction::from_flags(head.flags).ok_or(Refusal::Malformed)?;
         let into = hold.find(self.region, Rights::ATOMIC, head.arg as usize, values.len())?;
         let old = reduction.apply(values, into).ok_or(Refusal::Misaligned)?;
         match head.kind {
@@ -240,7 +241,7 @@ impl Responder {
 
     fn owe(&mut self, owed: Owed) -> Result<(), Refusal> {
         if self.owed.len() >= REPLY_WINDOW {
-            return Err(Refusal::Nonsense);
+            return Err(Refusal::Malformed);
         }
         self.owed.push_back(owed);
         Ok(())

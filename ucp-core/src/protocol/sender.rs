@@ -1,7 +1,8 @@
 //! Active messages, tagged messages and a stream's bytes, at their sender.
 //!
-//! A short message is one record. Any other is an `Open` record and pieces: its header, and then its
-//! data, or the description of an offer in their place.
+//! A short message is one record, and over a transport with windows a somewhat longer one goes whole,
+//! out of line. Any other is an `Open` record and pieces: its header, and then its data, or the
+//! description of an offer in their place.
 
 use std::mem;
 

@@ -66,7 +66,7 @@ impl StreamReceive {
 
 /// The bytes that nobody has received yet.
 #[derive(Default)]
-struct Waiting {
+struct Unread {
     chunks: VecDeque<Vec<u8>>,
     /// How much of the first chunk has been received, and how many bytes wait in all.
     skipped: usize,
@@ -75,7 +75,7 @@ struct Waiting {
     pieces: VecDeque<usize>,
 }
 
-impl Waiting {
+impl Unread {
     fn front(&self) -> Option<&[u8]> {
         self.chunks.front().map(|chunk| &chunk[self.skipped..])
     }
@@ -114,7 +114,7 @@ impl Waiting {
 
 #[derive(Default)]
 struct Stream {
-    waiting: Waiting,
+    unread: Unread,
     receives: VecDeque<StreamReceive>,
     /// What receives get once the bytes have run out.
     end: Option<Error>,
@@ -124,11 +124,11 @@ impl Stream {
     /// Gives the receives what has arrived for them.
     fn drain(&mut self, store: &mut Store, requests: &mut Requests) {
         while let Some(receive) = self.receives.front_mut() {
-            let (mut wanted, mut outcome) = (receive.wants(self.waiting.len), Ok(()));
-            while let (1.., Some(bytes), Ok(())) = (wanted, self.waiting.front(), &outcome) {
+            let (mut wanted, mut outcome) = (receive.wants(self.unread.len), Ok(()));
+            while let (1.., Some(bytes), Ok(())) = (wanted, self.unread.front(), &outcome) {
                 let len = wanted.min(bytes.len());
                 outcome = receive.take(&mut Payload::arrived(bytes[..len].into()), requests);
-                self.waiting.skip(len, store);
+                self.unread.skip(len, store);
                 wanted -= len;
             }
             if outcome.is_ok() && !receive.is_satisfied() {
@@ -176,7 +176,7 @@ impl Streams {
         if !payload.is_open() {
             return Ok(());
         }
-        stream.waiting.append(payload, store)?;
+        stream.unread.append(payload, store)?;
         stream.drain(store, requests);
         self.announce(pair);
         Ok(())
@@ -184,14 +184,14 @@ impl Streams {
 
     /// Has [`next_ready`](Self::next_ready) name the stream, if bytes wait in it.
     pub(crate) fn announce(&mut self, pair: Pair) {
-        if self.all.get(&pair).is_some_and(|stream| stream.waiting.len > 0) {
+        if self.all.get(&pair).is_some_and(|stream| stream.unread.len > 0) {
             self.ready.insert(pair);
         }
     }
 
     pub(crate) fn next_ready(&mut self) -> Option<Pair> {
         let has_bytes =
-            |pair: &Pair| self.all.get(pair).is_some_and(|stream| stream.waiting.len > 0);
+            |pair: &Pair| self.all.get(pair).is_some_and(|stream| stream.unread.len > 0);
         std::iter::from_fn(|| self.ready.pop_first()).find(has_bytes)
     }
 
@@ -242,7 +242,7 @@ impl Streams {
 
     /// Takes the oldest bytes that wait, up to the end of the write that they are from.
     pub(crate) fn take_chunk(&mut self, pair: Pair, store: &mut Store) -> Option<Vec<u8>> {
-        self.all.get_mut(&pair)?.waiting.take_piece(store)
+        self.all.get_mut(&pair)?.unread.take_piece(store)
     }
 
     /// Ends a receive that is still waiting, and says whether there was one.
@@ -269,7 +269,7 @@ impl Streams {
     ) {
         self.end(pair, error, store, requests);
         if let Some(stream) = self.all.remove(&pair) {
-            store.remove(stream.waiting.len as u64);
+            store.remove(stream.unread.len as u64);
             self.ready.remove(&pair);
         }
     }

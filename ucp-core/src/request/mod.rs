@@ -385,7 +385,8 @@ impl Requests {
         self.free(id)
     }
 
-    /// Frees the slot of one that has ended, unless that is for a call to do: the request has failed, or waits for callbacks.
+    /// Frees the slot of one that has ended, unless that is for a call to do: the request has failed, or
+    /// waits for callbacks.
     #[inline(always)]
     pub(crate) fn take_if_plain(&mut self, id: RequestId) -> Option<Option<Outcome>> {
         if !self.is_settled(id) {

@@ -30,7 +30,7 @@ use crate::{
 /// The longest pause between two tries: at a backlog for which a peer has no room, or after a panic.
 const LONGEST_BACKOFF: Duration = Duration::from_millis(20);
 /// How long a serving thread watches for a poll of the program's before it makes its own.
-const GLANCE: Duration = Duration::from_micros(20);
+const WATCH_FOR_POLL: Duration = Duration::from_micros(20);
 
 /// A thread that serves peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -167,7 +167,7 @@ impl Helper {
 
 fn is_polling(worker: &Shared) -> bool {
     let (seen, began) = (worker.polls(), Instant::now());
-    while seen == worker.polls() && began.elapsed() < GLANCE {
+    while seen == worker.polls() && began.elapsed() < WATCH_FOR_POLL {
         // The program may be waiting for this very processor.
         thread::yield_now();
     }

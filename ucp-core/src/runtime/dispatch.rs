@@ -12,13 +12,13 @@ use uct_core::Table;
 
 use super::shared::{Shared, State};
 use crate::{
-    protocol::{Arrival, Arrivals, Body, Label, Peer, Takes},
+    protocol::{Arrival, Arrivals, Body, MessageInfo, Peer, Takes},
     request::{Callback, RequestId},
     sync::Guard,
 };
 
 /// It takes the parts of an [`Arrival`], which so stay in registers.
-pub(crate) type Handler = Box<dyn FnMut(&Arrived<'_>, Label, &[u8], &mut Body) + Send>;
+pub(crate) type Handler = Box<dyn FnMut(&Arrived<'_>, MessageInfo, &[u8], &mut Body) + Send>;
 
 /// Where a message has arrived, and from whom.
 pub(crate) struct Arrived<'a> {
@@ -110,20 +110,20 @@ impl Batch {
     fn handle(&mut self, worker: &Arc<Shared>) -> usize {
         let Self { handlers, arrivals, .. } = self;
         let mut count = 0;
-        while let Some(Arrival { label, bytes, sender, body }) = arrivals.next() {
+        while let Some(Arrival { info, bytes, sender, body }) = arrivals.next() {
             count += 1;
             // Relaxed: the changes themselves are taken under the lock.
             if worker.handlers_changed.load(Ordering::Relaxed) {
                 handlers.catch_up(worker);
             }
-            if let Some(handler) = handlers.by_id.get_mut(label.id()).or(handlers.fallback.as_mut())
+            if let Some(handler) = handlers.by_id.get_mut(info.id()).or(handlers.fallback.as_mut())
             {
-                handler(&Arrived { worker, sender }, label, bytes, body);
+                handler(&Arrived { worker, sender }, info, bytes, body);
             }
         }
-        while let Some(farewell) = arrivals.farewells.pop_front() {
+        while let Some(callback) = arrivals.callbacks.pop_front() {
             count += 1;
-            farewell();
+            callback();
         }
         count
     }

@@ -12,6 +12,6 @@ pub use deadline::Deadline;
 pub(crate) use {
     background::Helper,
     dispatch::{Arrived, Handler},
-    shared::{Glance, Shared, State},
+    shared::{BegunProgress, Shared, State},
     wait::Wakeup,
 };

@@ -75,15 +75,15 @@ impl DerefMut for State {
 }
 
 /// A progress that has begun, and may find something.
-pub(crate) struct Glance<'a> {
+pub(crate) struct BegunProgress<'a> {
     /// The engine, and the sign to go on from.
     state: Option<Guard<'a, State>>,
     sign: usize,
 }
 
-impl Glance<'_> {
+impl BegunProgress<'_> {
     /// One that has yet to enter the engine.
-    pub(crate) const BLIND: Self = Self { state: None, sign: 0 };
+    const OUTSIDE: Self = Self { state: None, sign: 0 };
 }
 
 /// What one poll found.
@@ -230,21 +230,21 @@ impl Shared {
 
     /// The start of a progress, which takes no call: `None` if that would find nothing.
     #[inline(always)]
-    pub(crate) fn glance(&self) -> Option<Glance<'_>> {
+    pub(crate) fn begin_progress(&self) -> Option<BegunProgress<'_>> {
         self.note_poll();
-        let Some(mut state) = self.peek_if_free() else { return Some(Glance::BLIND) };
-        state.look().map(|sign| Glance { state: Some(state), sign })
+        let Some(mut state) = self.peek_if_free() else { return Some(BegunProgress::OUTSIDE) };
+        state.look().map(|sign| BegunProgress { state: Some(state), sign })
     }
 
     #[inline(always)]
     pub(crate) fn progress(self: &Arc<Self>) -> usize {
-        self.glance().map_or(0, |glance| self.finish_progress(glance))
+        self.begin_progress().map_or(0, |begun| self.finish_progress(begun))
     }
 
     #[inline(always)]
-    pub(crate) fn finish_progress<'a>(self: &'a Arc<Self>, glance: Glance<'a>) -> usize {
-        match glance.state {
-            Some(state) => self.poll_from(state, glance.sign, Sleeping::Wake).work,
+    pub(crate) fn finish_progress<'a>(self: &'a Arc<Self>, begun: BegunProgress<'a>) -> usize {
+        match begun.state {
+            Some(state) => self.poll_from(state, begun.sign, Sleeping::Wake).work,
             None => self.poll(Sleeping::Wake).work,
         }
     }

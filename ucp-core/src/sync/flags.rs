@@ -195,11 +195,11 @@ impl EndpointFlags {
         self.own.quiet.load(Acquire) && self.is_calm() && !self.worker.owes_callbacks()
     }
 
-    /// Whether a key with this pass may skip the engine.
+    /// Whether a key with this access id may skip the engine.
     #[inline(always)]
-    pub(crate) fn admits(&self, pass: u64) -> bool {
+    pub(crate) fn admits(&self, access_id: u64) -> bool {
         // Pairs with the store in `publish`.
-        self.own.open_to.load(Acquire) == pass && self.is_calm()
+        self.own.open_to.load(Acquire) == access_id && self.is_calm()
     }
 
     #[inline(always)]

@@ -7,22 +7,22 @@ use uct_core::Reader;
 use super::envelope::{self, Entry, Kind};
 use crate::error::Result;
 
-/// Tells one context from every other, anywhere. Neither zero nor [`Self::NO_PASS`].
+/// Tells one context from every other, anywhere. Neither zero nor [`Self::NO_ACCESS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ContextId(u64);
 
 impl ContextId {
     /// Equal to no id, and not to the zero of a closed route.
-    pub(crate) const NO_PASS: u64 = u64::MAX;
+    pub(crate) const NO_ACCESS: u64 = u64::MAX;
 
     pub(crate) fn random() -> Result<Self> {
-        Ok(Self(u64::from_ne_bytes(uct_core::os::random()?).clamp(1, Self::NO_PASS - 1)))
+        Ok(Self(u64::from_ne_bytes(uct_core::os::random()?).clamp(1, Self::NO_ACCESS - 1)))
     }
 
     #[inline(always)]
     pub(super) fn read(reader: &mut Reader<'_>) -> uct_core::Result<Self> {
         match reader.u64()? {
-            0 | Self::NO_PASS => Err(reader.malformed("names an impossible context")),
+            0 | Self::NO_ACCESS => Err(reader.malformed("names an impossible context")),
             bits => Ok(Self(bits)),
         }
     }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::error::{Error, Result};
 
-/// A slot of its context's region table, and a serial number that tells the slot's tenants apart.
+/// A slot of its context's region table, and a serial number that tells the slot's regions apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RegionId(u64);
 

@@ -37,12 +37,16 @@ const FLAGS_SHIFT: u32 = 6;
 const LEN_SHIFT: u32 = 11;
 const ARG_SHIFT: u32 = 24;
 
-macro_rules! kinds {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
+/// Defines an enum that travels as its variant's number.
+macro_rules! wire_enum {
+    ($(#[$enum_doc:meta])* enum $enum:ident { $($(#[$doc:meta])* $name:ident,)* }) => {
+        $(#[$enum_doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Kind { $($(#[$doc])* $name,)* }
+        pub(crate) enum $enum {
+            $($(#[$doc])* $name,)*
+        }
 
-        impl Kind {
+        impl $enum {
             #[inline(always)]
             fn from_bits(bits: u64) -> Option<Self> {
                 $(if bits == Self::$name as u64 { return Some(Self::$name) })*
@@ -52,52 +56,54 @@ macro_rules! kinds {
     };
 }
 
-kinds! {
-    /// Writes the payload at offset `arg`.
-    Put,
-    /// Reads at offset `arg`. Payload: the length.
-    Get,
-    /// At offset `arg`. Payload: the operand, and the value to compare with unless that is zero.
-    Atomic,
-    /// Payload: the id of the region that later records mean.
-    Region,
-    /// Combines the payload's numbers with those at offset `arg`. The flags say how.
-    Reduce,
-    /// The same for one number, whose old value comes back.
-    FetchReduce,
-    /// A whole active message. `arg`: its id and its header's length. Payload: header, then data.
-    Message,
-    /// A whole tagged message. Payload: the tag, then the data.
-    Tag,
-    /// Starts either of those. Payload: the length and the tag.
-    Open,
-    /// The next bytes of the message that is open.
-    More,
-    /// The next bytes of the pair's byte stream.
-    Bytes,
-    /// A piece of a [`Hello`](super::Hello), of which `arg` more bytes follow.
-    Hello,
-    /// Asks for an `Ack`. This and the kinds below count even after a refusal.
-    Ask,
-    /// The next bytes that the oldest get or fetch brings back.
-    Data,
-    /// Payload: the position that has been applied.
-    Ack,
-    /// Payload: the position of a record that was not run. No later operation will be. Flags: why.
-    Refused,
-    /// Payload: the total cost that the sender may count as paid.
-    Credit,
-    /// Takes an offer by copy. Payload: its id, and how many of its first bytes a device has read.
-    Pull,
-    /// The next bytes of the oldest offer that was pulled.
-    Bulk,
-    /// Ends an offer with no copy. Payload: its id, and a code that is zero for success.
-    /// With a call's number for the id, it refuses that call.
-    Done,
-    /// The sender's endpoint has ended, and its offers are void.
-    Goodbye,
-    /// Out of line only: the payload is records.
-    Batch,
+wire_enum! {
+    enum Kind {
+        /// Writes the payload at offset `arg`.
+        Put,
+        /// Reads at offset `arg`. Payload: the length.
+        Get,
+        /// At offset `arg`. Payload: the operand, and the value to compare with unless that is zero.
+        Atomic,
+        /// Payload: the id of the region that later records mean.
+        Region,
+        /// Combines the payload's numbers with those at offset `arg`. The flags say how.
+        Reduce,
+        /// The same for one number, whose old value comes back.
+        FetchReduce,
+        /// A whole active message. `arg`: its id and its header's length. Payload: header, then data.
+        Message,
+        /// A whole tagged message. Payload: the tag, then the data.
+        Tag,
+        /// Starts either of those. Payload: the length and the tag.
+        Open,
+        /// The next bytes of the message that is open.
+        More,
+        /// The next bytes of the pair's byte stream.
+        Bytes,
+        /// A piece of a [`Hello`](super::Hello), of which `arg` more bytes follow.
+        Hello,
+        /// Asks for an `Ack`. This and the kinds below count even after a refusal.
+        Ask,
+        /// The next bytes that the oldest get or fetch brings back.
+        Data,
+        /// Payload: the position that has been applied.
+        Ack,
+        /// Payload: the position of a record that was not run. No later operation will be. Flags: why.
+        Refused,
+        /// Payload: the total cost that the sender may count as paid.
+        Credit,
+        /// Takes an offer by copy. Payload: its id, and how many of its first bytes a device has read.
+        Pull,
+        /// The next bytes of the oldest offer that was pulled.
+        Bulk,
+        /// Ends an offer with no copy. Payload: its id, and a code that is zero for success.
+        /// With a call's number for the id, it refuses that call.
+        Done,
+        /// The sender's endpoint has ended, and its offers are void.
+        Goodbye,
+        /// Out of line only: the payload is records.
+        Batch,
+    }
 }
 
 impl Kind {
@@ -277,36 +283,25 @@ impl MessageHeader {
     }
 }
 
-/// Why a target refused a record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Refusal {
-    Revoked,
-    OutOfBounds,
-    Rights,
-    Misaligned,
-    AtomicDomain,
-    NoHandler,
-    NoMemory,
-    Nonsense,
-    /// A hello's ticket is that of no endpoint.
-    Uninvited,
+wire_enum! {
+    /// Why a target refused a record.
+    enum Refusal {
+        Revoked,
+        OutOfBounds,
+        Rights,
+        Misaligned,
+        AtomicDomain,
+        NoHandler,
+        NoMemory,
+        Malformed,
+        /// A hello's ticket is that of no endpoint.
+        Uninvited,
+    }
 }
 
 impl Refusal {
     pub(crate) fn from_flags(flags: u8) -> Self {
-        use Refusal::*;
-        let all = [
-            Revoked,
-            OutOfBounds,
-            Rights,
-            Misaligned,
-            AtomicDomain,
-            NoHandler,
-            NoMemory,
-            Nonsense,
-            Uninvited,
-        ];
-        all.get(usize::from(flags)).copied().unwrap_or(Nonsense)
+        Self::from_bits(flags.into()).unwrap_or(Self::Malformed)
     }
 
     pub(crate) fn error(self) -> Error {
@@ -321,7 +316,7 @@ impl Refusal {
             Self::Uninvited => {
                 (ErrorKind::PeerLost, "the endpoint that was accepted for it has gone")
             }
-            Self::Nonsense => (ErrorKind::Protocol, "it was damaged, or broke the protocol"),
+            Self::Malformed => (ErrorKind::Protocol, "it was damaged, or broke the protocol"),
         };
         Error::new(kind, format!("the target refused an operation: {reason}"))
     }

@@ -1,4 +1,4 @@
-//! A worker's attention, to be had from any thread.
+//! A flag that any thread can raise to alert a worker.
 
 use std::sync::{
     Arc, OnceLock,

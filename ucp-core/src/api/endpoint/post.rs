@@ -83,12 +83,12 @@ impl Endpoint {
         signal: &Signal<'_>,
     ) -> bool {
         let flag = &signal.key.0;
-        let pass = if matches!(signal.update, Update::Set(_)) {
+        let access_id = if matches!(signal.update, Update::Set(_)) {
             flag.mapped.put
         } else {
             flag.mapped.atomic
         };
-        let is_sound = self.flags.admits(pass)
+        let is_sound = self.flags.admits(access_id)
             && flag.info.contains_word(signal.offset, uct_core::Width::U64)
             && flag.is_live();
         if !(is_sound && self.put_mapped(data, key, offset)) {
@@ -122,7 +122,7 @@ impl Endpoint {
 /// Tries an append that needs no wait for the lock and no call for room; then one after both; and then
 /// the other block. A function would build its closures before the first try.
 macro_rules! append_or {
-    ($endpoint:expr, $pass:expr, $len:expr, |$engine:ident| $append:block else $other:block) => {{
+    ($endpoint:expr, $access_id:expr, $len:expr, |$engine:ident| $append:block else $other:block) => {{
         if let Some(mut $engine) = $endpoint.worker.enter_if_free()
             && let Some(appended) = $append
         {
@@ -139,7 +139,7 @@ macro_rules! append_or {
             return Ok(started);
         }
         // Taken apart and put together, so that the first try's result stays out of memory.
-        match $endpoint.insist($pass, $len, move |$engine| match $append {
+        match $endpoint.enter_and_post($access_id, $len, move |$engine| match $append {
             Some(appended) => finish($engine, $endpoint.conn, appended),
             None => $other,
         })? {
@@ -264,14 +264,14 @@ impl Endpoint {
     /// Enters the engine however long that takes, and makes room for a record of `len` bytes.
     #[cold]
     #[inline(never)]
-    fn insist(
+    fn enter_and_post(
         &self,
-        pass: Option<u64>,
+        access_id: Option<u64>,
         len: usize,
         post: impl FnOnce(&mut Engine) -> Posted,
     ) -> Posted {
         let mut engine = self.worker.enter()?;
-        engine.make_room(self.conn, pass, len);
+        engine.make_room(self.conn, access_id, len);
         post(&mut engine)
     }
 

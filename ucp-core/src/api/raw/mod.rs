@@ -1,4 +1,4 @@
-//! The layer for runtimes: pointers, function pointers and no allocation. `libucp.so` uses nothing else.
+//! The layer for runtimes: pointers, function pointers and no allocation. `libucp.so` is built on it.
 //!
 //! It takes the same routes as the safe calls, and mixes freely with them. An operation that doesn't end
 //! within its call yields a [`Ticket`], which costs less than a [`Request`](crate::Request) because it

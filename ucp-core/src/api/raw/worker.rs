@@ -12,7 +12,7 @@ use crate::{
     ids::EndpointId,
     protocol::Takes,
     request::{Callback, RequestId},
-    runtime::{Deadline, Glance, Shared},
+    runtime::{BegunProgress, Deadline, Shared},
 };
 
 /// The raw calls of a [`Worker`](api::Worker).
@@ -22,7 +22,7 @@ pub struct Worker<'a>(pub(super) &'a api::Worker);
 /// The rest of a progress. Until it is finished or dropped, no other call may be made on its worker by
 /// this thread, and other threads wait.
 #[must_use]
-pub struct Progress<'a>(&'a Arc<Shared>, Glance<'a>);
+pub struct Progress<'a>(&'a Arc<Shared>, BegunProgress<'a>);
 
 impl Progress<'_> {
     /// Does it, and returns what `progress` would.
@@ -72,7 +72,7 @@ impl<'a> Worker<'a> {
     /// and has found nothing.
     #[inline(always)]
     pub fn begin_progress(self) -> Option<Progress<'a>> {
-        self.shared().glance().map(|glance| Progress(self.shared(), glance))
+        self.shared().begin_progress().map(|begun| Progress(self.shared(), begun))
     }
 
     /// As `progress`, but it runs no callback and no packer.

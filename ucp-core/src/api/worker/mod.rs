@@ -170,8 +170,8 @@ impl Worker {
         mut handler: impl FnMut(&mut Message<'_>) + Send + 'static,
     ) {
         let context = self.context.clone();
-        let handler: Handler = Box::new(move |arrived, label, bytes, body| {
-            handler(&mut Message::new(arrived, (label, bytes, body), &context));
+        let handler: Handler = Box::new(move |arrived, info, bytes, body| {
+            handler(&mut Message::new(arrived, (info, bytes, body), &context));
         });
         self.shared.set_handler(id, Some((takes, handler)));
     }

@@ -12,8 +12,8 @@ use crate::{
 impl Link {
     /// Whether what was just appended needs [`send_off`](Self::send_off).
     #[inline(always)]
-    pub(crate) fn needs_attention(&self) -> bool {
-        self.room.needs_attention()
+    pub(crate) fn needs_send_off(&self) -> bool {
+        self.room.needs_call()
     }
 
     /// After a call has written: sends that off, or begins to gather.
@@ -38,7 +38,7 @@ impl Link {
             }
             Hold::SentOne if ifaces.timer.hold() => {
                 self.hold = Hold::Gathering;
-                self.room.set_calm(true);
+                self.room.set_holding(true);
             }
             _ => {}
         }
@@ -56,7 +56,7 @@ impl Link {
     /// Whether the transport has to be called.
     #[inline(always)]
     pub(crate) fn needs_push(&self) -> bool {
-        self.has_unpushed || (!self.room.written().is_empty() && self.needs_attention())
+        self.has_unpushed || (!self.room.written().is_empty() && self.needs_send_off())
     }
 
     /// Whether something that was written waits for room.
@@ -85,7 +85,7 @@ impl Link {
                 ifaces.timer.release_one();
             }
             self.hold = Hold::Idle;
-            self.room.set_calm(false);
+            self.room.set_holding(false);
         }
         self.push_now(ifaces, requests)
     }
@@ -176,7 +176,7 @@ impl Link {
     pub(crate) fn on_next_poll(&mut self) {
         (self.hold, self.is_deferred) = (Hold::Idle, false);
         if !self.has_windows {
-            self.room.set_calm(false);
+            self.room.set_holding(false);
         }
         if self.waiting == Waiting::ForNextPoll {
             self.waiting = Waiting::No;

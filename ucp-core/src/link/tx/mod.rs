@@ -268,7 +268,7 @@ impl Link {
             }
             let buffer = ifaces.spare.pop().unwrap_or_else(Gathered::new);
             self.room.open_buffer(buffer, self.max_message.min(MAX_BATCH));
-            self.room.set_calm(self.hold == Hold::Gathering);
+            self.room.set_holding(self.hold == Hold::Gathering);
         }
         Ok(self.fits(len))
     }

@@ -14,13 +14,13 @@ pub(super) struct Chains {
     /// The oldest of each bucket. Their count is a power of two, and at least twice `len`.
     oldest: Vec<u32>,
     /// By number.
-    links: Vec<Link>,
+    nodes: Vec<Node>,
     len: usize,
     hasher: RandomState,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Link {
+struct Node {
     key: u64,
     previous: u32,
     next: u32,
@@ -35,7 +35,7 @@ impl Chains {
     /// Adds a number that it doesn't have.
     #[inline(always)]
     pub(super) fn push(&mut self, key: u64, number: usize) {
-        if 2 * self.len >= self.oldest.len() || number >= self.links.len() {
+        if 2 * self.len >= self.oldest.len() || number >= self.nodes.len() {
             self.grow(number);
         }
         self.len += 1;
@@ -51,18 +51,18 @@ impl Chains {
                 (number, number)
             }
             oldest => {
-                let newest = mem::replace(&mut self.links[oldest as usize].previous, number);
-                self.links[newest as usize].next = number;
+                let newest = mem::replace(&mut self.nodes[oldest as usize].previous, number);
+                self.nodes[newest as usize].next = number;
                 (newest, oldest)
             }
         };
-        self.links[number as usize] = Link { key, previous, next };
+        self.nodes[number as usize] = Node { key, previous, next };
     }
 
     #[cold]
     fn grow(&mut self, number: usize) {
-        if number >= self.links.len() {
-            self.links.resize((number + 1).next_power_of_two(), Link::default());
+        if number >= self.nodes.len() {
+            self.nodes.resize((number + 1).next_power_of_two(), Node::default());
         }
         if 2 * self.len >= self.oldest.len() {
             let all: Vec<_> = self.oldest.iter().flat_map(|&oldest| self.ring(oldest)).collect();
@@ -76,7 +76,7 @@ impl Chains {
     fn ring(&self, oldest: u32) -> impl Iterator<Item = (u64, usize)> {
         let mut number = oldest;
         iter::from_fn(move || {
-            let Link { key, next, .. } = *self.links.get(number as usize)?;
+            let Node { key, next, .. } = *self.nodes.get(number as usize)?;
             Some((
                 key,
                 mem::replace(&mut number, if next == oldest { NONE } else { next }) as usize,
@@ -94,14 +94,14 @@ impl Chains {
     /// Takes out a number that it has.
     #[inline(always)]
     pub(super) fn remove(&mut self, number: usize) {
-        let Link { key, previous, next } = self.links[number];
+        let Node { key, previous, next } = self.nodes[number];
         let bucket = self.bucket(key);
         self.len -= 1;
         if next as usize == number {
             self.oldest[bucket] = NONE;
             return;
         }
-        (self.links[previous as usize].next, self.links[next as usize].previous) = (next, previous);
+        (self.nodes[previous as usize].next, self.nodes[next as usize].previous) = (next, previous);
         if self.oldest[bucket] as usize == number {
             self.oldest[bucket] = next;
         }
