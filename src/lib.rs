@@ -35,7 +35,7 @@ mod units;
 
 pub use config::Config;
 #[doc(hidden)]
-pub use config::{DeviceReport, Protocols, RUN_FILE, Setting, Source, Thresholds, TransportReport};
+pub use config::{DeviceReport, Protocols, RUN_FILE, Setting, Source, TransportReport};
 pub use job::Job;
 pub use listener::{Connecting, Connector, Incoming, Listener, NextIncoming};
 pub use ucp_core::*;

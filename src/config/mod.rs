@@ -22,7 +22,7 @@ use uct_core::Domain;
 
 pub use self::{
     open::RUN_FILE,
-    protocols::{Protocols, Thresholds},
+    protocols::Protocols,
     sources::{Setting, Source},
     survey::{DeviceReport, TransportReport},
 };

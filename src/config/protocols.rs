@@ -7,13 +7,13 @@ use ucp_core::WorkerBuilder;
 #[non_exhaustive]
 pub struct Protocols {
     /// `UCX_RNDV_THRESH`.
-    pub rendezvous_threshold: Thresholds,
+    pub(super) rendezvous_threshold: Thresholds,
     /// `RUCX_UNEXPECTED_BUDGET`, in bytes for each worker.
-    pub unexpected_budget: usize,
+    pub(super) unexpected_budget: usize,
     /// `UCX_MAX_RMA_RAILS`. It is at least 1, and `usize::MAX` unless it is given.
-    pub max_rma_rails: usize,
+    pub(super) max_rma_rails: usize,
     /// `UCX_MAX_RNDV_RAILS`. It is at least 1.
-    pub max_rendezvous_rails: usize,
+    pub(super) max_rendezvous_rails: usize,
     /// Whether `UCX_ATOMIC_MODE` is `device`.
     pub device_atomics: bool,
     /// Whether `RUCX_C_ORDER` is `program`.
@@ -47,9 +47,9 @@ impl Protocols {
 /// The least length of a message that goes by rendezvous. `None` leaves it to the lane, and
 /// `usize::MAX` means never.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Thresholds {
+pub(super) struct Thresholds {
     /// To a peer on this host.
-    pub intra: Option<usize>,
+    pub(super) intra: Option<usize>,
     /// To a peer on another.
-    pub inter: Option<usize>,
+    pub(super) inter: Option<usize>,
 }

@@ -206,7 +206,7 @@ impl Config {
     }
 
     /// Every setting with its value, and then the variables that were given and have no meaning
-    /// here. It knows nothing of the builder's methods. Public for the command and `ucp-capi` only.
+    /// here. It knows nothing of the builder's methods. Public for the command only.
     #[doc(hidden)]
     pub fn settings(&self) -> Vec<Setting> {
         let setting = |name: &str, given: &Given| Setting {
@@ -225,7 +225,7 @@ impl Config {
     }
 
     /// Whether a file, the environment or [`set`](Self::set) gave this variable. Public for the
-    /// command and `ucp-capi` only.
+    /// command only.
     #[doc(hidden)]
     pub fn is_given(&self, name: &str) -> bool {
         self.given.get(name).is_some_and(|given| given.source != Source::Default)

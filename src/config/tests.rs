@@ -5,6 +5,7 @@ use std::{ffi::OsString, os::unix::ffi::OsStringExt};
 use super::{
     conditions::{Condition, cpu_names},
     devices::{Devices, Interface},
+    protocols::Thresholds,
     sources::Found,
     transports::{Builtin, Selection},
     *,

@@ -7,8 +7,9 @@ use uct_tcp::Family;
 
 use self::Scope::{All, Devices, Log, Only, Transports};
 use super::{
-    Config, LogSettings, Thresholds,
+    Config, LogSettings,
     list::List,
+    protocols::Thresholds,
     transports::{
         Builtin::{self, Rc, Shm, Tcp},
         Selection,

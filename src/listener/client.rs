@@ -207,7 +207,7 @@ impl Dial {
             let has_next = tried + 1 < addresses.len();
             let socket = first.take().unwrap_or_else(|| self.open(to));
             match self.ask_until_heard(&task, socket, to, has_next).await {
-                Ok((socket, answer)) => return self.obey(&task, socket, to, answer).await,
+                Ok((socket, answer)) => return self.act_on(&task, socket, to, answer).await,
                 Err(error) => {
                     if matches!(
                         error.kind(),
@@ -250,7 +250,7 @@ impl Dial {
         Ok((socket, answer))
     }
 
-    async fn obey(self, task: &Task, socket: Socket, server: SocketAddr, answer: Answer) {
+    async fn act_on(self, task: &Task, socket: Socket, server: SocketAddr, answer: Answer) {
         match answer {
             Answer::Accepted { ticket, address, greeting } => {
                 let dialled = self.invitation.dial(&address, ticket);

@@ -1,12 +1,12 @@
 //! Puts and gets whose every operation is a list of scattered blocks.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use rucx::{Block, Region, RemoteKey, Rights};
 
 use super::{
     PATIENCE, Result,
-    measure::{LATENCY_BATCH, STREAM_BATCH, Workload},
+    measure::Workload,
     options::{Memory, Test},
     origin::Origin,
     protocol::{self, Pattern, Request},
@@ -59,8 +59,8 @@ impl Lists {
 }
 
 impl Workload for Lists {
-    fn batch_time(&self) -> Duration {
-        if self.test.is_stream() { STREAM_BATCH } else { LATENCY_BATCH }
+    fn is_stream(&self) -> bool {
+        self.test.is_stream()
     }
 
     fn run(&mut self, origin: &mut Origin, count: u64) -> Result<()> {

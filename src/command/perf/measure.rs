@@ -7,9 +7,9 @@ use hdrhistogram::Histogram;
 use super::{Result, options::Length, origin::Origin};
 
 /// A batch this long makes the two readings of the clock a small part of it.
-pub(super) const LATENCY_BATCH: Duration = Duration::from_micros(2);
+const LATENCY_BATCH: Duration = Duration::from_micros(2);
 /// A stream this long makes its closing flush a small part of it.
-pub(super) const STREAM_BATCH: Duration = Duration::from_millis(2);
+const STREAM_BATCH: Duration = Duration::from_millis(2);
 /// How often the target checks, and the progress bar moves.
 const ROUND: Duration = Duration::from_millis(100);
 const WARM_UP: Duration = Duration::from_millis(20);
@@ -17,9 +17,9 @@ const PICOSECONDS: f64 = 1e3;
 
 /// Operations of one kind and size. Only [`run`](Self::run) is timed.
 pub(super) trait Workload {
-    /// How long a batch should last.
-    fn batch_time(&self) -> Duration {
-        LATENCY_BATCH
+    /// Whether a batch is a stream that ends in a flush, and so should last longer.
+    fn is_stream(&self) -> bool {
+        false
     }
 
     fn max_batch(&self) -> u64 {
@@ -145,9 +145,10 @@ fn warm_up(
     };
     time_batch(origin, workload, window, 1)?;
     let (start, mut batch) = (Instant::now(), window.unwrap_or(1).min(most));
+    let batch_time = if workload.is_stream() { STREAM_BATCH } else { LATENCY_BATCH };
     loop {
         let (time, now) = time_batch(origin, workload, window, batch)?;
-        if time < workload.batch_time() && batch < most {
+        if time < batch_time && batch < most {
             batch = most.min(2 * batch);
         } else if now - start >= limit {
             return workload.check_round(origin).map(|()| batch);

@@ -1,12 +1,12 @@
 //! Tagged messages: the origin's workload, and the receives that the target keeps posted.
 
-use std::{collections::VecDeque, mem, time::Duration};
+use std::{collections::VecDeque, mem};
 
 use rucx::{Buffer, Endpoint, Receiving, Tags, Transfer, Worker};
 
 use super::{
     PATIENCE, Result,
-    measure::{LATENCY_BATCH, STREAM_BATCH, Workload},
+    measure::Workload,
     origin::Origin,
     protocol::{self, Pattern, Request},
 };
@@ -68,8 +68,8 @@ impl Tagged {
 }
 
 impl Workload for Tagged {
-    fn batch_time(&self) -> Duration {
-        if self.is_stream { STREAM_BATCH } else { LATENCY_BATCH }
+    fn is_stream(&self) -> bool {
+        self.is_stream
     }
 
     fn run(&mut self, origin: &mut Origin, count: u64) -> Result<()> {

@@ -1,13 +1,13 @@
 //! The operations that each test times, and how their results are checked.
 
-use std::{collections::VecDeque, time::Duration};
+use std::collections::VecDeque;
 
 use rucx::{AtomicOp, Buffer, Endpoint, Region, RemoteKey, Signal, Transfer};
 
 use super::{
     PATIENCE, Result, Stop,
     lists::Lists,
-    measure::{self, Hooks, LATENCY_BATCH, STREAM_BATCH, Timing, Workload},
+    measure::{self, Hooks, Timing, Workload},
     options::{Case, Length, Memory, Test},
     origin::Origin,
     protocol::{self, COUNTED, ECHO, Pattern, Request, SIGNAL_DATA, Tally},
@@ -73,12 +73,6 @@ fn prepare(origin: &mut Origin, case: &Case) -> Result<(Box<dyn Workload>, bool)
 enum Pace {
     OneByOne,
     Streamed,
-}
-
-impl Pace {
-    fn batch_time(self) -> Duration {
-        if self == Self::Streamed { STREAM_BATCH } else { LATENCY_BATCH }
-    }
 }
 
 /// A target's region cut into equal slots, and a local buffer for each. Operations take them in turn.
@@ -177,8 +171,8 @@ impl Puts {
 }
 
 impl Workload for Puts {
-    fn batch_time(&self) -> Duration {
-        self.slots.pace.batch_time()
+    fn is_stream(&self) -> bool {
+        self.slots.pace == Pace::Streamed
     }
 
     fn run(&mut self, origin: &mut Origin, count: u64) -> Result<()> {
@@ -221,8 +215,8 @@ struct Gets {
 }
 
 impl Workload for Gets {
-    fn batch_time(&self) -> Duration {
-        self.slots.pace.batch_time()
+    fn is_stream(&self) -> bool {
+        self.slots.pace == Pace::Streamed
     }
 
     fn max_batch(&self) -> u64 {
@@ -279,8 +273,8 @@ impl Atomics {
 }
 
 impl Workload for Atomics {
-    fn batch_time(&self) -> Duration {
-        if self.test == Test::AddBandwidth { STREAM_BATCH } else { LATENCY_BATCH }
+    fn is_stream(&self) -> bool {
+        self.test == Test::AddBandwidth
     }
 
     fn run(&mut self, origin: &mut Origin, count: u64) -> Result<()> {
@@ -367,8 +361,8 @@ impl Messages {
 }
 
 impl Workload for Messages {
-    fn batch_time(&self) -> Duration {
-        self.pace.batch_time()
+    fn is_stream(&self) -> bool {
+        self.pace == Pace::Streamed
     }
 
     fn run(&mut self, origin: &mut Origin, count: u64) -> Result<()> {
