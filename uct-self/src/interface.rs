@@ -22,7 +22,7 @@ use crate::{
 pub(crate) struct Interface {
     identity: Identity,
     /// Whether `progress` may have something to report. An idle call looks at nothing else.
-    stirred: bool,
+    has_work: bool,
     outgoing: Table<ConnId, Outgoing>,
     /// By `InboundId`: the other end, until it disconnects. The ids differ from those of `outgoing`
     /// because the core may reuse one of those before it has heard of the loss.
@@ -55,7 +55,7 @@ impl Interface {
     pub(crate) fn new() -> Result<Self> {
         Ok(Self {
             identity: os::random()?,
-            stirred: false,
+            has_work: false,
             outgoing: Table::default(),
             incoming: Slab::new(),
             messages: Queue::new(),
@@ -72,7 +72,7 @@ impl Interface {
 
     fn notify(&mut self, notice: Notice) {
         self.notices.push(notice);
-        self.stirred = true;
+        self.has_work = true;
     }
 
     /// Takes back a notice, and says whether it was still unreported.
@@ -83,7 +83,7 @@ impl Interface {
 
     #[inline(never)]
     fn report(&mut self, events: &mut dyn Events) -> usize {
-        self.stirred = false;
+        self.has_work = false;
         // A connection's last replies and acknowledgements come before its failure, and its
         // messages between `accepted` and `lost`.
         let mut work = self.replies.drain(|conn, header, data| events.reply(conn, header, data));
@@ -195,11 +195,11 @@ unsafe impl Transport for Interface {
 
     #[inline]
     fn progress(&mut self, events: &mut dyn Events) -> usize {
-        if self.stirred { self.report(events) } else { 0 }
+        if self.has_work { self.report(events) } else { 0 }
     }
 
     fn watch(&mut self, _: &mut Lookout) -> bool {
-        !self.stirred
+        !self.has_work
     }
 
     fn flush(&mut self, _: ConnId, _: FlushScope, _: Token) -> Result<Flush> {
@@ -218,7 +218,7 @@ unsafe impl Transport for Interface {
         if has_room {
             return Ok(PendingAdd::RetryNow);
         }
-        // Whatever filled the queue also stirred the interface.
+        // Whatever filled the queue also set `has_work`.
         self.pending.add(route);
         Ok(PendingAdd::Queued)
     }
@@ -231,14 +231,14 @@ unsafe impl Transport for Interface {
         let Some(outgoing) = self.outgoing.get(conn) else { return Err(disconnected()) };
         let inbound = outgoing.inbound.ok_or_else(evicted)?;
         check_length(payload)?;
-        self.stirred = true;
+        self.has_work = true;
         Ok(self.messages.push(inbound, header, payload))
     }
 
     fn reply(&mut self, to: InboundId, header: Header, payload: View<'_>) -> Result<Post> {
         let conn = self.origin_of(to).ok_or_else(disconnected)?;
         check_length(payload)?;
-        self.stirred = true;
+        self.has_work = true;
         Ok(self.replies.push(conn, header, payload))
     }
 
@@ -250,7 +250,7 @@ unsafe impl Transport for Interface {
             && outgoing.acknowledged.replace(count).is_none()
         {
             self.acknowledgements.push(conn);
-            self.stirred = true;
+            self.has_work = true;
         }
     }
 
@@ -269,7 +269,7 @@ unsafe impl Transport for Interface {
 
     /// Only this worker's own calls make work, so nothing can happen while it sleeps.
     fn arm(&mut self) -> Arm {
-        if self.stirred { Arm::Busy } else { Arm::Armed }
+        if self.has_work { Arm::Busy } else { Arm::Armed }
     }
 }
 

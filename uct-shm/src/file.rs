@@ -28,7 +28,7 @@ pub(crate) enum Purpose {
 
 /// What a file says about itself, in its first bytes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Card {
+pub(crate) struct FileInfo {
     pub(crate) locator: Locator,
     pub(crate) purpose: Purpose,
     /// Whether the owner takes and runs heavy barriers.
@@ -40,7 +40,7 @@ pub(crate) struct Card {
     pub(crate) bell: PipeName,
 }
 
-impl Card {
+impl FileInfo {
     pub(crate) fn to_bytes(self) -> Vec<u8> {
         let mut bytes = vec![VERSION, self.purpose as u8];
         self.locator.write(&mut bytes);
@@ -52,7 +52,7 @@ impl Card {
         bytes
     }
 
-    /// Reads the card of the file that `locator` names. Any other means that that file has gone.
+    /// If `bytes` describe another file than `locator` names, that file has gone.
     pub(crate) fn parse(bytes: &[u8], locator: Locator, purpose: Purpose) -> Result<Self> {
         let reader = &mut Reader::new(bytes, "shm file");
         if reader.array()? != [VERSION, purpose as u8] || Locator::read(reader)? != locator {
@@ -120,12 +120,12 @@ impl Sealed {
         }
     }
 
-    /// The card, if this is the file that `locator` names.
-    pub(crate) fn card(&self, locator: Locator, purpose: Purpose) -> Result<Card> {
+    /// What the file says about itself, if it is the file that `locator` names.
+    pub(crate) fn info(&self, locator: Locator, purpose: Purpose) -> Result<FileInfo> {
         let mut bytes = [0; CARD_BYTES];
         io::pread(&self.0, &mut bytes, 0)
             .map_err(|cause| Error::os("read a shared file", cause))?;
-        Card::parse(&bytes, locator, purpose)
+        FileInfo::parse(&bytes, locator, purpose)
     }
 
     /// The word at `offset`. It orders nothing.

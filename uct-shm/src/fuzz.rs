@@ -11,17 +11,20 @@ use uct_core::{
 use crate::{
     Config,
     domain::{Home, ShmDomain},
-    file::{Card, Purpose, Sealed},
-    layout::{Ledger, Slot},
+    file::{FileInfo, Purpose, Sealed},
+    layout::{RegionTable, Slot},
     locator::{DomainId, Locator},
     transport::ShmTransport,
 };
 
-/// Parses an address, and the card at the start of a file.
+/// Parses an address, and the `FileInfo` at the start of a file.
 pub fn address(bytes: &[u8]) {
     let _ = black_box(Locator::from_address(bytes));
-    let _ =
-        black_box(Card::parse(bytes, Locator::from_words(DomainId(0), [0, 0]), Purpose::Worker));
+    let _ = black_box(FileInfo::parse(
+        bytes,
+        Locator::from_words(DomainId(0), [0, 0]),
+        Purpose::Worker,
+    ));
 }
 
 /// Damages a real key and its region's record with `bytes`, then unpacks it and reads the memory.
@@ -41,7 +44,7 @@ pub fn key(bytes: &[u8]) {
             0 => key.resize(at, value),
             1 => len = usize::from(value) << (at % 64),
             2..5 => key.get_mut(at % 80).into_iter().for_each(|byte| *byte ^= value),
-            _ => scribble(&file, (offset_of!(Ledger, entries) + at % 64) as u64, value),
+            _ => scribble(&file, (offset_of!(RegionTable, entries) + at % 64) as u64, value),
         }
     }
     // Other processes are none of the fuzzer's business.
@@ -77,7 +80,7 @@ pub fn ring(bytes: &[u8]) {
             4 | 5 => _ = target.progress(&mut Sink),
             6 => _ = (origin.arm(), target.arm(), origin.pending_add(Route::Outgoing(conn))),
             7 => target.acknowledge(inbound, header.arg),
-            // The inbox, between the card and the claims, which name other processes.
+            // The inbox, between the `FileInfo` and the claims, which name other processes.
             8 => scribble(&file, (128 + number % (24 << 10)) as u64, value),
             9 => scribble(&file, in_slot(offset_of!(Slot, replies)), value),
             _ => scribble(&file, in_slot(offset_of!(Slot, messages)), value),

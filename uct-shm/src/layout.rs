@@ -1,7 +1,7 @@
 //! What lies where in the two kinds of shared file. Any change here needs a new `VERSION`.
 //!
 //! A worker's file is an [`Inbox`], then a [`Slot`] for each connection that comes in. An arena's
-//! file is a [`Ledger`], then the regions.
+//! file is a [`RegionTable`], then the regions.
 #![expect(unsafe_code, reason = "declares which types can live in shared memory")]
 
 use std::{
@@ -37,7 +37,7 @@ const LARGEST_PAGE: usize = 64 << 10;
 /// The start of every file.
 #[repr(C, align(128))]
 pub(crate) struct Head {
-    /// A `file::Card`, which is read with a system call before the file is mapped.
+    /// A `file::FileInfo`, which is read with a system call before the file is mapped.
     _card: [AtomicU64; CARD_BYTES / 8],
     /// Zero, [`EXITING`] or [`LEFT`].
     pub(crate) departure: AtomicU64,
@@ -200,7 +200,7 @@ impl Channel {
 
 /// An arena's record of its regions.
 #[repr(C)]
-pub(crate) struct Ledger {
+pub(crate) struct RegionTable {
     pub(crate) head: Head,
     pub(crate) entries: [Entry; MAX_REGIONS],
 }
@@ -227,4 +227,4 @@ unsafe impl Shareable for Head {}
 // SAFETY: as for `Inbox`.
 unsafe impl Shareable for Slot {}
 // SAFETY: as for `Inbox`.
-unsafe impl Shareable for Ledger {}
+unsafe impl Shareable for RegionTable {}

@@ -22,7 +22,7 @@ use uct_core::{
 };
 
 use crate::{
-    file::Card,
+    file::FileInfo,
     layout::{Call, Channel, Slot},
     peer::Peer,
     poll_state::{Notifier, Parking},
@@ -184,7 +184,7 @@ impl Link {
         route: Route,
         names: Names,
         peer: Option<Arc<Peer>>,
-        us: &Card,
+        us: &FileInfo,
     ) -> Self {
         Self {
             channels: Channels::new(slot, route),
@@ -586,7 +586,7 @@ impl Sender {
     #[inline(never)]
     fn notify_fenced(&mut self, channel: &Channel) {
         if let Some(peer) = &self.peer
-            && self.notifier.must_ring(&channel.poll_state, || peer.card.has_barriers)
+            && self.notifier.must_ring(&channel.poll_state, || peer.info.has_barriers)
         {
             peer.ring(self.call);
         }

@@ -11,7 +11,7 @@ use crate::{
     directory::Listing,
     domain::Home,
     exit::MarkAtExit,
-    file::{Card, Purpose, Sealed},
+    file::{FileInfo, Purpose, Sealed},
     host::Credentials,
     layout::{Head, LEFT},
     locator::Locator,
@@ -26,12 +26,12 @@ pub(crate) struct Published {
     _mark: MarkAtExit,
     head: Mapped<Head>,
     pub(crate) file: Arc<Sealed>,
-    pub(crate) card: Card,
+    pub(crate) info: FileInfo,
     pub(crate) home: Arc<Home>,
 }
 
 impl Published {
-    /// A file of `len` zeros, not yet backed, behind its card.
+    /// A file of `len` zeros, not yet backed, behind its [`FileInfo`].
     pub(crate) fn new(home: Arc<Home>, purpose: Purpose, len: u64, bell: PipeName) -> Result<Self> {
         let (file, directory) = (Arc::new(Sealed::create(purpose, len)?), &home.peers.directory);
         let locator = Locator {
@@ -40,7 +40,7 @@ impl Published {
             fd: file.fd().as_raw_fd() as u32,
             id: u64::from_ne_bytes(os::random()?),
         };
-        let card = Card {
+        let info = FileInfo {
             locator,
             purpose,
             has_barriers: home.has_barriers,
@@ -48,16 +48,16 @@ impl Published {
             lifeline: directory.lifeline_name,
             bell,
         };
-        file.write(0, &card.to_bytes())?;
+        file.write(0, &info.to_bytes())?;
         let head = Mapped::new(&file, 0)?;
         directory.insert(locator.id, Listing { file: file.clone(), worker: None });
-        Ok(Self { _mark: MarkAtExit::new(file.fd()), head, file, card, home })
+        Ok(Self { _mark: MarkAtExit::new(file.fd()), head, file, info, home })
     }
 
     /// Says whose file it is.
     pub(crate) fn set_worker(&self, worker: Arc<Notifier>) {
         let listing = Listing { file: self.file.clone(), worker: Some(worker) };
-        self.home.peers.directory.insert(self.card.locator.id, listing);
+        self.home.peers.directory.insert(self.info.locator.id, listing);
     }
 }
 
@@ -66,7 +66,7 @@ impl Drop for Published {
         if !self.home.is_forked() {
             // Pairs with the load in `departure`, at the peers.
             self.head.departure.store(LEFT, Release);
-            self.home.peers.directory.remove(self.card.locator.id);
+            self.home.peers.directory.remove(self.info.locator.id);
             self.home.peers.notify_watchers();
         }
     }

@@ -17,8 +17,8 @@ use crate::{
     manager::Dial,
     pool::{Pool, ReceiveBuffers},
     sizing::{
-        self, BUFFER_CHUNK, CALM_BUFFERS, FIRST_BUFFERS, OWN_WINDOW, RECEIVE_SIZE, SEND_ENTRIES,
-        SHARED_WINDOW,
+        self, BUFFER_CHUNK, FIRST_BUFFERS, OWN_WINDOW, RECEIVE_SIZE, SEND_ENTRIES, SHARED_WINDOW,
+        STEADY_BUFFERS,
     },
     sys,
     wire::{HangupReason, PairInfo, PortAddress},
@@ -134,7 +134,7 @@ impl Drop for PairSlot {
 
 impl InterfaceQueues {
     /// The queues, and the buffers of the shared receive queue if there is one. Those grow past
-    /// their calm number only within `spare` bytes.
+    /// their steady number only within `spare` bytes.
     pub(crate) fn new(
         adapter: &Arc<Adapter>,
         spare: usize,
@@ -143,7 +143,8 @@ impl InterfaceQueues {
         let (device, id) = (&adapter.port.device, u64::from_ne_bytes(os::random()?));
         let (receives, window, entries, max_pairs, buffers);
         if let Some(most) = adapter.shared_buffers {
-            let most = (spare / RECEIVE_SIZE).max(CALM_BUFFERS as usize).min(most as usize) as u32;
+            let most =
+                (spare / RECEIVE_SIZE).max(STEADY_BUFFERS as usize).min(most as usize) as u32;
             let queue = SharedReceiveQueue::new(device, most, id)?;
             let pool = Pool::new(device, RECEIVE_SIZE, BUFFER_CHUNK, most)?;
             buffers = Some(ReceiveBuffers::new(

@@ -26,8 +26,8 @@ pub(crate) const RECEIVE_SIZE: usize = 4096;
 /// The buffers of a shared receive queue: at first, and its step of growth.
 pub(crate) const FIRST_BUFFERS: u32 = 128;
 pub(crate) const BUFFER_CHUNK: u32 = 32;
-/// It grows this far just because peers have spoken, and further when they fill half of it.
-pub(crate) const CALM_BUFFERS: u32 = 256;
+/// It grows this far just because peers have sent, and further when they fill half of it.
+pub(crate) const STEADY_BUFFERS: u32 = 256;
 pub(crate) const MAX_BUFFERS: u32 = 4095;
 
 /// The messages that a peer may have in flight, with a shared receive queue and without.
@@ -40,11 +40,11 @@ pub(crate) fn buffers_per_peer(window: u16) -> u32 {
     u32::from(window) + 4
 }
 
-/// The buffers that a shared receive queue should have for `speakers` peers, after `flood` arrived
+/// The buffers that a shared receive queue should have for `senders` peers, after `burst` arrived
 /// at once.
-pub(crate) fn shared_buffers(speakers: u32, flood: u32) -> u32 {
-    let credited = (speakers + 1) * buffers_per_peer(SHARED_WINDOW);
-    credited.min(CALM_BUFFERS.max(flood.saturating_mul(2))).clamp(FIRST_BUFFERS, MAX_BUFFERS)
+pub(crate) fn shared_buffers(senders: u32, burst: u32) -> u32 {
+    let credited = (senders + 1) * buffers_per_peer(SHARED_WINDOW);
+    credited.min(STEADY_BUFFERS.max(burst.saturating_mul(2))).clamp(FIRST_BUFFERS, MAX_BUFFERS)
 }
 
 /// What may be pinned only to be quicker: a quarter of `ulimit -l`, shared by a context's `ports`.
@@ -63,14 +63,14 @@ mod tests {
     }
 
     /// What a worker pins on one mlx5 port, where `peers` have each used one queue pair.
-    fn pinned(peers: u32, flood: u32) -> usize {
+    fn pinned(peers: u32, burst: u32) -> usize {
         let pairs: usize = (0..peers).map(|pairs| send_queue(depth(pairs), INLINE_LIMITS[0])).sum();
         let doorbells = 64 * peers as usize;
         let completions = 64 * (SEND_ENTRIES + MAX_BUFFERS + 1).next_power_of_two() as usize;
         let receive_queue = 32 * (MAX_BUFFERS + 1).next_power_of_two() as usize;
-        let receives = shared_buffers(peers, flood).next_multiple_of(BUFFER_CHUNK) as usize;
+        let receives = shared_buffers(peers, burst).next_multiple_of(BUFFER_CHUNK) as usize;
         // Past half of the bounce buffers, each link is held to two.
-        let bounce = match (peers, flood) {
+        let bounce = match (peers, burst) {
             (0, _) => BOUNCE_CHUNK,
             (_, 0) => BOUNCE_BUFFERS / 2,
             _ => BOUNCE_BUFFERS,
@@ -86,18 +86,18 @@ mod tests {
         assert_eq!((send_queue(128, 128), send_queue(128, 60)), (64 << 10, 32 << 10));
         let each = |bytes: usize| bytes.div_ceil(1000 << 10);
         let idle_ports = 7 * pinned(0, 0);
-        let calm = each(pinned(1000, 0) + idle_ports);
+        let steady = each(pinned(1000, 0) + idle_ports);
         let incast = each(pinned(1000, 32_000) + idle_ports);
         // With rails that are isolated, each peer is reached through one of the eight.
         let spread = each(7 * pinned(111, 0) + pinned(223, 0));
-        assert_eq!([calm, incast, spread], [30, 46, 43]);
+        assert_eq!([steady, incast, spread], [30, 46, 43]);
     }
 
     #[test]
     fn receive_buffers_follow_the_credits_and_pass_256_only_in_an_incast() {
         assert_eq!(shared_buffers(1, 9999), FIRST_BUFFERS);
         assert_eq!(shared_buffers(5, 0), 216);
-        assert_eq!(shared_buffers(200, 128), CALM_BUFFERS);
+        assert_eq!(shared_buffers(200, 128), STEADY_BUFFERS);
         assert_eq!(shared_buffers(200, 512), 1024);
         assert_eq!(shared_buffers(200, 4000), MAX_BUFFERS);
     }

@@ -10,7 +10,7 @@ use rustix::event::epoll::EventFlags;
 use uct_core::{Result, os::Private};
 
 use crate::{
-    file::{Card, Purpose},
+    file::{FileInfo, Purpose},
     layout::{Head, LEFT},
     locator::Locator,
     lock::Lock,
@@ -27,12 +27,12 @@ pub(crate) enum Fate {
 
 /// A peer's file, as this process has it mapped.
 pub(crate) trait Watched: Any + Send + Sync {
-    fn card(&self) -> &Card;
+    fn info(&self) -> &FileInfo;
 
     fn head(&self) -> &Head;
 
     /// The owner has asked its peers to look at its files again.
-    fn stirred(&self) {}
+    fn on_change(&self) {}
 
     /// The owner has gone, and will never touch shared memory for this file again.
     fn ended(&self, fate: Fate);
@@ -75,7 +75,7 @@ impl PeerDomain {
 
     /// Starts to watch a file, unless another thread just did.
     pub(crate) fn add<T: Watched>(&self, file: T) -> Result<Arc<T>> {
-        let (Card { locator, purpose, .. }, mut files) = (*file.card(), self.files.lock());
+        let (FileInfo { locator, purpose, .. }, mut files) = (*file.info(), self.files.lock());
         if let Some(known) = files.find(locator) {
             return Ok(known);
         }
@@ -97,9 +97,9 @@ impl PeerDomain {
         let mut all = files.in_use.values();
         // Workers go first, so that an operation on a dead peer's region reports the death, and not
         // a revoked key.
-        all.sort_by_key(|file| file.card().purpose != Purpose::Worker);
+        all.sort_by_key(|file| file.info().purpose != Purpose::Worker);
         for file in all {
-            let (Card { locator, .. }, departure) = (file.card(), departure(&*file));
+            let (FileInfo { locator, .. }, departure) = (file.info(), departure(&*file));
             if has_hung_up || departure == LEFT {
                 let fate = if departure == 0 { Fate::Crashed } else { Fate::Closed };
                 // This may run inside a worker's poll, which a subscriber's panic mustn't cut short.
@@ -109,7 +109,7 @@ impl PeerDomain {
                 files.arenas.retain(|arena| !Arc::ptr_eq(arena, &file));
                 file.ended(fate);
             } else {
-                file.stirred();
+                file.on_change();
             }
         }
     }
@@ -124,7 +124,7 @@ impl Handler for PeerDomain {
 impl Files {
     fn find<T: Watched>(&self, locator: Locator) -> Option<Arc<T>> {
         let file = self.in_use.get(&locator.id)?;
-        let is_current = file.card().locator == locator && departure(&*file) != LEFT;
+        let is_current = file.info().locator == locator && departure(&*file) != LEFT;
         let any: Arc<dyn Any + Send + Sync> = file;
         any.downcast().ok().filter(|_| is_current)
     }

@@ -28,7 +28,7 @@ pub(crate) use self::{
 };
 use crate::{
     directory::Directory,
-    file::{Card, Purpose, Sealed},
+    file::{FileInfo, Purpose, Sealed},
     host::Way,
     locator::{DomainId, Locator},
     lock::Lock,
@@ -42,7 +42,7 @@ use crate::{
 /// How long [`Peers::open`] waits for a peer's thread, and how long one that didn't answer is then not
 /// waited for.
 const PATIENCE: Duration = Duration::from_secs(2);
-const SHUNNED: Duration = Duration::from_secs(10);
+const NOT_WAITED_FOR: Duration = Duration::from_secs(10);
 
 /// All workers of a domain share this.
 pub(crate) struct Peers {
@@ -57,7 +57,7 @@ pub(crate) struct Peers {
 /// A peer's file, with the pipes that came with it if it came through a socket.
 pub(crate) struct Opened {
     pub(crate) file: Arc<Sealed>,
-    pub(crate) card: Card,
+    pub(crate) info: FileInfo,
     way: Way,
     lifeline: Option<Private<OwnedFd>>,
     bell: Option<Pipe>,
@@ -65,7 +65,7 @@ pub(crate) struct Opened {
 
 impl Opened {
     fn new(file: Arc<Sealed>, locator: Locator, purpose: Purpose, way: Way) -> Result<Self> {
-        Ok(Self { card: file.card(locator, purpose)?, file, way, lifeline: None, bell: None })
+        Ok(Self { info: file.info(locator, purpose)?, file, way, lifeline: None, bell: None })
     }
 
     fn received(all: Vec<Private<OwnedFd>>, locator: Locator, purpose: Purpose) -> Result<Self> {
@@ -99,10 +99,10 @@ impl Peers {
         let start = Instant::now();
         let left = || PATIENCE.checked_sub(start.elapsed());
         let mut silent = self.silent.lock();
-        silent.retain(|(_, since)| since.elapsed() < SHUNNED);
-        let is_shunned = silent.iter().any(|(domain, _)| *domain == file.domain);
+        silent.retain(|(_, since)| since.elapsed() < NOT_WAITED_FOR);
+        let was_silent = silent.iter().any(|(domain, _)| *domain == file.domain);
         drop(silent);
-        if !is_shunned {
+        if !was_silent {
             while left().is_some() {
                 if let Some(connection) = socket::ask(file, self.directory.domain)? {
                     // A signal ends a sleep early.
@@ -131,7 +131,7 @@ impl Peers {
 
     /// The domain of a file, which is watched for as long as anybody keeps the result.
     pub(crate) fn domain_of(&self, opened: &mut Opened) -> Result<Arc<PeerDomain>> {
-        let Card { locator, lifeline, .. } = opened.card;
+        let FileInfo { locator, lifeline, .. } = opened.info;
         let mut domains = self.domains.lock();
         if let Some(known) = domains.get(&locator.domain) {
             return Ok(known);

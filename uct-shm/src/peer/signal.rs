@@ -36,7 +36,7 @@ pub(crate) fn await_signal(inbox: &Inbox, has_barriers: bool) {
 pub(crate) fn waker(peer: &Arc<Peer>, has_barriers: bool) -> PeerWaker {
     /// Sends every signal the long way, which has a fence of its own.
     static ALWAYS: AtomicU64 = AtomicU64::new(1);
-    let is_covered = has_barriers && peer.card.has_barriers;
+    let is_covered = has_barriers && peer.info.has_barriers;
     let word = if is_covered { &peer.inbox.awaits_signal } else { &ALWAYS };
     // SAFETY: the waker keeps the peer, and that its inbox mapped.
     unsafe { PeerWaker::new(word, Arc::new(Signalled(peer.clone())).into()) }

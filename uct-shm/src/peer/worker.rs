@@ -13,7 +13,7 @@ use uct_core::{Error, ErrorKind, InboundId, Result};
 
 use super::{Fate, Opened, PeerDomain, Peers, Watched};
 use crate::{
-    file::{Card, Purpose, Sealed},
+    file::{FileInfo, Purpose, Sealed},
     host::Way,
     layout::{Call, Head, Inbox, Slot},
     lock::Lock,
@@ -26,7 +26,7 @@ use crate::{
 /// A worker of any process, this one included.
 pub(crate) struct Peer {
     pub(crate) inbox: Mapped<Inbox>,
-    pub(crate) card: Card,
+    pub(crate) info: FileInfo,
     pub(crate) way: Way,
     /// How many its file has.
     pub(crate) slots: u32,
@@ -46,13 +46,13 @@ impl Peer {
     /// the worker has gone.
     pub(crate) fn new(peers: &Arc<Peers>, mut opened: Opened) -> Result<Arc<Self>> {
         let domain = peers.domain_of(&mut opened)?;
-        let Opened { file, card, way, bell, .. } = opened;
+        let Opened { file, info, way, bell, .. } = opened;
         let inbox = Mapped::<Inbox>::new(&file, 0)?;
         let peer = domain.add(Self {
             // Relaxed: no connection of ours can have been refused yet.
             refusals: inbox.refusals.load(Relaxed).into(),
             inbox,
-            card,
+            info,
             way,
             slots: Slot::count(file.len()?),
             fate: OnceLock::new(),
@@ -61,12 +61,12 @@ impl Peer {
             peers: peers.clone(),
             _domain: domain.clone(),
         })?;
-        bell.map(|bell| peers.bells.insert(card.locator.id, bell));
+        bell.map(|bell| peers.bells.insert(info.locator.id, bell));
         Ok(peer)
     }
 
     pub(crate) fn pid(&self) -> u32 {
-        self.card.locator.pid
+        self.info.locator.pid
     }
 
     /// Whether it is a worker of this process.
@@ -87,7 +87,7 @@ impl Peer {
                 return Ok(slot);
             }
         }
-        let opened = self.peers.open(self.card.locator, self.way, Purpose::Worker)?;
+        let opened = self.peers.open(self.info.locator, self.way, Purpose::Worker)?;
         Mapped::new(&opened.file, Slot::offset(id))
     }
 
@@ -98,7 +98,7 @@ impl Peer {
 
     /// Its bell, unless that came through a socket and has been closed since.
     fn bell(&self) -> Result<Option<Arc<Pipe>>> {
-        let (Card { locator, bell, .. }, bells) = (self.card, &self.peers.bells);
+        let (FileInfo { locator, bell, .. }, bells) = (self.info, &self.peers.bells);
         if let kept @ Some(_) = bells.get(locator.id) {
             return Ok(kept);
         }
@@ -137,7 +137,7 @@ impl Peer {
     }
 
     fn try_wake(&self) -> Result<()> {
-        let (locator, own) = (self.card.locator, &self.peers.directory);
+        let (locator, own) = (self.info.locator, &self.peers.directory);
         if self.way == Way::Own {
             own.get(locator.id).and_then(|listing| listing.worker).inspect(|it| it.bell.ring());
             return Ok(());
@@ -181,15 +181,15 @@ impl Peer {
 }
 
 impl Watched for Peer {
-    fn card(&self) -> &Card {
-        &self.card
+    fn info(&self) -> &FileInfo {
+        &self.info
     }
 
     fn head(&self) -> &Head {
         &self.inbox.head
     }
 
-    fn stirred(&self) {
+    fn on_change(&self) {
         // Pairs with the addition in `ShmTransport::refuse`.
         let refusals = self.inbox.refusals.load(Acquire);
         // Relaxed: the domain's lock orders these calls.
@@ -206,6 +206,6 @@ impl Watched for Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        self.peers.bells.remove(self.card.locator.id);
+        self.peers.bells.remove(self.info.locator.id);
     }
 }

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     domain::Home,
     file::{self, Purpose},
-    layout::{Entry, HAS_HUGE_PAGES, IS_PART, Ledger, MAX_REGIONS},
+    layout::{Entry, HAS_HUGE_PAGES, IS_PART, MAX_REGIONS, RegionTable},
     lock::Lock,
     paging,
     pipe::PipeName,
@@ -33,7 +33,7 @@ use crate::{
 };
 
 /// Where the first region starts.
-const FIRST: u64 = (size_of::<Ledger>() as u64).next_multiple_of(WINDOW);
+const FIRST: u64 = (size_of::<RegionTable>() as u64).next_multiple_of(WINDOW);
 /// How many bytes are allocated between two looks at the free memory.
 const CHECK_EVERY: u64 = 16 << 20;
 
@@ -104,7 +104,7 @@ impl Supply {
 struct Arena {
     published: Published,
     retired: Arc<Retired>,
-    ledger: Mapped<Ledger>,
+    table: Mapped<RegionTable>,
     state: Lock<State>,
 }
 
@@ -113,7 +113,7 @@ struct State {
     /// Nothing before this offset is ever handed out again.
     end: u64,
     last_serial: u64,
-    /// How many entries of the ledger have ever been used, and which of those are free.
+    /// How many entries of the table have ever been used, and which of those are free.
     entries: u32,
     free_entries: Vec<u32>,
     windows: Windows,
@@ -122,11 +122,11 @@ struct State {
 impl Arena {
     fn new(home: &Arc<Home>) -> Result<Self> {
         let published = Published::new(home.clone(), Purpose::Arena, FIRST, PipeName::default())?;
-        let ledger = Mapped::new(&published.file, 0)?;
+        let table = Mapped::new(&published.file, 0)?;
         let retired = Retired::new(published.file.clone(), home.peers.reactor.clone());
         let state = Lock::<State>::default();
         state.lock().end = FIRST;
-        Ok(Self { published, retired, ledger, state })
+        Ok(Self { published, retired, table, state })
     }
 
     /// Sets a range and an entry aside, unless the file may not grow that far.
@@ -137,19 +137,19 @@ impl Arena {
         if offset.saturating_add(size) > file::size_limit() {
             return Ok(None);
         }
-        let listing = self.list(&mut state, offset)?;
+        let entry = self.list(&mut state, offset)?;
         let padding = offset - std::mem::replace(&mut state.end, offset + size);
-        Ok(Some(Region { listing, padding, size, span: None }))
+        Ok(Some(Region { entry, padding, size, span: None }))
     }
 
-    fn list(self: &Arc<Self>, state: &mut State, offset: u64) -> Result<Listing> {
+    fn list(self: &Arc<Self>, state: &mut State, offset: u64) -> Result<OwnedEntry> {
         let entry = match state.free_entries.pop() {
             Some(entry) => entry,
             None => self.add_entry(state)?,
         };
         state.last_serial += 1;
-        let key = Key { arena: self.published.card.locator, entry, serial: state.last_serial };
-        Ok(Listing { arena: self.clone(), key, offset })
+        let key = Key { arena: self.published.info.locator, entry, serial: state.last_serial };
+        Ok(OwnedEntry { arena: self.clone(), key, offset })
     }
 
     fn add_entry(&self, state: &mut State) -> Result<u32> {
@@ -158,7 +158,7 @@ impl Arena {
             let message = format!("a context can have {MAX_REGIONS} allocated regions at a time");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        let at = offset_of!(Ledger, entries) + index * size_of::<Entry>();
+        let at = offset_of!(RegionTable, entries) + index * size_of::<Entry>();
         self.published.file.back(at as u64, size_of::<Entry>() as u64)?;
         state.entries += 1;
         Ok(index as u32)
@@ -167,29 +167,29 @@ impl Arena {
 
 impl std::fmt::Debug for Arena {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Arena").field("card", &self.published.card).finish_non_exhaustive()
+        f.debug_struct("Arena").field("info", &self.published.info).finish_non_exhaustive()
     }
 }
 
-/// An entry of the ledger, for a region or a part of one.
+/// An entry of the table, for a region or a part of one.
 #[derive(Debug)]
-struct Listing {
+struct OwnedEntry {
     arena: Arc<Arena>,
     key: Key,
     offset: u64,
 }
 
-impl Listing {
+impl OwnedEntry {
     /// Makes it live.
     fn publish(&self, len: usize, flags: u64) {
         let entry = self.entry();
-        // Pairs with the fence in `Foreign::look_up`: whoever sees one of the next three stores also
+        // Pairs with the fence in `PeerArena::look_up`: whoever sees one of the next three stores also
         // sees that the entry's last region has ended.
         fence(Release);
         entry.offset.store(self.offset, Relaxed);
         entry.len.store(len as u64, Relaxed);
         entry.flags.store(flags, Relaxed);
-        // Pairs with the first load in `Foreign::look_up`.
+        // Pairs with the first load in `PeerArena::look_up`.
         entry.serial.store(self.key.serial, Release);
     }
 
@@ -199,7 +199,7 @@ impl Listing {
     }
 
     fn entry(&self) -> &Entry {
-        &self.arena.ledger.entries[self.key.entry as usize]
+        &self.arena.table.entries[self.key.entry as usize]
     }
 
     fn is_forked(&self) -> bool {
@@ -207,7 +207,7 @@ impl Listing {
     }
 }
 
-impl Registration for Listing {
+impl Registration for OwnedEntry {
     fn pack(&self) -> Vec<u8> {
         self.key.pack(&self.arena.published.home.host)
     }
@@ -221,7 +221,7 @@ impl Registration for Listing {
     }
 }
 
-impl Drop for Listing {
+impl Drop for OwnedEntry {
     fn drop(&mut self) {
         if !self.is_forked() {
             self.withdraw();
@@ -232,7 +232,7 @@ impl Drop for Listing {
 
 #[derive(Debug)]
 struct Region {
-    listing: Listing,
+    entry: OwnedEntry,
     /// The unused bytes before it, which are retired with it so that retired ranges merge.
     padding: u64,
     /// In whole pages.
@@ -247,14 +247,14 @@ impl Region {
         // SAFETY: the region keeps the span.
         let memory = unsafe { self.span.insert(span).memory() };
         let huge = if placement.has_huge_pages() { HAS_HUGE_PAGES } else { 0 };
-        self.listing.publish(len, u64::from(rights.bits()) | huge);
+        self.entry.publish(len, u64::from(rights.bits()) | huge);
         // SAFETY: the memory stays mapped until the region is dropped. That clears the live word, and
         // its range of the file is never used again.
         Ok(unsafe { Allocation::new(memory, Box::new(self)) })
     }
 
     fn map(&self, len: usize, placement: Placement) -> Result<Span> {
-        let Listing { arena, offset, .. } = &self.listing;
+        let OwnedEntry { arena, offset, .. } = &self.entry;
         let (file, offset, size) = (&arena.published.file, *offset, self.size);
         if placement.is_lazy() { file.grow(offset + size) } else { file.back(offset, size) }?;
         let pages = match placement.address() {
@@ -272,20 +272,20 @@ impl Region {
 
 impl Registration for Region {
     fn pack(&self) -> Vec<u8> {
-        self.listing.pack()
+        self.entry.pack()
     }
 
     fn part(&self, range: Range<usize>, rights: Rights) -> Result<Option<Box<dyn Registration>>> {
-        self.listing.part(range, rights)
+        self.entry.part(range, rights)
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let Self { listing, padding, size, .. } = self;
-        if !listing.is_forked() {
-            listing.withdraw();
-            listing.arena.retired.add(listing.offset - *padding..listing.offset + *size);
+        let Self { entry, padding, size, .. } = self;
+        if !entry.is_forked() {
+            entry.withdraw();
+            entry.arena.retired.add(entry.offset - *padding..entry.offset + *size);
         }
     }
 }

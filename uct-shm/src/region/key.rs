@@ -1,4 +1,4 @@
-//! A peer's side of regions: checking a key against its owner's ledger, and mapping the memory.
+//! A peer's side of regions: checking a key against its owner's region table, and mapping the memory.
 
 use std::sync::{
     Arc,
@@ -17,16 +17,16 @@ use super::{
 };
 use crate::{
     domain::Home,
-    file::{Card, Purpose, Sealed},
+    file::{FileInfo, Purpose, Sealed},
     host::{Host, Way},
-    layout::{HAS_HUGE_PAGES, Head, IS_PART, Ledger, MAX_REGIONS},
+    layout::{HAS_HUGE_PAGES, Head, IS_PART, MAX_REGIONS, RegionTable},
     locator::Locator,
     lock::Lock,
     peer::{Fate, PeerDomain, Watched},
     shared::Mapped,
 };
 
-/// Names a region. Where it lies is in the owner's ledger, so a key can't lie about it.
+/// Names a region. Where it lies is in the owner's region table, so a key can't lie about it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Key {
     pub(super) arena: Locator,
@@ -65,14 +65,14 @@ pub(crate) fn unpack(
 ) -> Result<Mapping> {
     let (key, way) = Key::parse(packed, home)?;
     let open = || home.peers.open(key.arena, way, Purpose::Arena);
-    let (domain, arena, file) = match home.peers.find::<Foreign>(key.arena) {
+    let (domain, arena, file) = match home.peers.find::<PeerArena>(key.arena) {
         Some((domain, arena)) => (domain, arena, None),
         None => {
             let mut opened = open()?;
             let domain = home.peers.domain_of(&mut opened)?;
-            let ledger = Mapped::new(&opened.file, 0)?;
+            let table = Mapped::new(&opened.file, 0)?;
             let (windows, has_ended) = Default::default();
-            let arena = domain.add(Foreign { card: opened.card, ledger, windows, has_ended })?;
+            let arena = domain.add(PeerArena { info: opened.info, table, windows, has_ended })?;
             (domain, arena, Some(opened.file))
         }
     };
@@ -85,7 +85,7 @@ pub(crate) fn unpack(
     } else {
         arena.map(offset, len, file)?
     };
-    let live_word = &raw const arena.ledger.entries[key.entry as usize].serial;
+    let live_word = &raw const arena.table.entries[key.entry as usize].serial;
     let held = Arc::new(Held {
         key,
         span,
@@ -94,7 +94,7 @@ pub(crate) fn unpack(
         _domain: domain,
         home: home.clone(),
     });
-    // SAFETY: the mapping's owner keeps the span and the ledger mapped, from a file that covers them
+    // SAFETY: the mapping's owner keeps the span and the table mapped, from a file that covers them
     // and can't shrink.
     Ok(unsafe { Mapping::new(held.span.memory(), live_word, key.serial, held) })
 }
@@ -105,7 +105,7 @@ struct Held {
     span: Span,
     /// Its pages may still be in use when it has ended.
     is_part: bool,
-    arena: Arc<Foreign>,
+    arena: Arc<PeerArena>,
     /// With these, the thread sees the region's owner go.
     _domain: Arc<PeerDomain>,
     home: Arc<Home>,
@@ -115,11 +115,11 @@ impl Drop for Held {
     /// An access that raced with unregistering has brought freed pages back.
     fn drop(&mut self) {
         let Self { key, span, is_part, arena, home, .. } = self;
-        // Pairs with the store in `Foreign::ended`, after which every serial number reads as zero.
+        // Pairs with the store in `PeerArena::ended`, after which every serial number reads as zero.
         // The pages of an owner that has gone may still serve its forked children.
         if !*is_part
             && !home.is_forked()
-            && arena.ledger.entries[key.entry as usize].serial.load(SeqCst) != key.serial
+            && arena.table.entries[key.entry as usize].serial.load(SeqCst) != key.serial
             && !arena.has_ended.load(SeqCst)
         {
             span.discard();
@@ -128,22 +128,22 @@ impl Drop for Held {
 }
 
 /// An arena that keys have led to.
-struct Foreign {
-    card: Card,
-    ledger: Mapped<Ledger>,
+struct PeerArena {
+    info: FileInfo,
+    table: Mapped<RegionTable>,
     windows: Lock<Windows>,
     has_ended: AtomicBool,
 }
 
-impl Foreign {
+impl PeerArena {
     /// The offset of a live region that is as its key describes it, and its flags other than rights.
     fn look_up(&self, key: Key, len: usize, rights: Rights) -> Result<(u64, u64)> {
-        let entry = &self.ledger.entries[key.entry as usize];
-        // Pairs with the store in `Listing::publish`.
+        let entry = &self.table.entries[key.entry as usize];
+        // Pairs with the store in `OwnedEntry::publish`.
         let serial = entry.serial.load(Acquire);
         let [offset, real_len, flags] =
             [&entry.offset, &entry.len, &entry.flags].map(|word| word.load(Relaxed));
-        // Pairs with the fence in `Listing::publish`, in case the entry is being reused.
+        // Pairs with the fence in `OwnedEntry::publish`, in case the entry is being reused.
         fence(Acquire);
         if serial != key.serial || entry.serial.load(Relaxed) != serial {
             let message = format!("process {} has unregistered the region", key.arena.pid);
@@ -178,20 +178,20 @@ impl Foreign {
     }
 }
 
-impl Watched for Foreign {
-    fn card(&self) -> &Card {
-        &self.card
+impl Watched for PeerArena {
+    fn info(&self) -> &FileInfo {
+        &self.info
     }
 
     fn head(&self) -> &Head {
-        &self.ledger.head
+        &self.table.head
     }
 
     fn ended(&self, _: Fate) {
         // Pairs with the load in the drop of `Held`.
         self.has_ended.store(true, SeqCst);
         // Clears every live word at once.
-        if let Err(error) = self.ledger.detach() {
+        if let Err(error) = self.table.detach() {
             tracing::warn!(%error, "the keys of a peer that has gone stay live");
         }
         *self.windows.lock() = Windows::default();

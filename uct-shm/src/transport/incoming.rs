@@ -34,7 +34,7 @@ pub(super) struct Incoming {
     unwatched: HashSet<InboundId>,
     /// An origin that dies right after its claim rings nothing. So each connection that is accepted
     /// pays for a look at one more slot, up to the highest.
-    patrol: u32,
+    scan: u32,
     highest: u32,
 }
 
@@ -45,7 +45,7 @@ impl ShmTransport {
             return;
         }
         self.incoming.unwatched.remove(&id);
-        let _meeting = self.incoming.handshake.remove(&id);
+        let _handshake = self.incoming.handshake.remove(&id);
         // The last origin of a slot may ring after it was freed.
         if self.local.inbox.claim_on(id).is_none() {
             return;
@@ -71,7 +71,7 @@ impl ShmTransport {
         // Relaxed: the stage orders these loads.
         let [place, file, names] = slot.messages.origin.each_ref().map(|word| word.load(Relaxed));
         let claim = self.local.inbox.claim_on(id).unwrap_or_default();
-        let (domain, way) = self.local.card().locator.domain.read_claim(claim);
+        let (domain, way) = self.local.info().locator.domain.read_claim(claim);
         let meet = || match self.local.meet(Locator::from_words(domain, [place, file]), way)? {
             Found::Now(peer) => peer.check_bell().map(|()| Found::Now(peer)),
             later => Ok(later),
@@ -91,14 +91,14 @@ impl ShmTransport {
             outward: Tag(((names >> 32) as u32).max(1)),
             inward: layout::message_tag(id),
         };
-        let link = Link::new(slot, route, names, peer, self.local.card());
+        let link = Link::new(slot, route, names, peer, self.local.info());
         self.links.all.incoming.insert(id, link);
         self.links.unpark(route);
         events.accepted(id);
         if has_gone {
             self.finish_incoming(id, events);
         }
-        self.patrol(id);
+        self.scan(id);
     }
 
     /// Turns a connection away. Its origin's doorbell is out of reach, so all peers are told to look.
@@ -108,18 +108,18 @@ impl ShmTransport {
         let stage = if is_denied { Stage::Denied } else { Stage::Exhausted } as u64;
         let at = stage_offset(id, offset_of!(Slot, replies));
         let _ = self.local.published.file.write(at, &stage.to_ne_bytes());
-        // Pairs with the load in `Peer::stirred`.
+        // Pairs with the load in `Peer::on_change`.
         self.local.inbox.refusals.fetch_add(1, Release);
         self.local.home().peers.notify_watchers();
         self.incoming.dropped.insert(id, None);
         self.incoming.unwatched.insert(id);
     }
 
-    fn patrol(&mut self, accepted: InboundId) {
-        let Incoming { handshake, dropped, unwatched, patrol, highest } = &mut self.incoming;
+    fn scan(&mut self, accepted: InboundId) {
+        let Incoming { handshake, dropped, unwatched, scan, highest } = &mut self.incoming;
         *highest = accepted.0.max(*highest);
-        *patrol = (*patrol + 1) % (*highest + 1);
-        let id = InboundId(*patrol);
+        *scan = (*scan + 1) % (*highest + 1);
+        let id = InboundId(*scan);
         let is_known = self.links.all.incoming.get(id).is_some()
             || handshake.contains_key(&id)
             || dropped.contains_key(&id);
@@ -184,7 +184,7 @@ impl ShmTransport {
     fn ask_after(&mut self, id: InboundId, events: &mut dyn Events) {
         let claim = self.local.inbox.claim_on(id);
         let has_ended = claim.is_some_and(|claim| {
-            let (domain, way) = self.local.card().locator.domain.read_claim(claim);
+            let (domain, way) = self.local.info().locator.domain.read_claim(claim);
             self.local.home().peers.has_ended(domain, way)
         });
         // Before it ended, the origin may have sent something, or left the slot to another.

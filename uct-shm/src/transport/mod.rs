@@ -26,7 +26,7 @@ use self::{
 };
 use crate::{
     domain::Home,
-    file::{self, Card, Purpose},
+    file::{self, FileInfo, Purpose},
     host::Way,
     layout::{Call, Inbox, MAX_SLOTS, Slot},
     link::Stage,
@@ -81,8 +81,8 @@ impl Local {
         &self.published.home
     }
 
-    fn card(&self) -> &Card {
-        &self.published.card
+    fn info(&self) -> &FileInfo {
+        &self.published.info
     }
 
     fn is_forked(&self) -> bool {
@@ -276,7 +276,7 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.local.card().locator.pack(&self.local.home().host)
+        self.local.info().locator.pack(&self.local.home().host)
     }
 
     fn reaches(&self, address: &[u8]) -> Result<()> {

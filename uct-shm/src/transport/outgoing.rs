@@ -70,14 +70,14 @@ impl ShmTransport {
             ErrorKind::PeerLost => Error::new(ErrorKind::Unreachable, error.to_string()),
             _ => error,
         })?;
-        peer.card.credentials.check_reach_back(peer.pid(), peer.way)?;
+        peer.info.credentials.check_reach_back(peer.pid(), peer.way)?;
         self.outgoing.targets.insert(conn, Target { peer, is_missing: false });
         self.outgoing.highest = self.outgoing.highest.max(conn.0);
         Ok(Connect::Ready)
     }
 
     /// Reports the connections that are no longer in progress.
-    fn review_meetings(&mut self, events: &mut dyn Events) {
+    fn review_handshakes(&mut self, events: &mut dyn Events) {
         let all = self.outgoing.handshake.iter();
         let over: Vec<_> = all.filter_map(|(&conn, it)| Some((conn, it.outcome()?))).collect();
         for (conn, outcome) in over {
@@ -139,7 +139,7 @@ impl ShmTransport {
     /// Ends the connections whose peers have gone, and finds those that a target turned away: it
     /// couldn't reach this worker's doorbell.
     pub(super) fn review_outgoing(&mut self, events: &mut dyn Events) {
-        self.review_meetings(events);
+        self.review_handshakes(events);
         for conn in (0..=self.outgoing.highest).map(ConnId) {
             let Some(Target { peer, .. }) = self.outgoing.targets.get(conn) else { continue };
             let (pid, fate, route) = (peer.pid(), peer.fate(), Route::Outgoing(conn));
@@ -168,7 +168,7 @@ fn claim_slot(peer: &Arc<Peer>, us: &Published, conn: ConnId, tag: Tag) -> Resul
     peer.check_bell()?;
     let slots = peer.slots;
     let id =
-        peer.inbox.claim(slots, us.card.locator.domain.to_claim(peer.way)).ok_or_else(|| {
+        peer.inbox.claim(slots, us.info.locator.domain.to_claim(peer.way)).ok_or_else(|| {
             let message = format!(
                 "the worker in process {} has its limit of {slots} shared-memory connections; it \
              frees closed ones when it makes progress",
@@ -186,7 +186,7 @@ fn claim_slot(peer: &Arc<Peer>, us: &Published, conn: ConnId, tag: Tag) -> Resul
         })
         .inspect_err(|_| peer.inbox.release(id))?;
 
-    let [place, file_id] = us.card.locator.to_words();
+    let [place, file_id] = us.info.locator.to_words();
     let names = u64::from(tag.0) << 32 | u64::from(conn.0);
     for (word, value) in slot.messages.origin.iter().zip([place, file_id, names]) {
         // Relaxed: the stage orders these stores.
@@ -194,5 +194,5 @@ fn claim_slot(peer: &Arc<Peer>, us: &Published, conn: ConnId, tag: Tag) -> Resul
     }
     Stage::Open.publish(&slot.messages);
     let names = Names { call: Call::Incoming(id), outward: layout::message_tag(id), inward: tag };
-    Ok(Link::new(slot, Route::Outgoing(conn), names, Some(peer.clone()), &us.card))
+    Ok(Link::new(slot, Route::Outgoing(conn), names, Some(peer.clone()), &us.info))
 }

@@ -113,14 +113,14 @@ impl Interface {
         let deadline = Instant::now() + GRACE;
         let ending = Ending { cause, delivers: true, polled_at, deadline, overdue: false };
         link.ending = Some(Box::new(ending));
-        self.part(id, why);
+        self.send_hangup(id, why);
         self.pay(id);
         self.end_chain();
         self.endings.push(id);
     }
 
     /// Passes a hangup to the domain's thread.
-    pub(super) fn part(&self, id: LinkId, why: Option<HangupReason>) {
+    pub(super) fn send_hangup(&self, id: LinkId, why: Option<HangupReason>) {
         let link = &self.links[id];
         self.manager.send(Command::End { session: link.session, role: link.role, why });
     }
@@ -138,7 +138,7 @@ impl Interface {
     }
 
     /// Stops reporting on one direction.
-    fn disown(&mut self, id: LinkId, direction: Direction) {
+    fn stop_reporting(&mut self, id: LinkId, direction: Direction) {
         if let Some(route) = self.links[id].route(id, direction) {
             self.pending.purge(route);
         }
@@ -154,7 +154,7 @@ impl Interface {
 
     /// Evicts the peer. Only stopping the queue pair stops its writes, so our connection on it goes too.
     pub(super) fn drop_peer(&mut self, id: LinkId) {
-        self.disown(id, Direction::Incoming);
+        self.stop_reporting(id, Direction::Incoming);
         self.hang_up(id, "the peer was evicted", HangupReason::Finished);
     }
 
@@ -163,7 +163,7 @@ impl Interface {
         if self.links[id].incoming == Incoming::Open {
             events.lost(InboundId(id as u32));
         }
-        self.disown(id, Direction::Incoming);
+        self.stop_reporting(id, Direction::Incoming);
         if !matches!(self.links[id].outgoing, Outgoing::Open(_)) {
             self.hang_up(id, "both ends are done with it", HangupReason::Finished);
         }
@@ -171,7 +171,7 @@ impl Interface {
 
     /// Ends our connection on a link, and the link unless the peer has one on it.
     pub(super) fn leave(&mut self, id: LinkId, why: HangupReason) {
-        self.disown(id, Direction::Outgoing);
+        self.stop_reporting(id, Direction::Outgoing);
         let link = &mut self.links[id];
         if link.exclude_peer() {
             let why = if link.has_sent() { why } else { HangupReason::Unused };
@@ -179,7 +179,7 @@ impl Interface {
         } else if link.is_ready() {
             link.owes_end = true;
             if why == HangupReason::Abandoned {
-                self.part(id, Some(HangupReason::Cancelled));
+                self.send_hangup(id, Some(HangupReason::Cancelled));
             }
             self.pay(id);
             self.end_chain();
@@ -297,12 +297,12 @@ impl Interface {
         if self.links[id].incoming == Incoming::Open {
             events.lost(InboundId(id as u32));
         }
-        self.disown(id, Direction::Outgoing);
-        self.disown(id, Direction::Incoming);
+        self.stop_reporting(id, Direction::Outgoing);
+        self.stop_reporting(id, Direction::Incoming);
         if !self.links[id].takes_shared_buffers {
             let link = self.links.remove(id);
             self.numbers.remove(&link.rc.pair.number);
-            self.speakers -= u32::from(link.has_received);
+            self.senders -= u32::from(link.has_received);
             self.refusals.retain(|(other, _)| *other != id);
             if link.in_dirty {
                 self.dirty.retain(|other| *other != id);

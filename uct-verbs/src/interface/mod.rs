@@ -72,9 +72,9 @@ pub(crate) struct Interface {
 
     /// The buffers of the shared receive queue, and how many links have used them for messages.
     receives: Option<ReceiveBuffers>,
-    speakers: u32,
+    senders: u32,
     /// The messages that were taken since the completion queue was last found empty.
-    flood: u32,
+    burst: u32,
     /// The first `fetched` completions have been polled and not yet handled.
     batch: Box<[Completion; BATCH]>,
     fetched: usize,
@@ -127,8 +127,8 @@ impl Interface {
             batching: adapter.port.config.batching,
             receives,
             corked: None,
-            speakers: 0,
-            flood: 0,
+            senders: 0,
+            burst: 0,
             batch: Box::new([Completion::EMPTY; BATCH]),
             fetched: 0,
             poll_position: 0,

@@ -73,13 +73,13 @@ impl Interface {
             }
             if let Some(shared) = &mut self.receives {
                 // So that credits stand for real buffers, as far as they have been seen to be used.
-                shared.reserve(sizing::shared_buffers(self.speakers, self.flood));
+                shared.reserve(sizing::shared_buffers(self.senders, self.burst));
                 if let Err(error) = shared.restock() {
                     self.queues.post(Notice::Broken(error));
                 }
             }
             if self.fetched < BATCH {
-                self.flood = 0;
+                self.burst = 0;
             }
             work += std::mem::take(&mut self.fetched);
         }
@@ -155,14 +155,14 @@ impl Interface {
         let Some(receives) = own.as_mut().or(self.receives.as_mut()) else { return };
         let bytes = receives.open(completion);
         let delivers = link.ending.as_ref().is_none_or(|ending| ending.delivers);
-        let (window, spoke) = (self.queues.window, link.has_received);
+        let (window, had_received) = (self.queues.window, link.has_received);
         let mut outcome = Ok(Frame::Grant);
         if delivers && completion.result().is_ok() {
             outcome = Frame::parse(completion.immediate(), bytes)
                 .and_then(|(frame, credits)| link.take_frame(id, frame, credits, window, events));
         }
-        self.speakers += u32::from(link.has_received && !spoke);
-        self.flood = self.flood.saturating_add(1);
+        self.senders += u32::from(link.has_received && !had_received);
+        self.burst = self.burst.saturating_add(1);
         let restocked = own.as_mut().filter(|_| link.is_ready()).map(ReceiveBuffers::restock);
         link.rc.receives = own;
         if link.owed == window / 2 {

@@ -38,7 +38,7 @@ impl Drop for Interface {
             }
             if link.role == Role::Origin && !link.has_sent() && link.rc.sharing.close() {
                 // Nothing has to come first, and this lets the peer's thread clean up by itself.
-                self.part(id, Some(HangupReason::Unused));
+                self.send_hangup(id, Some(HangupReason::Unused));
             } else {
                 closing.insert(id, None);
             }
@@ -55,7 +55,7 @@ impl Drop for Interface {
             }
         }
         for id in closing.into_keys() {
-            self.part(id, Some(HangupReason::Closed));
+            self.send_hangup(id, Some(HangupReason::Closed));
         }
         self.manager.send(Command::Retire(self.queues.id));
     }
@@ -94,7 +94,7 @@ impl Interface {
                 Ok(()) => continue,
             };
             close.remove();
-            self.part(id, why);
+            self.send_hangup(id, why);
         }
     }
 }

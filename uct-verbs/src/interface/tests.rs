@@ -59,7 +59,7 @@ impl Pair {
         let _ = self.origin.disconnect(CONN);
         self.until(|pair| (pair.origin.links.len() + pair.target.links.len() == 0).then_some(()));
         for side in [&self.origin, &self.target] {
-            assert_eq!((side.resources.entries, side.speakers, side.lossy), (SEND_ENTRIES, 0, 0));
+            assert_eq!((side.resources.entries, side.senders, side.lossy), (SEND_ENTRIES, 0, 0));
             assert!(
                 side.numbers.is_empty()
                     && side.dirty.is_empty()

@@ -139,7 +139,7 @@ impl EventLoop {
         let mut next_tick = Instant::now() + period;
         loop {
             self.bell.silence();
-            self.obey();
+            self.run_commands();
             if self.stopping {
                 return;
             }
@@ -174,7 +174,7 @@ impl EventLoop {
         }
     }
 
-    fn obey(&mut self) {
+    fn run_commands(&mut self) {
         while let Ok(command) = self.commands.try_recv() {
             match command {
                 Command::Serve(worker) => drop(self.workers.insert(worker.id, worker)),
@@ -195,7 +195,7 @@ impl EventLoop {
         for _ in 0..DATAGRAMS_PER_TURN {
             let Some(datagram) = self.socket.receive() else { return true };
             // The datagram may be for a worker that opened a moment ago.
-            self.obey();
+            self.run_commands();
             match datagram {
                 Ok(datagram) => self.handle(datagram),
                 Err(error) => tracing::debug!("ignoring a datagram: {error}"),
