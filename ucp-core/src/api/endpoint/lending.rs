@@ -134,8 +134,8 @@ impl Endpoint {
     }
 
     /// Combines each of `values` with the number at its place from `offset` on, where the region is.
-    /// Each number changes atomically, the whole doesn't. It needs the right to run atomics, and the
-    /// region's atomics must run on the CPU.
+    /// Each number changes atomically, the whole doesn't. It needs the right to run atomics. Where
+    /// those run on a device, each number takes at least one round trip of compare-and-swap.
     ///
     /// It returns, and treats its deadline, as [`put`](Self::put) does.
     pub fn accumulate<T: Number>(
