@@ -12,6 +12,7 @@ on_paths! {
         a_completed_message_outlives_its_worker,
         a_completed_message_outlives_a_close_that_does_not_wait,
     ],
+    served: [puts_that_waited_for_room_arrive_while_their_origin_computes],
 }
 
 fn puts_and_atomics_arrive_while_their_origin_computes(path: Path) {
@@ -26,6 +27,19 @@ fn puts_and_atomics_arrive_while_their_origin_computes(path: Path) {
     }
     pair.target.run((), |host, ()| {
         host.worker().wait_until(PATIENCE, || host.region(0).load(128) == Ok(16_u64)).unwrap();
+    });
+}
+
+fn puts_that_waited_for_room_arrive_while_their_origin_computes(path: Path) {
+    const LEN: usize = 4096;
+    let pair = Pair::connected(path, LEN);
+    pair.target.set_serving(false);
+    let fits = |&count: &usize| {
+        pair.endpoint.try_put(&count.to_ne_bytes().repeat(LEN / 8), &pair.area.key, 0).is_ok()
+    };
+    let last = (1..20_000).take_while(fits).last().unwrap();
+    pair.target.run(last, |host, last| {
+        host.worker().wait_until(PATIENCE, || host.region(0).load(0) == Ok(last)).unwrap();
     });
 }
 

@@ -351,3 +351,19 @@ fn a_fetch_that_times_out_after_it_went_out_still_takes_effect() {
         assert_eq!(contents(&region), [2, 1, 1, 1, 1, 1, 1, 1]);
     }
 }
+
+#[test]
+#[expect(unsafe_code, reason = "a raw call is under test")]
+fn a_short_raw_put_behind_a_long_queue_is_copied_and_has_no_ticket() {
+    let pair = Pair::new([Model::rc()]);
+    pair.port(0).choke();
+    (0..256).for_each(|_| pair.path.put(0, 1));
+    let mut word = 7_u64.to_ne_bytes();
+    // SAFETY: with no ticket the word is free again, and with one the test ends before any progress.
+    let memory = unsafe { ucp_core::raw::Memory::contiguous(word.as_ptr(), 8) };
+    assert!(pair.path.ep.raw().put(memory, &pair.path.key, 8).unwrap().is_none());
+    word.fill(0);
+    pair.port(0).unchoke();
+    pair.path.ep.flush(PATIENCE).unwrap();
+    assert_eq!(pair.path.word(8), 7);
+}

@@ -63,8 +63,10 @@ pub(super) struct Letters {
     /// In the order that they were posted.
     pub(super) receives: Vec<Receive>,
     pub(super) handled: Set,
-    /// The calls whose response was accepted.
+    /// The calls whose response was accepted; and those whose response may have gone out as its
+    /// endpoint failed.
     pub(super) responded: Set,
+    pub(super) lost_responses: Set,
     /// The offers whose send succeeded, each with the number of receives that had been posted.
     pub(super) answered: Vec<(OpId, usize)>,
 }

@@ -73,8 +73,10 @@ impl Observer {
             Some(Some(Answer::Ignore)) => {}
         }
         if let Some(len) = response {
-            let is_accepted = message.respond(layout::pattern(op, 2..2 + len)).is_ok();
-            self.letters.responded |= Set::from(is_accepted) << op;
+            let failure = message.respond(layout::pattern(op, 2..2 + len)).err();
+            self.letters.responded |= Set::from(failure.is_none()) << op;
+            self.letters.lost_responses |=
+                Set::from(failure.is_some_and(|it| it.endpoint().is_some())) << op;
             self.responders.extend(message.reply_endpoint().map(|it| (worker, it.id())));
         }
         self.history.began(op);
@@ -87,7 +89,9 @@ impl Observer {
             [self.letters.handled, self.letters.responded].map(|set| set & 1 << op != 0);
         let is_right = match &result {
             Ok(data) => {
-                let len = self.letters.sent[&op].response.filter(|_| has_response);
+                let len = self.letters.sent[&op]
+                    .response
+                    .filter(|_| has_response || self.letters.lost_responses & 1 << op != 0);
                 len.is_some_and(|len| *data == layout::pattern(op, 2..2 + len))
             }
             Err(error) if error.endpoint().is_some() => return self.endpoint_failed(ep, error),
