@@ -19,6 +19,7 @@ impl Fence {
     /// Runs a test with each way on each mix, and where mapped memory sits beside a slower path.
     fn everywhere(test: impl Fn(&Pair, &dyn Fn())) {
         let mut mixes = slow_mixes();
+        mixes.push(("rc that orders gets", vec![Model::rc().orders_gets(true)]));
         mixes.push(("mm", vec![Model::mm()]));
         mixes.push(("mm and rc", vec![Model::mm().latency(Duration::from_micros(1)), Model::rc()]));
         for (name, lanes) in mixes {

@@ -176,3 +176,17 @@ fn an_offer_that_is_withdrawn_under_a_read_fails_nothing_of_the_readers_own() {
         drop(close);
     }
 }
+
+#[test]
+fn a_claimed_reply_that_has_been_withdrawn_is_neither_read_nor_waited_for() {
+    let pair = Pair::new(rails::<1>());
+    let back = way_back(&pair);
+    let _send = back.start_send_tagged(1, noise(LEN)).unwrap();
+    pair.network.run_until_idle();
+    let claimed = pair.origin.worker.claim(1).unwrap();
+    back.start_close(CloseMode::Force).unwrap().wait(PATIENCE).unwrap();
+    pair.network.run_until_idle();
+    let mut receive = claimed.start_receive(vec![0; LEN]);
+    assert_eq!(kind(receive.wait(PATIENCE)), ErrorKind::PeerClosed);
+    assert_eq!(pair.port(0).counters().zero_copy, 0);
+}
