@@ -35,6 +35,9 @@ use crate::{
 const _: () =
     assert!(2 * (MAX_RECORD + RECORD_ALIGN) + RETURN_EVERY + Feed::MAX_UNTOLD <= NARROW_RING);
 
+/// A poll stops after this many bytes of payloads, so that handlers find their copies still in the cache.
+const BULK_PER_POLL: u64 = 64 << 10;
+
 /// How far the sender of a channel has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
@@ -387,7 +390,8 @@ impl Link {
         // Relaxed: `drain` loads it again.
         let is_only_news = acknowledged.is_some()
             && self.consumer.head(&self.channels.inward().ring).load(Relaxed) == 0;
-        let (mut work, applied) = if is_only_news { (0, 0) } else { self.drain(pool, events)? };
+        let (mut work, applied) =
+            if is_only_news { (0, 0) } else { self.drain(pool, has_ended, events)? };
         if let Some((conn, count)) = acknowledged {
             if count < self.acknowledged {
                 return Err(ring::corrupt("it took an acknowledgement back"));
@@ -407,12 +411,26 @@ impl Link {
 
     /// Returns how many deliveries it made, and the count that it acknowledged.
     #[inline(always)]
-    fn drain(&mut self, pool: &Pool, events: &mut dyn Events) -> Result<(usize, u64)> {
+    fn drain(
+        &mut self,
+        pool: &Pool,
+        has_ended: bool,
+        events: &mut dyn Events,
+    ) -> Result<(usize, u64)> {
         let Self { channels, route, sender, consumer, receiver, .. } = self;
         let (channels, route) = (&*channels, *route);
-        let bulk_end = receiver.bulk.received() + pool::MAX_IN_FLIGHT;
-        let mut delivery =
-            Delivery { route, channels, pool, sender, receiver, bulk_end, events, applied: 0 };
+        let bulk_start = receiver.bulk.received();
+        let mut delivery = Delivery {
+            route,
+            channels,
+            pool,
+            sender,
+            receiver,
+            bulk_start,
+            has_ended,
+            events,
+            applied: 0,
+        };
         let drained = consumer.drain(&channels.inward().ring, &mut delivery);
         let applied = delivery.applied;
         if let Route::Incoming(_) = route {
@@ -619,8 +637,9 @@ struct Delivery<'a> {
     pool: &'a Pool,
     sender: &'a mut Sender,
     receiver: &'a mut Receiver,
-    /// Past this count of bulk bytes, all that was there at the start has been delivered.
-    bulk_end: u64,
+    /// The count of bulk bytes at the start.
+    bulk_start: u64,
+    has_ended: bool,
     events: &'a mut dyn Events,
     applied: u64,
 }
@@ -628,8 +647,12 @@ struct Delivery<'a> {
 impl Sink for Delivery<'_> {
     #[inline(always)]
     fn wants_more(&self) -> bool {
+        let delivered = self.receiver.bulk.received() - self.bulk_start;
+        // A last poll delivers all that can have been there at its start.
+        let is_last =
+            || self.has_ended || self.sender.peer.as_ref().is_none_or(|it| it.fate().is_some());
         !Stage::Abandoned.is_on(self.channels.inward())
-            && self.receiver.bulk.received() <= self.bulk_end
+            && (delivered < BULK_PER_POLL || (delivered <= pool::MAX_IN_FLIGHT && is_last()))
     }
 
     #[inline(always)]
