@@ -50,6 +50,7 @@ impl Engine {
             return None;
         }
         to.association.append_put(data, offset);
+        self.env.res.ifaces.forecast.note_record(to.association.link.next_address());
         Some(Appended { request: None, note: to.note(Class::Ordered) })
     }
 
@@ -87,6 +88,7 @@ impl Engine {
             return None;
         }
         it.append_atomic(atomic, true, offset);
+        self.env.res.ifaces.forecast.note_record(it.link.next_address());
         let request = self.env.res.requests.open_begun();
         let fragment = Fragment { request: Some(request), into };
         it.requester.await_reply(&mut it.link, fragment, atomic.width.bytes());
@@ -107,6 +109,7 @@ impl Engine {
             return None;
         }
         it.append_get(len, offset);
+        self.env.res.ifaces.forecast.note_record(it.link.next_address());
         let request = self.env.res.requests.open_begun();
         it.requester.await_get(
             &mut it.link,
@@ -134,6 +137,7 @@ impl Engine {
             return None;
         }
         it.append_message(envelope, header, data);
+        self.env.res.ifaces.forecast.note_record(it.link.next_address());
         let note = to.note(class);
         let (link, requests) = (&mut to.association.link, &mut self.env.res.requests);
         let request = (has_request && !link.has_windows()).then(|| link.open_departure(requests));

@@ -22,6 +22,7 @@ impl Engine {
                     match word_at(records, 0) {
                         Some(word) if word & RECORD_MARK != 0 => {
                             let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
+                            self.begin_work(work);
                             let consumed = self.on_records(conn, records);
                             if consumed.len == 0 {
                                 break;
@@ -42,6 +43,7 @@ impl Engine {
                     // The peer may be on this thread, which sees its own acknowledgement before others
                     // see the stores that it covers.
                     fence(Ordering::SeqCst);
+                    self.begin_work(work);
                     self.on_count(iface, conn, count);
                     work += 1;
                 }
@@ -53,6 +55,13 @@ impl Engine {
             }
         }
         Err(work)
+    }
+
+    #[inline(always)]
+    fn begin_work(&mut self, work_so_far: usize) {
+        if work_so_far == 0 {
+            self.forecast().begin_poll();
+        }
     }
 
     /// The endpoint of a feed, once its peer has said hello. That holds until the lookout is dismissed.

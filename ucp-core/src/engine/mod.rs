@@ -36,7 +36,7 @@ use self::{peers::Peers, signals::SignalWait};
 use crate::{
     endpoint::{Env, Ep, WorkerFlushes},
     error::{Error, Result},
-    link::{Ifaces, StartTimer},
+    link::{Forecast, Ifaces, StartTimer},
     memory::{Domains, Regions},
     protocol::{Inbox, Left, Matcher, Resources, Settings, Spares, Store, Streams},
     request::{Outcome, RequestId, Requests, Started},
@@ -310,6 +310,16 @@ impl Engine {
         self.env.res.ifaces.watched.post();
     }
 
+    #[inline(always)]
+    pub(crate) fn has_lookout(&self) -> bool {
+        self.env.res.ifaces.watched.is_on_duty()
+    }
+
+    #[inline(always)]
+    pub(crate) fn forecast(&mut self) -> &mut Forecast {
+        &mut self.env.res.ifaces.forecast
+    }
+
     /// For a call that may leave chores or callbacks.
     #[inline(always)]
     pub(crate) fn dismiss_lookout(&mut self) {
@@ -322,7 +332,7 @@ impl Engine {
     pub(crate) fn look(&mut self) -> Option<usize> {
         let is_running = self.env.res.requests.callbacks.are_running();
         let is_missing_work = || self.has_chores() || (self.has_callbacks() && !is_running);
-        debug_assert!(!(self.env.res.ifaces.watched.is_on_duty() && is_missing_work()));
+        debug_assert!(!(self.has_lookout() && is_missing_work()));
         self.env.res.ifaces.watched.look(0)
     }
 

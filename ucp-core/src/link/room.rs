@@ -95,6 +95,11 @@ impl Room {
     }
 
     #[inline(always)]
+    pub(super) fn next_address(&self) -> usize {
+        self.next.addr()
+    }
+
+    #[inline(always)]
     pub(super) fn left(&self) -> usize {
         self.end.addr() - self.next.addr()
     }

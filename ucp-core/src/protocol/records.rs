@@ -90,7 +90,11 @@ impl Association {
             } else if is_served && is_of(PUTS) {
                 after = self.run_while::<PUTS>(rest, regions, res);
             } else if is_served && is_of(REQUESTS) {
+                let before = self.link.next_address();
                 after = self.run_while::<REQUESTS>(rest, regions, res);
+                if self.link.next_address() != before {
+                    res.ifaces.forecast.note_record(self.link.next_address());
+                }
                 has_changed |= self.responder.owed() > 0 || self.link.needs_push();
             } else if is_served && is_of(REPLIES) {
                 (after, has_changed) = (self.run_while::<REPLIES>(rest, regions, res), true);

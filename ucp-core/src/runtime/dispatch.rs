@@ -236,27 +236,32 @@ impl Shared {
     }
 
     /// Runs the callbacks that are due now. Those that they cause wait for the next progress, unless
-    /// the worker has shut down and there will be none.
+    /// the worker has shut down and there will be none. It gives the engine back, unless the process has
+    /// forked meanwhile.
     #[inline(always)]
-    pub(super) fn run_callbacks<'a>(self: &'a Arc<Self>, mut state: Guard<'a, State>) -> usize {
+    pub(super) fn run_callbacks<'a>(
+        self: &'a Arc<Self>,
+        mut state: Guard<'a, State>,
+    ) -> (usize, Option<Guard<'a, State>>) {
         let mut ran = 0;
-        loop {
+        while state.has_callbacks_due() {
             let mut turn = Turn::begin(self, state);
             if let Some(batch) = &mut turn.batch {
                 ran += batch.run(self);
             }
             // It stays locked, or a shutdown in between would leave its callbacks to this loop.
-            let Some(relocked) = turn.end(false) else { return ran };
+            let Some(relocked) = turn.end(false) else { return (ran, None) };
             state = relocked;
             ran += state.send_off();
             if !state.has_callbacks() {
-                return ran;
+                break;
             }
             // No sign tells of those that have become due meanwhile.
             state.dismiss_lookout();
             if !state.has_shut_down() {
-                return ran;
+                break;
             }
         }
+        (ran, Some(state))
     }
 }

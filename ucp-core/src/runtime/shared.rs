@@ -223,11 +223,6 @@ impl Shared {
         self.peek_if_free().is_some_and(|mut state| state.look().is_none())
     }
 
-    #[inline(always)]
-    pub(super) fn is_calm_inside(&self, state: &mut State) -> bool {
-        state.look().is_none() && !self.alarm.is_raised()
-    }
-
     /// The start of a progress, which takes no call: `None` if that would find nothing.
     #[inline(always)]
     pub(crate) fn begin_progress(&self) -> Option<BegunProgress<'_>> {
@@ -252,39 +247,78 @@ impl Shared {
     /// Polls the engine and runs the callbacks. In a forked child it does nothing.
     #[inline(never)]
     pub(super) fn poll(self: &Arc<Self>, sleeping: Sleeping) -> Polled {
-        self.peek().map_or_else(|_| Polled::default(), |state| self.poll_inside(state, sleeping))
+        let Ok(mut state) = self.peek() else { return Polled::default() };
+        self.look(&mut state)
+            .map_or_else(Polled::default, |sign| self.poll_from(state, sign, sleeping))
     }
 
+    /// The sign to poll from. With `None` a poll would find nothing, and this counts as one.
     #[inline(always)]
-    pub(super) fn poll_inside<'a>(
-        self: &'a Arc<Self>,
-        mut state: Guard<'a, State>,
-        sleeping: Sleeping,
-    ) -> Polled {
+    pub(super) fn look(&self, state: &mut State) -> Option<usize> {
         if self.alarm.is_raised() {
             state.dismiss_lookout();
         }
-        state.look().map_or_else(Polled::default, |sign| self.poll_from(state, sign, sleeping))
+        state.look()
     }
 
-    /// The same from the sign at which a look has stopped.
+    /// A poll, from the sign at which a look has stopped.
+    #[inline(always)]
+    pub(super) fn poll_from<'a>(
+        self: &'a Arc<Self>,
+        state: Guard<'a, State>,
+        sign: usize,
+        sleeping: Sleeping,
+    ) -> Polled {
+        match state.has_lookout() {
+            true => self.poll_signs(state, sign, sleeping),
+            false => self.poll_transports(state, 0, sleeping),
+        }
+    }
+
     #[inline(never)]
-    fn poll_from<'a>(
+    fn poll_signs<'a>(
         self: &'a Arc<Self>,
         mut state: Guard<'a, State>,
         sign: usize,
         sleeping: Sleeping,
     ) -> Polled {
-        let mut polled = match state.follow_signs(sign) {
-            // While the lookout is on duty, nobody sleeps and nothing is retried.
-            Ok(work) => Polled { work, retrying: false },
-            Err(work) => state.poll_transports(work, sleeping),
+        // While the lookout is on duty, nobody sleeps and nothing is retried.
+        let work = match state.follow_signs(sign) {
+            Ok(0) => return Polled::default(),
+            Ok(work) => work,
+            Err(work) => return self.poll_transports(state, work, sleeping),
         };
-        state.work_done += polled.work;
-        if state.has_callbacks_due() {
-            polled.work += self.run_callbacks(state);
+        state.work_done += work;
+        let (ran, state) = self.run_callbacks(state);
+        state.into_iter().for_each(|mut state| state.forecast().end_poll());
+        Polled { work: work + ran, retrying: false }
+    }
+
+    /// The rest of a poll that has done `work` so far.
+    #[inline(never)]
+    fn poll_transports<'a>(
+        self: &'a Arc<Self>,
+        mut state: Guard<'a, State>,
+        mut work: usize,
+        sleeping: Sleeping,
+    ) -> Polled {
+        work += state.poll();
+        state.work_done += work;
+        if work > 0 || sleeping == Sleeping::Wake {
+            state.sleepers.wake_all();
         }
-        polled
+        let retrying = state.is_retrying();
+        if state.has_callbacks_due() {
+            work += self.run_callbacks_apart(state);
+        } else if work == 0 && !state.has_chores() && state.sleepers.is_empty() {
+            state.post_lookout();
+        }
+        Polled { work, retrying }
+    }
+
+    #[inline(never)]
+    fn run_callbacks_apart<'a>(self: &'a Arc<Self>, state: Guard<'a, State>) -> usize {
+        self.run_callbacks(state).0
     }
 
     /// Polls the engine, and runs none of the program's code.
@@ -391,20 +425,6 @@ impl Shared {
 }
 
 impl State {
-    /// The rest of a poll that has done `work` so far.
-    #[inline(never)]
-    fn poll_transports(&mut self, mut work: usize, sleeping: Sleeping) -> Polled {
-        work += self.poll();
-        if work > 0 || sleeping == Sleeping::Wake {
-            self.sleepers.wake_all();
-        }
-        if work == 0 && !self.has_chores() && self.sleepers.is_empty() && !self.has_callbacks_due()
-        {
-            self.post_lookout();
-        }
-        Polled { work, retrying: self.is_retrying() }
-    }
-
     #[cold]
     fn hear_alarm(&mut self) {
         self.work_done += self.engine.poll();

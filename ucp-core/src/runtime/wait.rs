@@ -58,11 +58,11 @@ impl Shared {
                 return Ok(outcome);
             }
             self.note_poll();
-            if !self.is_calm_inside(&mut state) {
-                let polled = self.poll_inside(state, Sleeping::Wake);
-                if polled.work == 0 && !self.is_calm() {
-                    break;
-                }
+            if let Some(sign) = self.look(&mut state)
+                && self.poll_from(state, sign, Sleeping::Wake).work == 0
+                && !self.peek()?.has_lookout()
+            {
+                break;
             }
         }
         match self.peek()?.take_awaited(request) {

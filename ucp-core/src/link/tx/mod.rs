@@ -210,6 +210,12 @@ impl Link {
         self.room.position()
     }
 
+    /// Where the next record will be written, or zero.
+    #[inline(always)]
+    pub(crate) fn next_address(&self) -> usize {
+        self.room.next_address()
+    }
+
     #[inline(always)]
     pub(crate) fn last_ordered(&self) -> u64 {
         self.last_ordered
