@@ -186,7 +186,11 @@ static void prepare(void) {
     }
 }
 
-static void drive(void) { measure(scene.name, (struct timing){run, check, slots * thread_count, 4e6 * thread_count}); }
+static void drive(void) {
+    /* A step of a ping-pong meets one peer, so the timer's own warm-up could end before all have connected. */
+    if (!chosen->window) run(16 * scene.peers);
+    measure(scene.name, (struct timing){run, check, slots * thread_count, 4e6 * thread_count});
+}
 
 void message_cases(void) {
     for (int tags = 0; tags <= 1; tags++) {
