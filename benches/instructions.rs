@@ -76,6 +76,15 @@ fn round_trip<T: rucx::Value>(s: &Setup, mut request: rucx::Request<T>) -> Resul
     request.wait(NEVER).map(drop)
 }
 
+fn put_and_flush(s: &Setup, word: &mut [u8; 8]) -> Result<()> {
+    heap_put(s, word)?;
+    round_trip(s, s.endpoint.start_flush(rucx::FlushMode::Remote)?)
+}
+
+fn fetch_add(s: &Setup, _: &mut [u8; 8]) -> Result<()> {
+    round_trip(s, s.endpoint.start_fetch(AtomicOp::Add(1u64), &s.heap, 8)?)
+}
+
 const CASES: &[Case] = &[
     Case("an empty call", 0.0, nothing, nothing),
     Case(
@@ -104,24 +113,13 @@ const CASES: &[Case] = &[
     Case("heap add: origin", 150.0, heap_add, settle),
     Case("heap add: both sides", 265.0, |s, it| both_sides(heap_add, s, it), nothing),
     Case("heap get, 8 bytes: origin", 215.0, heap_get, settle),
-    Case("heap get, 8 bytes: both sides", 590.0, |s, it| both_sides(heap_get, s, it), nothing),
+    Case("heap get, 8 bytes: both sides", 530.0, |s, it| both_sides(heap_get, s, it), nothing),
     Case("message, 8 bytes: origin", 230.0, message, settle),
-    Case("message, 8 bytes: both sides", 590.0, |s, it| both_sides(message, s, it), nothing),
-    Case(
-        "heap put and flush: both sides",
-        1800.0,
-        |s, word| {
-            heap_put(s, word)?;
-            round_trip(s, s.endpoint.start_flush(rucx::FlushMode::Remote)?)
-        },
-        nothing,
-    ),
-    Case(
-        "heap fetch-add: both sides",
-        2050.0,
-        |s, _| round_trip(s, s.endpoint.start_fetch(AtomicOp::Add(1u64), &s.heap, 8)?),
-        nothing,
-    ),
+    Case("message, 8 bytes: both sides", 490.0, |s, it| both_sides(message, s, it), nothing),
+    Case("heap put and flush: both sides", 1800.0, put_and_flush, nothing),
+    Case("the same, after idle polls", 1650.0, put_and_flush, settle),
+    Case("heap fetch-add: both sides", 2050.0, fetch_add, nothing),
+    Case("the same, after idle polls", 1750.0, fetch_add, settle),
 ];
 
 /// What callgrind counts, by this name.

@@ -135,7 +135,7 @@ impl Engine {
         consumed.unwrap_or_default()
     }
 
-    #[inline(never)]
+    #[inline]
     pub(super) fn on_count(&mut self, iface: usize, conn: ConnId, count: u64) {
         let Some(ep) = self.endpoints.get_mut(conn.into()) else { return };
         let Some(link) = ep.paths.dialled_link(iface) else { return };

@@ -263,7 +263,7 @@ impl Shared {
 
     /// A poll, from the sign at which a look has stopped.
     #[inline(always)]
-    pub(super) fn poll_from<'a>(
+    fn poll_from<'a>(
         self: &'a Arc<Self>,
         state: Guard<'a, State>,
         sign: usize,
@@ -276,7 +276,7 @@ impl Shared {
     }
 
     #[inline(never)]
-    fn poll_signs<'a>(
+    pub(super) fn poll_signs<'a>(
         self: &'a Arc<Self>,
         mut state: Guard<'a, State>,
         sign: usize,
@@ -298,10 +298,21 @@ impl Shared {
     #[inline(never)]
     fn poll_transports<'a>(
         self: &'a Arc<Self>,
+        state: Guard<'a, State>,
+        work: usize,
+        sleeping: Sleeping,
+    ) -> Polled {
+        self.poll_inside(state, work, sleeping).0
+    }
+
+    /// The same for a thread that stays inside, unless there are callbacks.
+    #[inline(always)]
+    pub(super) fn poll_inside<'a>(
+        self: &'a Arc<Self>,
         mut state: Guard<'a, State>,
         mut work: usize,
         sleeping: Sleeping,
-    ) -> Polled {
+    ) -> (Polled, Option<Guard<'a, State>>) {
         work += state.poll();
         state.work_done += work;
         if work > 0 || sleeping == Sleeping::Wake {
@@ -309,11 +320,12 @@ impl Shared {
         }
         let retrying = state.is_retrying();
         if state.has_callbacks_due() {
-            work += self.run_callbacks_apart(state);
-        } else if work == 0 && !state.has_chores() && state.sleepers.is_empty() {
+            return (Polled { work: work + self.run_callbacks_apart(state), retrying }, None);
+        }
+        if work == 0 && !state.has_chores() && state.sleepers.is_empty() {
             state.post_lookout();
         }
-        Polled { work, retrying }
+        (Polled { work, retrying }, Some(state))
     }
 
     #[inline(never)]

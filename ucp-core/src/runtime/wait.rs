@@ -58,16 +58,17 @@ impl Shared {
                 return Ok(outcome);
             }
             self.note_poll();
-            if let Some(sign) = self.look(&mut state)
-                && self.poll_from(state, sign, Sleeping::Wake).work == 0
-                && !self.peek()?.has_lookout()
-            {
-                break;
+            let Some(sign) = self.look(&mut state) else { continue };
+            if state.has_lookout() {
+                self.poll_signs(state, sign, Sleeping::Wake);
+            } else if let (polled, Some(mut state)) = self.poll_inside(state, 0, Sleeping::Wake) {
+                if let outcome @ Some(_) = state.take_awaited(request) {
+                    return Ok(outcome);
+                }
+                if polled.work == 0 && !state.has_lookout() {
+                    break;
+                }
             }
-        }
-        match self.peek()?.take_awaited(request) {
-            None => {}
-            outcome => return Ok(outcome),
         }
         self.wait_long_for_request(request, deadline)
     }
