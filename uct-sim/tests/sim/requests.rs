@@ -367,3 +367,17 @@ fn a_short_raw_put_behind_a_long_queue_is_copied_and_has_no_ticket() {
     pair.path.ep.flush(PATIENCE).unwrap();
     assert_eq!(pair.path.word(8), 7);
 }
+
+#[test]
+fn accumulate_gives_the_same_on_the_cpu_and_on_a_device() {
+    let pair = Pair::new([Model::rc()]);
+    let builder = pair.target.context.region_builder(Rights::ALL);
+    for builder in [builder.clone(), builder.atomic_device("sim0")] {
+        let region = builder.register([1u32, 2, 3, 4].map(u32::to_ne_bytes).concat()).unwrap();
+        let (ep, key) = (&pair.path.ep, pair.origin.key_to(&region));
+        ep.accumulate(ucp_core::Reduce::Sum, &[10u32, 20, 30], &key, 4, PATIENCE).unwrap();
+        ep.flush(PATIENCE).unwrap();
+        assert_eq!(ep.fetch_accumulate(ucp_core::Reduce::Max, 15u32, &key, 4, PATIENCE), Ok(12));
+        assert_eq!(contents(&region), [1u32, 15, 23, 34].map(u32::to_ne_bytes).concat());
+    }
+}
