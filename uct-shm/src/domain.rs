@@ -36,6 +36,8 @@ pub(crate) struct Home {
 impl Home {
     pub(crate) fn new(config: &Config) -> Result<Arc<Self>> {
         let host = Host::current()?;
+        // First, since it takes milliseconds in a process that has threads.
+        let has_barriers = !config.always_fence && shared::enable_barriers();
         let thread = Reactor::start()?;
         let directory = Arc::new(Directory::new(DomainId::new(thread.id)?)?);
         let server = Server::start(directory.clone(), thread.reactor.clone())
@@ -44,7 +46,7 @@ impl Home {
         Ok(Arc::new(Self {
             host: if server.is_some() { host } else { host.without_socket() },
             peers: Arc::new(Peers::new(directory, thread.reactor.clone())),
-            has_barriers: !config.always_fence && shared::enable_barriers(),
+            has_barriers,
             lineage: Lineage::current(),
             _thread: thread,
             _server: server,

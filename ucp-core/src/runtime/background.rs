@@ -24,7 +24,6 @@ use crate::{
     engine::Engine,
     error::{Error, Result},
     link::{HoldTimer, StartTimer},
-    sync::prepare_barrier,
 };
 
 /// The longest pause between two tries: at a backlog for which a peer has no room, or after a panic.
@@ -65,7 +64,6 @@ impl Thread {
                 pause = LONGEST_BACKOFF.min(2 * pause);
             }
         };
-        prepare_barrier();
         let handle = os::spawn(name, body)?;
         worker.threads.lock().push(Self { stop, timer, handle });
         Ok(())

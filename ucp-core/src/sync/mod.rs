@@ -7,4 +7,4 @@ mod platform;
 
 pub(crate) use biased::{Biased, Guard};
 pub(crate) use flags::{EndpointFlags, WorkerFlags, order_mapped_accesses};
-pub(crate) use platform::{prepare_barrier, this_thread};
+pub(crate) use platform::this_thread;

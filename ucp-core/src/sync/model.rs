@@ -21,8 +21,6 @@ pub(super) fn light_barrier() {
     fence(Ordering::SeqCst);
 }
 
-pub(crate) fn prepare_barrier() {}
-
 pub(super) fn barrier_in_every_thread() {
     fence(Ordering::SeqCst);
 }

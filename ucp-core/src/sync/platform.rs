@@ -35,16 +35,10 @@ pub(super) fn light_barrier() {
     compiler_fence(Ordering::SeqCst);
 }
 
-/// Spares the first barrier a registration, which takes milliseconds once there are several threads.
-pub(crate) fn prepare_barrier() {
-    // A failure shows again, and is dealt with, at the first barrier.
-    let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
-}
-
 pub(super) fn barrier_in_every_thread() {
     let expedited = || membarrier(MembarrierCommand::PrivateExpedited);
     let done = expedited().or_else(|_| {
-        prepare_barrier();
+        membarrier(MembarrierCommand::RegisterPrivateExpedited)?;
         expedited()
     });
     if done.is_err() {

@@ -7,10 +7,15 @@ use std::{
     thread::{Builder, JoinHandle},
 };
 
+use rustix::thread::{MembarrierCommand, membarrier};
+
 use crate::{Error, Result};
 
 /// Starts a thread that never takes a signal that was meant for the application.
 pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    // Workers' locks need this once there are threads, and by then it takes milliseconds. A failure shows
+    // again, and is dealt with, at the first barrier.
+    let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
     let builder = Builder::new().name(name.into());
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is written before it is read, and these arguments can't make a call fail.
