@@ -61,7 +61,8 @@ impl Span {
 /// The registrations of one domain.
 pub(crate) struct Regions {
     pub(crate) cache: Arc<Cache>,
-    /// By start and local key.
+    /// By start and local key. The cache has a table of its own: its entries never nest and are evicted,
+    /// while these may nest and last as long as their regions.
     spans: RwLock<BTreeMap<(usize, u32), Span>>,
     /// How many have been removed, so that workers know when their caches are stale.
     removals: AtomicU64,
