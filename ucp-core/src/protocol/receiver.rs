@@ -61,32 +61,39 @@ fn info_of(head: Head) -> MessageInfo {
     MessageInfo::new(MessageHeader::from_arg(head.arg).id, head.has(flag::REPLY))
 }
 
+/// Checks the id and the lengths of an active message of `len` bytes, and returns its header's length.
+#[inline(always)]
+fn check_message(head: Head, len: usize, limit: usize, res: &Resources) -> Result<usize, Refusal> {
+    let MessageHeader { id, header_len } = MessageHeader::from_arg(head.arg);
+    let header_len = usize::from(header_len);
+    res.inbox.takes(id)?;
+    if header_len > len.min(MAX_HEADER) || len > limit {
+        return Err(Refusal::Malformed);
+    }
+    Ok(header_len)
+}
+
 impl Receiver {
     pub(super) fn is_idle(&self) -> bool {
         self.partial.is_none() && self.offers.pulls() == 0
     }
 
-    /// Checks an active message of `len` bytes, and returns its header's length.
-    fn admit(&self, head: Head, len: usize, res: &Resources) -> Result<usize, Refusal> {
-        let MessageHeader { id, header_len } = MessageHeader::from_arg(head.arg);
-        res.inbox.takes(id)?;
-        self.active.admit()?;
-        let header_len = usize::from(header_len);
+    /// Checks an active message of `len` bytes, and its credit.
+    fn admit(&self, head: Head, len: usize, res: &Resources) -> Result<(), Refusal> {
         let limit = match head.has(flag::OFFER) {
-            true => header_len + Inbound::MAX_DESCRIPTION,
+            true => {
+                usize::from(MessageHeader::from_arg(head.arg).header_len) + Inbound::MAX_DESCRIPTION
+            }
             false => res.settings.max_message,
         };
-        if header_len <= len.min(MAX_HEADER) && len <= limit {
-            Ok(header_len)
-        } else {
-            Err(Refusal::Malformed)
-        }
+        check_message(head, len, limit, res)?;
+        self.active.admit()
     }
 
     /// Checks a call or a response, neither of which is ever tagged or offered.
     fn admit_exchange(&self, head: Head, len: usize, res: &Resources) -> Result<(), Refusal> {
         match head.flags & !flag::REPLY {
-            flag::CALL if self.offers.open() < MAX_OFFERS => self.admit(head, len, res).map(drop),
+            flag::CALL if self.offers.open() < MAX_OFFERS => self.admit(head, len, res),
             flag::RESPONSE if head.arg == 0 && len <= res.settings.max_message => {
                 self.active.admit()
             }
@@ -102,12 +109,7 @@ impl Receiver {
         from: &Arc<Peer>,
         res: &mut Resources,
     ) -> Result<(), Refusal> {
-        let MessageHeader { id, header_len } = MessageHeader::from_arg(head.arg);
-        let header_len = usize::from(header_len);
-        res.inbox.takes(id)?;
-        if header_len > payload.len().min(MAX_HEADER) || payload.len() > res.settings.max_message {
-            return Err(Refusal::Malformed);
-        }
+        let header_len = check_message(head, payload.len(), res.settings.max_message, res)?;
         let (header, data) = (payload.chunk(0, header_len), payload.chunk(header_len, usize::MAX));
         if !self.held.is_empty() {
             return self.hold(head, header, data);
