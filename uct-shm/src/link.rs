@@ -298,8 +298,7 @@ impl Link {
         let (outward, inward) = self.channels.both();
         self.polling = Polling::Busy;
         if self.consumer.advance(&inward.ring, len) {
-            publish_change(inward, &mut self.receiver.changes);
-            self.sender.tell_of_room(outward, inward);
+            self.receiver.announce_room(&mut self.sender, outward, inward);
         }
         self.feed()
     }
@@ -339,7 +338,7 @@ impl Link {
     #[inline(always)]
     pub(crate) fn take_room(&mut self) -> Option<u64> {
         let (waiting, channel) = (self.waiting.as_mut()?, self.channels.outward());
-        // Pairs with the store in `publish_change`.
+        // Pairs with the store in `Receiver::announce_room`.
         waiting.seen = channel.ring.returned.changes.load(Acquire);
         self.sender.has_room(channel).then(|| self.waiting.take())?.map(|it| it.ticket)
     }
@@ -461,8 +460,7 @@ impl Link {
     pub(crate) fn trim(&mut self, pool: &Pool) {
         let (outward, inward) = self.channels.both();
         if self.receiver.bulk.trim(inward.space(self.receiver.tag, pool)) {
-            publish_change(inward, &mut self.receiver.changes);
-            self.sender.tell_of_room(outward, inward);
+            self.receiver.announce_room(&mut self.sender, outward, inward);
         }
     }
 
@@ -623,11 +621,15 @@ impl Sender {
     }
 }
 
-#[inline]
-fn publish_change(channel: &Channel, changes: &mut u64) {
-    *changes += 1;
-    // Pairs with the load in `Link::take_room`.
-    channel.ring.returned.changes.store(*changes, Release);
+impl Receiver {
+    /// Tells the peer of space that was just returned.
+    #[inline(always)]
+    fn announce_room(&mut self, sender: &mut Sender, outward: &Channel, inward: &Channel) {
+        self.changes += 1;
+        // Pairs with the load in `Link::take_room`.
+        inward.ring.returned.changes.store(self.changes, Release);
+        sender.tell_of_room(outward, inward);
+    }
 }
 
 /// One poll's way from a ring to the core.
@@ -675,8 +677,7 @@ impl Sink for Delivery<'_> {
     #[inline(always)]
     fn returned_space(&mut self) {
         let (outward, inward) = self.channels.both();
-        publish_change(inward, &mut self.receiver.changes);
-        self.sender.tell_of_room(outward, inward);
+        self.receiver.announce_room(self.sender, outward, inward);
     }
 }
 
@@ -704,8 +705,7 @@ fn deliver(
         Payload::Inline(bytes) => report(bytes),
         Payload::Bulk { place, len } => {
             receiver.bulk.read(inward.space(receiver.tag, pool), place, len, report)?;
-            publish_change(inward, &mut receiver.changes);
-            sender.tell_of_room(outward, inward);
+            receiver.announce_room(sender, outward, inward);
         }
     }
     Ok(applied)
