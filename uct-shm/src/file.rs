@@ -12,7 +12,7 @@ use uct_core::{Error, ErrorKind, Pages, Placement, Reader, Result, os::Private};
 
 use crate::{
     host::Credentials,
-    layout::{CARD_BYTES, VERSION},
+    layout::{INFO_BYTES, VERSION},
     locator::Locator,
     paging,
     pipe::PipeName,
@@ -122,7 +122,7 @@ impl Sealed {
 
     /// What the file says about itself, if it is the file that `locator` names.
     pub(crate) fn info(&self, locator: Locator, purpose: Purpose) -> Result<FileInfo> {
-        let mut bytes = [0; CARD_BYTES];
+        let mut bytes = [0; INFO_BYTES];
         io::pread(&self.0, &mut bytes, 0)
             .map_err(|cause| Error::os("read a shared file", cause))?;
         FileInfo::parse(&bytes, locator, purpose)

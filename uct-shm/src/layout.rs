@@ -38,12 +38,12 @@ const LARGEST_PAGE: usize = 64 << 10;
 #[repr(C, align(128))]
 pub(crate) struct Head {
     /// A `file::FileInfo`, which is read with a system call before the file is mapped.
-    _card: [AtomicU64; CARD_BYTES / 8],
+    _info: [AtomicU64; INFO_BYTES / 8],
     /// Zero, [`EXITING`] or [`LEFT`].
     pub(crate) departure: AtomicU64,
 }
 
-pub(crate) const CARD_BYTES: usize = 120;
+pub(crate) const INFO_BYTES: usize = 120;
 /// The owner has called `exit`, and may use the file until the process ends.
 pub(crate) const EXITING: u64 = 1;
 /// The owner is done with the file.

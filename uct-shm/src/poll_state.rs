@@ -23,7 +23,7 @@ const UNFENCED: u64 = 2;
 pub(crate) struct PollState(AtomicU64);
 
 impl PollState {
-    /// Whether the receiver is sure to see what was just published. If not, ask a [`Notifier`].
+    /// Whether the receiver is sure to see what was just published. If not, ask a [`Ringer`].
     #[inline(always)]
     pub(crate) fn is_unfenced(&self) -> bool {
         // Pairs with the heavy barrier in `Parking::finish`.
@@ -41,13 +41,13 @@ impl PollState {
 
 /// The sender's side.
 #[derive(Debug)]
-pub(crate) struct Notifier {
+pub(crate) struct Ringer {
     /// Whether heavy barriers reach this process.
     may_unfence: bool,
     streak: u32,
 }
 
-impl Notifier {
+impl Ringer {
     pub(crate) fn new(may_unfence: bool) -> Self {
         Self { may_unfence, streak: 0 }
     }
@@ -89,7 +89,7 @@ impl Parking {
 
     /// After this, whatever a look at the connections misses comes with a ring of the doorbell.
     pub(crate) fn finish(self) {
-        // Pairs with the fence in `Notifier::must_ring`.
+        // Pairs with the fence in `Ringer::must_ring`.
         fence(SeqCst);
         if self.any_unfenced {
             // Pairs with the light barrier in `PollState::is_unfenced`.

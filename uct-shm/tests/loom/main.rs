@@ -26,7 +26,7 @@ use uct_core::{Header, RECORD_MARK, Result, View};
 
 use crate::{
     doorbell::Doorbell,
-    poll_state::{Notifier, Parking, PollState},
+    poll_state::{Parking, PollState, Ringer},
     pool::{Pool, Reader, Space, Spare, Tag, Usage, Writer},
     ring::{Consumer, Payload, Producer, Reserved, Returned, Ring, Sink},
     shared::{AtomicU64, MAX_PAYLOAD},
@@ -83,8 +83,8 @@ struct End {
 }
 
 impl End {
-    fn notify(&self, notifier: &mut Notifier) {
-        if !self.state.is_unfenced() && notifier.must_ring(&self.state, || true) {
+    fn notify(&self, ringer: &mut Ringer) {
+        if !self.state.is_unfenced() && ringer.must_ring(&self.state, || true) {
             self.worker.ring(0);
         }
     }
@@ -114,9 +114,9 @@ impl Wait {
         }
     }
 
-    fn notify(self, end: &End, notifier: &mut Notifier) {
+    fn notify(self, end: &End, ringer: &mut Ringer) {
         if self == Self::Sleep {
-            end.notify(notifier);
+            end.notify(ringer);
         }
     }
 }
@@ -157,7 +157,7 @@ fn check_transfer(wait: Wait, sizes: &'static [usize]) {
         let theirs = shared.clone();
         let sender = thread::spawn(move || {
             let (ring, origin, target) = &*theirs;
-            let (mut producer, mut notifier) = (Producer::default(), Notifier::new(true));
+            let (mut producer, mut ringer) = (Producer::default(), Ringer::new(true));
             for (arg, &size) in (1u64..).zip(sizes) {
                 while producer.reserve(ring, size).unwrap() == Reserved::Full {
                     wait.unless(origin, || producer.has_room(ring, size));
@@ -170,14 +170,13 @@ fn check_transfer(wait: Wait, sizes: &'static [usize]) {
                 } else {
                     producer.write(ring, Header { tag: 0, arg }, Payload::Inline(bytes[..].into()));
                 }
-                wait.notify(target, &mut notifier);
+                wait.notify(target, &mut ringer);
             }
         });
 
         let (ring, origin, target) = &*shared;
-        let (mut consumer, mut notifier) = (Consumer::default(), Notifier::new(true));
-        let mut checker =
-            Checker { count: 0, returned_space: || wait.notify(origin, &mut notifier) };
+        let (mut consumer, mut ringer) = (Consumer::default(), Ringer::new(true));
+        let mut checker = Checker { count: 0, returned_space: || wait.notify(origin, &mut ringer) };
         while checker.count < sizes.len() as u64 {
             wait.unless(target, || consumer.head(ring).load(Relaxed) != 0);
             consumer.drain(ring, &mut checker).unwrap();
@@ -272,10 +271,10 @@ fn a_receiver_that_parks_misses_nothing_from_a_sender_with_or_without_its_fence(
             let shared = Arc::new((AtomicU64::default(), End::default()));
             let theirs = shared.clone();
             let sender = thread::spawn(move || {
-                let mut notifier = Notifier::new(may_unfence);
+                let mut ringer = Ringer::new(may_unfence);
                 for count in 1..=COUNT {
                     theirs.0.store(count, Relaxed);
-                    theirs.1.notify(&mut notifier);
+                    theirs.1.notify(&mut ringer);
                 }
             });
             let (published, end) = &*shared;

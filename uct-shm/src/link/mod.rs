@@ -5,12 +5,16 @@
 //! from that, and from acknowledgements, the two ends are alike.
 #![expect(unsafe_code, reason = "lends the rings as a window and a feed")]
 
+mod delivery;
+mod sender;
+mod stage;
+
 use std::{
     ptr::NonNull,
     sync::{
         Arc,
         atomic::{
-            Ordering::{Acquire, Relaxed, Release, SeqCst},
+            Ordering::{Acquire, Relaxed, SeqCst},
             fence,
         },
     },
@@ -21,55 +25,24 @@ use uct_core::{
     View, Window,
 };
 
+pub(crate) use self::stage::Stage;
+use self::{
+    delivery::{Delivery, Receiver},
+    sender::Sender,
+};
 use crate::{
     file::FileInfo,
     layout::{Call, Channel, Slot},
     peer::Peer,
-    poll_state::{Notifier, Parking},
+    poll_state::Parking,
     pool::{self, Pool, Tag},
-    ring::{self, Consumer, MAX_INLINE, Payload, Producer, Reserved, Sink},
-    shared::{MAX_PAYLOAD, MAX_RECORD, Mapped, NARROW_RING, RETURN_EVERY},
+    ring::{self, Consumer},
+    shared::{MAX_RECORD, Mapped, NARROW_RING, RETURN_EVERY},
 };
 
 // What the consumer and the core hold back never keeps an entry out of an empty ring.
 const _: () =
     assert!(2 * (MAX_RECORD + RECORD_ALIGN) + RETURN_EVERY + Feed::MAX_UNTOLD <= NARROW_RING);
-
-/// A poll stops after this many bytes of payloads, so that handlers find their copies still in the cache.
-const BULK_PER_POLL: u64 = 64 << 10;
-
-/// How far the sender of a channel has got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
-    /// Of a target, this means that all is well: it need not have seen the connection yet.
-    Blank = 0,
-    /// The origin has said who it is.
-    Open = 1,
-    /// The origin will never touch the slot again, and wants nothing more run.
-    Abandoned = 2,
-    /// The origin will never touch the slot again, and wants the rest run.
-    Closed = 3,
-    /// The target has dropped the connection.
-    Evicted = 4,
-    /// The target isn't allowed to open the origin's descriptors.
-    Denied = 5,
-    /// The target has run out of descriptors or memory.
-    Exhausted = 6,
-}
-
-impl Stage {
-    /// Tells the receiver of a channel, after all else that was published.
-    pub(crate) fn publish(self, channel: &Channel) {
-        // Pairs with the load in `is_on`.
-        channel.stage.store(self as u64, Release);
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_on(self, channel: &Channel) -> bool {
-        // Pairs with the store in `publish`.
-        channel.stage.load(Acquire) == self as u64
-    }
-}
 
 /// Whether `progress` looks at a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,30 +91,6 @@ struct Waiting {
     ticket: u64,
     /// The ring's count of changes when it last had no room.
     seen: u64,
-}
-
-struct Sender {
-    /// `None` if the origin had let go or gone when the target first looked.
-    peer: Option<Arc<Peer>>,
-    call: Call,
-    tag: Tag,
-    producer: Producer,
-    bulk: pool::Writer,
-    notifier: Notifier,
-    /// In the counts of acknowledgements.
-    sent: u64,
-    /// The last acknowledgement that the target gave.
-    applied: u64,
-    /// What was last refused: the size of its entry, and of its payload in the pool.
-    refused: (usize, usize),
-    /// The core may have written records that `producer` doesn't know of.
-    has_window: bool,
-}
-
-struct Receiver {
-    tag: Tag,
-    bulk: pool::Reader,
-    changes: u64,
 }
 
 /// A slot, as one end of its connection sees it.
@@ -200,18 +149,7 @@ impl Link {
             polling: Polling::Parked,
             consumer: Consumer::default(),
             receiver: Receiver { tag: names.inward, bulk: pool::Reader::default(), changes: 0 },
-            sender: Sender {
-                notifier: Notifier::new(us.has_barriers),
-                peer,
-                call: names.call,
-                tag: names.outward,
-                producer: Producer::default(),
-                bulk: pool::Writer::default(),
-                sent: 0,
-                applied: 0,
-                refused: (0, 0),
-                has_window: false,
-            },
+            sender: Sender::new(peer, names.call, names.outward, us.has_barriers),
         }
     }
 
@@ -519,196 +457,6 @@ pub(crate) struct Ended {
     /// The peer's, in this worker's pool.
     pub(crate) tag: Tag,
     pub(crate) peer: Option<Arc<Peer>>,
-}
-
-impl Sender {
-    #[inline]
-    fn reserve(&mut self, channel: &Channel, size: usize) -> Result<bool> {
-        let reserved = self.producer.reserve(&channel.ring, size)?;
-        match reserved {
-            Reserved::Here => {}
-            Reserved::Wrapped => self.notify(channel),
-            Reserved::Full => self.refused = (size, 0),
-        }
-        Ok(reserved != Reserved::Full)
-    }
-
-    #[inline]
-    fn send(&mut self, channel: &Channel, header: Header, payload: View<'_>) -> Result<Post> {
-        let len = payload.len();
-        if len > MAX_PAYLOAD {
-            return Err(too_long("message", MAX_PAYLOAD, len));
-        }
-        self.has_window = false;
-        let size = ring::message_size(len);
-        let entry = if !self.reserve(channel, size)? {
-            None
-        } else if len <= MAX_INLINE {
-            Some(Payload::Inline(payload))
-        } else {
-            self.send_bulk(channel, payload)?.map(|place| Payload::Bulk { place, len })
-        };
-        let Some(entry) = entry else {
-            self.refused = (size, if len <= MAX_INLINE { 0 } else { len });
-            return Ok(Post::Full);
-        };
-        self.producer.write(&channel.ring, header, entry);
-        self.sent += 1;
-        self.notify(channel);
-        Ok(Post::Accepted)
-    }
-
-    /// Once the peer has stopped reading this finds no room, and the end of the link is reported soon.
-    fn send_bulk(&mut self, channel: &Channel, payload: View<'_>) -> Result<Option<u32>> {
-        let Some(peer) = &self.peer else { return Ok(None) };
-        self.bulk.write(channel.space(self.tag, &peer.inbox.pool), payload, || {
-            // Pairs with the fence in `Link::end`: either it sees the lease, or this sees the end.
-            fence(SeqCst);
-            channel.is_unread.load(Relaxed) == 0
-        })
-    }
-
-    fn has_room(&self, channel: &Channel) -> bool {
-        let (size, bulk) = self.refused;
-        let has_bulk_room = |peer: &Arc<Peer>| {
-            let pool = &peer.inbox.pool;
-            // Relaxed: only a hint to try.
-            channel.is_unread.load(Relaxed) == 0
-                && (self.bulk.has_room(channel.space(self.tag, pool), bulk)
-                    || pool::Writer::may_lease(pool))
-        };
-        self.producer.has_room(&channel.ring, size)
-            && (bulk == 0 || self.peer.as_ref().is_some_and(has_bulk_room))
-    }
-
-    #[inline(always)]
-    fn acknowledge(&mut self, channel: &Channel, count: u64) {
-        if count > self.applied {
-            self.applied = count;
-            // Pairs with the load in `Link::poll`.
-            channel.applied.0.store(count, Release);
-            self.notify(channel);
-        }
-    }
-
-    /// Makes sure that the peer sees what was just published.
-    #[inline(always)]
-    fn notify(&mut self, channel: &Channel) {
-        if !channel.poll_state.is_unfenced() {
-            self.notify_fenced(channel);
-        }
-    }
-
-    #[inline(never)]
-    fn notify_fenced(&mut self, channel: &Channel) {
-        if let Some(peer) = &self.peer
-            && self.notifier.must_ring(&channel.poll_state, || peer.info.has_barriers)
-        {
-            peer.ring(self.call);
-        }
-    }
-
-    /// Makes sure that the peer sees the space that was just returned, if it waits for any.
-    #[inline]
-    fn tell_of_room(&mut self, outward: &Channel, inward: &Channel) {
-        if !outward.poll_state.is_unfenced() {
-            // Pairs with the fence in `Link::wait_for_room`.
-            fence(SeqCst);
-            if inward.wants_room.load(Relaxed) != 0 {
-                self.notify_fenced(outward);
-            }
-        }
-    }
-}
-
-impl Receiver {
-    /// Tells the peer of space that was just returned.
-    #[inline(always)]
-    fn announce_room(&mut self, sender: &mut Sender, outward: &Channel, inward: &Channel) {
-        self.changes += 1;
-        // Pairs with the load in `Link::take_room`.
-        inward.ring.returned.changes.store(self.changes, Release);
-        sender.tell_of_room(outward, inward);
-    }
-}
-
-/// One poll's way from a ring to the core.
-struct Delivery<'a> {
-    route: Route,
-    channels: &'a Channels,
-    pool: &'a Pool,
-    sender: &'a mut Sender,
-    receiver: &'a mut Receiver,
-    /// The count of bulk bytes at the start.
-    bulk_start: u64,
-    has_ended: bool,
-    events: &'a mut dyn Events,
-    applied: u64,
-}
-
-impl Sink for Delivery<'_> {
-    #[inline(always)]
-    fn wants_more(&self) -> bool {
-        let delivered = self.receiver.bulk.received() - self.bulk_start;
-        // A last poll delivers all that can have been there at its start.
-        let is_last =
-            || self.has_ended || self.sender.peer.as_ref().is_none_or(|it| it.fate().is_some());
-        !Stage::Abandoned.is_on(self.channels.inward())
-            && (delivered < BULK_PER_POLL || (delivered <= pool::MAX_IN_FLIGHT && is_last()))
-    }
-
-    #[inline(always)]
-    fn records(&mut self, records: View<'_>) -> usize {
-        let consumed = self.events.records(self.route, records);
-        self.applied = self.applied.max(consumed.applied);
-        consumed.len
-    }
-
-    #[inline(always)]
-    fn message(&mut self, header: Header, payload: Payload<'_>) -> Result<()> {
-        // By its parts, so that the loop over records needn't keep all of this in memory.
-        let Self { route, channels, pool, sender, receiver, events, .. } = self;
-        let applied =
-            deliver((*route, channels, pool), (sender, receiver), *events, header, payload)?;
-        self.applied = self.applied.max(applied);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn returned_space(&mut self) {
-        let (outward, inward) = self.channels.both();
-        self.receiver.announce_room(self.sender, outward, inward);
-    }
-}
-
-/// Hands the core a message, and returns the count to acknowledge, or zero.
-#[inline(never)]
-fn deliver(
-    (route, channels, pool): (Route, &Channels, &Pool),
-    (sender, receiver): (&mut Sender, &mut Receiver),
-    events: &mut dyn Events,
-    header: Header,
-    payload: Payload<'_>,
-) -> Result<u64> {
-    let ((outward, inward), mut applied) = (channels.both(), 0);
-    let mut report = |payload: View<'_>| match route {
-        Route::Outgoing(conn) => events.reply(conn, header, payload),
-        Route::Incoming(id) => {
-            // An error comes back through `Transport::reply`.
-            let reply = &mut |header, payload: View<'_>| {
-                sender.send(outward, header, payload) == Ok(Post::Accepted)
-            };
-            applied = events.message_with_answer(id, header, payload, reply);
-        }
-    };
-    match payload {
-        Payload::Inline(bytes) => report(bytes),
-        Payload::Bulk { place, len } => {
-            receiver.bulk.read(inward.space(receiver.tag, pool), place, len, report)?;
-            receiver.announce_room(sender, outward, inward);
-        }
-    }
-    Ok(applied)
 }
 
 #[cold]

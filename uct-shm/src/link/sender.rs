@@ -1,0 +1,159 @@
+//! What one end of a link publishes: messages, acknowledgements and calls on the doorbell.
+
+use std::sync::{
+    Arc,
+    atomic::{
+        Ordering::{Relaxed, Release, SeqCst},
+        fence,
+    },
+};
+
+use uct_core::{Header, Post, Result, View};
+
+use super::too_long;
+use crate::{
+    layout::{Call, Channel},
+    peer::Peer,
+    poll_state::Ringer,
+    pool::{self, Tag},
+    ring::{self, MAX_INLINE, Payload, Producer, Reserved},
+    shared::MAX_PAYLOAD,
+};
+
+pub(super) struct Sender {
+    /// `None` if the origin had let go or gone when the target first looked.
+    pub(super) peer: Option<Arc<Peer>>,
+    pub(super) call: Call,
+    pub(super) tag: Tag,
+    pub(super) producer: Producer,
+    bulk: pool::Writer,
+    ringer: Ringer,
+    /// In the counts of acknowledgements.
+    pub(super) sent: u64,
+    /// The last acknowledgement that the target gave.
+    applied: u64,
+    /// What was last refused: the size of its entry, and of its payload in the pool.
+    refused: (usize, usize),
+    /// The core may have written records that `producer` doesn't know of.
+    pub(super) has_window: bool,
+}
+
+impl Sender {
+    pub(super) fn new(peer: Option<Arc<Peer>>, call: Call, tag: Tag, has_barriers: bool) -> Self {
+        Self {
+            peer,
+            call,
+            tag,
+            producer: Producer::default(),
+            bulk: pool::Writer::default(),
+            ringer: Ringer::new(has_barriers),
+            sent: 0,
+            applied: 0,
+            refused: (0, 0),
+            has_window: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn reserve(&mut self, channel: &Channel, size: usize) -> Result<bool> {
+        let reserved = self.producer.reserve(&channel.ring, size)?;
+        match reserved {
+            Reserved::Here => {}
+            Reserved::Wrapped => self.notify(channel),
+            Reserved::Full => self.refused = (size, 0),
+        }
+        Ok(reserved != Reserved::Full)
+    }
+
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        channel: &Channel,
+        header: Header,
+        payload: View<'_>,
+    ) -> Result<Post> {
+        let len = payload.len();
+        if len > MAX_PAYLOAD {
+            return Err(too_long("message", MAX_PAYLOAD, len));
+        }
+        self.has_window = false;
+        let size = ring::message_size(len);
+        let entry = if !self.reserve(channel, size)? {
+            None
+        } else if len <= MAX_INLINE {
+            Some(Payload::Inline(payload))
+        } else {
+            self.send_bulk(channel, payload)?.map(|place| Payload::Bulk { place, len })
+        };
+        let Some(entry) = entry else {
+            self.refused = (size, if len <= MAX_INLINE { 0 } else { len });
+            return Ok(Post::Full);
+        };
+        self.producer.write(&channel.ring, header, entry);
+        self.sent += 1;
+        self.notify(channel);
+        Ok(Post::Accepted)
+    }
+
+    /// Once the peer has stopped reading this finds no room, and the end of the link is reported soon.
+    fn send_bulk(&mut self, channel: &Channel, payload: View<'_>) -> Result<Option<u32>> {
+        let Some(peer) = &self.peer else { return Ok(None) };
+        self.bulk.write(channel.space(self.tag, &peer.inbox.pool), payload, || {
+            // Pairs with the fence in `Link::end`: either it sees the lease, or this sees the end.
+            fence(SeqCst);
+            channel.is_unread.load(Relaxed) == 0
+        })
+    }
+
+    pub(super) fn has_room(&self, channel: &Channel) -> bool {
+        let (size, bulk) = self.refused;
+        let has_bulk_room = |peer: &Arc<Peer>| {
+            let pool = &peer.inbox.pool;
+            // Relaxed: only a hint to try.
+            channel.is_unread.load(Relaxed) == 0
+                && (self.bulk.has_room(channel.space(self.tag, pool), bulk)
+                    || pool::Writer::may_lease(pool))
+        };
+        self.producer.has_room(&channel.ring, size)
+            && (bulk == 0 || self.peer.as_ref().is_some_and(has_bulk_room))
+    }
+
+    #[inline(always)]
+    pub(super) fn acknowledge(&mut self, channel: &Channel, count: u64) {
+        if count > self.applied {
+            self.applied = count;
+            // Pairs with the load in `Link::poll`.
+            channel.applied.0.store(count, Release);
+            self.notify(channel);
+        }
+    }
+
+    /// Makes sure that the peer sees what was just published.
+    #[inline(always)]
+    pub(super) fn notify(&mut self, channel: &Channel) {
+        if !channel.poll_state.is_unfenced() {
+            self.notify_fenced(channel);
+        }
+    }
+
+    #[inline(never)]
+    fn notify_fenced(&mut self, channel: &Channel) {
+        if let Some(peer) = &self.peer
+            && self.ringer.must_ring(&channel.poll_state, || peer.info.has_barriers)
+        {
+            peer.ring(self.call);
+        }
+    }
+
+    /// Makes sure that the peer sees the space that was just returned, if it waits for any.
+    #[inline]
+    pub(super) fn tell_of_room(&mut self, outward: &Channel, inward: &Channel) {
+        if !outward.poll_state.is_unfenced() {
+            // Pairs with the fence in `Link::wait_for_room`.
+            fence(SeqCst);
+            if inward.wants_room.load(Relaxed) != 0 {
+                self.notify_fenced(outward);
+            }
+        }
+    }
+}
