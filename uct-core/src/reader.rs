@@ -40,33 +40,41 @@ impl<'a> Reader<'a> {
     /// Reads `N` bytes.
     #[inline]
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let mut array = [0; N];
-        array.copy_from_slice(self.bytes(N)?);
-        Ok(array)
+        self.take(|array| array)
+    }
+
+    /// Converts before it makes the result, which would otherwise hold the bytes in pieces.
+    #[inline(always)]
+    fn take<const N: usize, T>(&mut self, convert: impl FnOnce([u8; N]) -> T) -> Result<T> {
+        let Some((array, rest)) = self.rest.split_first_chunk() else {
+            return Err(self.malformed("is truncated"));
+        };
+        self.rest = rest;
+        Ok(convert(*array))
     }
 
     /// Reads a byte.
     #[inline]
     pub fn u8(&mut self) -> Result<u8> {
-        self.array().map(u8::from_le_bytes)
+        self.take(u8::from_le_bytes)
     }
 
     /// Reads two bytes.
     #[inline]
     pub fn u16(&mut self) -> Result<u16> {
-        self.array().map(u16::from_le_bytes)
+        self.take(u16::from_le_bytes)
     }
 
     /// Reads four bytes.
     #[inline]
     pub fn u32(&mut self) -> Result<u32> {
-        self.array().map(u32::from_le_bytes)
+        self.take(u32::from_le_bytes)
     }
 
     /// Reads eight bytes.
     #[inline]
     pub fn u64(&mut self) -> Result<u64> {
-        self.array().map(u64::from_le_bytes)
+        self.take(u64::from_le_bytes)
     }
 
     /// Checks that nothing is left.
