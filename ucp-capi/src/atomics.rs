@@ -15,8 +15,8 @@ use crate::{
     datatype::contiguous,
     endpoint::Endpoint,
     key::offset_of,
-    request::{self, Options},
-    status::{Failure, Result, given, not_null, pointer, status},
+    request::{self, Kind, Options},
+    status::{Failure, Result, attempt, given, not_null, pointer, status},
 };
 
 const WIDE: u64 = contiguous(8);
@@ -78,7 +78,10 @@ impl<'a> Target<'a> {
     unsafe fn with<T>(self, op: Option<AtomicOp<T>>, result: *mut T) -> Result<Atomic<'a, T>> {
         let (endpoint, key) = (given(self.0, "the endpoint")?, given(self.2, "the key")?);
         let op = op.ok_or_else(unknown_opcode)?;
-        endpoint.tick();
+        // A program may spin on these, and never call progress.
+        if key.get().is_mapped() || !result.is_null() {
+            endpoint.tick();
+        }
         Ok(Atomic { endpoint, op, result, key, offset: offset_of(self.1, &key.get()) })
     }
 
@@ -129,15 +132,30 @@ impl<T: Word> Atomic<'_, T> {
         endpoint.core.raw().fetch_mapped(op, &key.get(), offset).map(deliver).is_some()
     }
 
+    /// Starts it as one record, if that is possible now.
     #[inline(always)]
-    fn start(self) -> rucx::Result<Option<Ticket>> {
-        if self.run_directly() { Ok(None) } else { self.start_unmapped() }
+    fn start_now(self, options: Options) -> Option<StatusPtr> {
+        let Self { endpoint, op, result, key, offset } = self;
+        let core = endpoint.core.raw();
+        if result.is_null() {
+            return core.atomic_now(op, &key.get(), offset).then(ptr::null_mut);
+        }
+        let worker = Some(endpoint.worker.get()).filter(|_| !endpoint.is_loop)?;
+        // SAFETY: the promise made to `Target::with`.
+        request::start_with(
+            worker,
+            Kind::Send,
+            options,
+            #[inline(always)]
+            |completion| unsafe { core.fetch_now(op, result, &key.get(), offset, completion) },
+        )
     }
 
     #[inline(always)]
-    fn start_unmapped(self) -> rucx::Result<Option<Ticket>> {
+    fn start(self) -> rucx::Result<Option<Ticket>> {
         let Self { endpoint, op, result, key, offset } = self;
         match result.is_null() {
+            _ if self.run_directly() => Ok(None),
             // Nothing of the caller's is in use, and OpenSHMEM would never free a request.
             true => endpoint.core.raw().atomic(op, &key.get(), offset).map(|()| None),
             // SAFETY: the promise made to `Target::with`.
@@ -177,84 +195,103 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
     unsafe {
         if let (Some(endpoint), Some(key), 1, false) = (endpoint, key, count, operand.is_null())
             && let Some(options) = Options::without(param, UNUSUAL)
-            && options.datatype() == Some(WIDE)
-            && endpoint.calls.passes()
         {
-            let (operand, offset) =
-                (operand.cast::<u64>().read_unaligned(), offset_of(address, &key.get()));
-            if opcode != UCP_ATOMIC_OP_ADD {
-                return other_atomic(endpoint, opcode, operand, param, offset, key);
-            }
-            let (op, result) = (AtomicOp::Add(operand), options.reply_buffer().unwrap_or_default());
-            if (Atomic { endpoint, op, result: result.cast(), key, offset }).run_directly() {
-                return ptr::null_mut();
-            }
-            return unmapped_atomic(endpoint, opcode, operand, param, offset, key);
+            let (offset, result) = (offset_of(address, &key.get()), options.reply_buffer());
+            let next = match (options.datatype(), key.get().is_mapped()) {
+                (Some(WIDE), true) if opcode == UCP_ATOMIC_OP_ADD => {
+                    let op = AtomicOp::Add(operand.cast::<u64>().read_unaligned());
+                    let result = result.unwrap_or_default().cast();
+                    if endpoint.calls.passes()
+                        && (Atomic { endpoint, op, result, key, offset }).run_directly()
+                    {
+                        return ptr::null_mut();
+                    }
+                    by_any_route
+                }
+                (Some(WIDE), true) => on_mapped_memory::<u64>,
+                (Some(WIDE), false) if result.is_none() => as_record::<u64, false>,
+                (Some(WIDE), false) => as_record::<u64, true>,
+                (Some(NARROW), true) => on_mapped_memory::<u32>,
+                (Some(NARROW), false) => as_record::<u32, true>,
+                _ => by_any_route,
+            };
+            return next(endpoint, opcode, operand, param, offset, key);
         }
         any_atomic(endpoint, opcode, operand, count, address, key, param)
     }
 }
 
-/// A 64-bit atomic that isn't an add.
+/// This and the next two take the arguments that have been checked, which all fit registers.
 #[inline(never)]
-unsafe extern "C" fn other_atomic(
+unsafe extern "C" fn on_mapped_memory<T: Word>(
     endpoint: &Endpoint,
     opcode: c_uint,
-    operand: u64,
+    operand: *const c_void,
     param: *const RequestParam,
     offset: usize,
     key: KeyHandle,
 ) -> StatusPtr {
     // SAFETY: the caller's promise.
     unsafe {
-        if key.get().is_mapped()
-            && let Some(options) = Options::without(param, 0)
-        {
-            let result = options.reply_buffer().unwrap_or_default().cast::<u64>();
-            // With the opcode a constant, each is straight-line code.
-            macro_rules! run {
-                ($($opcode:expr),*) => {
-                    $(opcode == $opcode && match decode($opcode, operand, result) {
-                        Some(op) => Atomic { endpoint, op, result, key, offset }.run_directly(),
-                        None => false,
-                    })||*
-                };
-            }
-            if run!(UCP_ATOMIC_OP_CSWAP, UCP_ATOMIC_OP_SWAP)
-                || run!(UCP_ATOMIC_OP_AND, UCP_ATOMIC_OP_OR, UCP_ATOMIC_OP_XOR)
-            {
-                return ptr::null_mut();
-            }
+        let options = Options::without(param, 0).unwrap_unchecked();
+        let result = options.reply_buffer().unwrap_or_default().cast::<T>();
+        // With the opcode a constant, each is straight-line code.
+        macro_rules! run {
+            ($($opcode:expr),*) => {
+                $(opcode == $opcode && match decode($opcode, operand.cast::<T>().read_unaligned(), result) {
+                    Some(op) => Atomic { endpoint, op, result, key, offset }.run_directly(),
+                    None => false,
+                })||*
+            };
         }
-        unmapped_atomic(endpoint, opcode, operand, param, offset, key)
+        if endpoint.calls.passes()
+            && (run!(UCP_ATOMIC_OP_CSWAP, UCP_ATOMIC_OP_SWAP, UCP_ATOMIC_OP_ADD)
+                || run!(UCP_ATOMIC_OP_AND, UCP_ATOMIC_OP_OR, UCP_ATOMIC_OP_XOR))
+        {
+            return ptr::null_mut();
+        }
+        by_any_route(endpoint, opcode, operand, param, offset, key)
     }
 }
 
-/// A 64-bit atomic that goes through the engine. Its arguments are few enough to leave its caller some
-/// registers.
 #[inline(never)]
-unsafe extern "C" fn unmapped_atomic(
+unsafe extern "C" fn as_record<T: Word, const MAY_FETCH: bool>(
     endpoint: &Endpoint,
     opcode: c_uint,
-    operand: u64,
+    operand: *const c_void,
     param: *const RequestParam,
     offset: usize,
     key: KeyHandle,
 ) -> StatusPtr {
     // SAFETY: the caller's promise.
-    pointer(
-        "ucp_atomic_op_nbx",
-        #[inline(always)]
-        move || unsafe {
-            let options = Options::read(param)?;
-            let result = options.reply_buffer().unwrap_or_default().cast::<u64>();
-            let op = decode(opcode, operand, result).ok_or_else(unknown_opcode)?;
-            match (Atomic { endpoint, op, result, key, offset }).start_unmapped()? {
-                None => Ok(ptr::null_mut()),
-                ticket => request::hand_over(endpoint.worker.get(), ticket, options),
-            }
-        },
-    )
+    unsafe {
+        attempt(
+            "ucp_atomic_op_nbx",
+            #[inline(always)]
+            move || {
+                let options = Options::without(param, 0).unwrap_unchecked();
+                let result =
+                    options.reply_buffer().filter(|_| MAY_FETCH).unwrap_or_default().cast();
+                let op = decode(opcode, operand.cast::<T>().read_unaligned(), result)?;
+                Atomic { endpoint, op, result, key, offset }.start_now(options)
+            },
+        )
+        .unwrap_or_else(|| by_any_route(endpoint, opcode, operand, param, offset, key))
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn by_any_route(
+    endpoint: &Endpoint,
+    opcode: c_uint,
+    operand: *const c_void,
+    param: *const RequestParam,
+    offset: usize,
+    key: KeyHandle,
+) -> StatusPtr {
+    let address = key.get().base_address().wrapping_add(offset) as u64;
+    // SAFETY: the caller's promise.
+    unsafe { any_atomic(Some(endpoint), opcode, operand, 1, address, Some(key), param) }
 }
 
 #[cold]

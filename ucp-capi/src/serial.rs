@@ -5,8 +5,10 @@
 
 use std::cell::{RefCell, RefMut};
 
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use rucx::transport::os::Lineage;
+use rucx::{
+    raw::{Lock, Locked},
+    transport::os::Lineage,
+};
 
 use crate::{
     abi::UCS_ERR_IO_ERROR,
@@ -14,7 +16,7 @@ use crate::{
 };
 
 pub(crate) struct Serial<T> {
-    lock: Option<ReentrantMutex<()>>,
+    lock: Option<Lock>,
     value: RefCell<T>,
     lineage: Lineage,
 }
@@ -22,7 +24,7 @@ pub(crate) struct Serial<T> {
 /// One thread's turn at the value. Turns nest, since callbacks call the library.
 pub(crate) struct Turn<'a, T> {
     value: &'a RefCell<T>,
-    _guard: Option<ReentrantMutexGuard<'a, ()>>,
+    _guard: Option<Locked<'a>>,
 }
 
 impl<T> Serial<T> {
@@ -32,7 +34,7 @@ impl<T> Serial<T> {
     }
 
     pub(crate) fn locked(value: T) -> Self {
-        Self { lock: Some(ReentrantMutex::new(())), ..Self::unlocked(value) }
+        Self { lock: Some(Lock::default()), ..Self::unlocked(value) }
     }
 
     #[inline(always)]
@@ -40,15 +42,10 @@ impl<T> Serial<T> {
         self.lock.is_some()
     }
 
-    /// The value, if there is no lock to take.
-    #[inline(always)]
-    pub(crate) fn state_if_free(&self) -> Option<RefMut<'_, T>> {
-        if self.is_locked() { None } else { self.value.try_borrow_mut().ok() }
-    }
-
     #[inline(always)]
     pub(crate) fn turn(&self) -> Turn<'_, T> {
-        let guard = self.lock.as_ref().map(|it| it.try_lock().unwrap_or_else(|| self.wait_for(it)));
+        let guard =
+            self.lock.as_ref().map(|it| it.enter_if_free().unwrap_or_else(|| self.wait_for(it)));
         Turn { value: &self.value, _guard: guard }
     }
 
@@ -68,9 +65,9 @@ impl<T> Serial<T> {
 
     /// In a forked child the holder is gone, and may have left the value half changed.
     #[cold]
-    fn wait_for<'a>(&self, lock: &'a ReentrantMutex<()>) -> ReentrantMutexGuard<'a, ()> {
+    fn wait_for<'a>(&self, lock: &'a Lock) -> Locked<'a> {
         self.check_process().unwrap_or_else(|failure| failure.throw());
-        lock.lock()
+        lock.enter()
     }
 }
 

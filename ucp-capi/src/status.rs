@@ -141,6 +141,13 @@ pub(crate) fn pointer(call: &str, body: impl FnOnce() -> Result<StatusPtr>) -> S
     guard(call, body).unwrap_or_else(as_pointer)
 }
 
+/// As [`pointer()`], for a fast path that may decline.
+#[inline(always)]
+pub(crate) fn attempt(call: &str, body: impl FnOnce() -> Option<StatusPtr>) -> Option<StatusPtr> {
+    panic::catch_unwind(AssertUnwindSafe(body))
+        .unwrap_or_else(|thrown| Some(as_pointer(caught(thrown).report(call))))
+}
+
 /// A request stands for `UCS_INPROGRESS`.
 pub(crate) fn as_status(pointer: StatusPtr) -> Status {
     let status = Status::try_from(pointer.addr().cast_signed());

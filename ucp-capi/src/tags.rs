@@ -7,7 +7,7 @@ use std::{
 
 use rucx::{
     Claimed, Tags,
-    raw::{Delivery, Memory},
+    raw::{Delivery, Outcome, Receipt},
 };
 
 use crate::{
@@ -15,14 +15,14 @@ use crate::{
     datatype::{self, Side},
     endpoint::Endpoint,
     request::{self, Kind, Options},
-    status::{Failure, Out, Result, as_status, given, guard, not_null, pointer},
+    status::{Failure, Out, Result, as_status, attempt, given, guard, not_null, pointer},
     worker::Worker,
 };
 
 /// What a probe returns for a message that it leaves in its place.
 const SEEN: *mut Claimed = ptr::dangling_mut();
 
-#[inline(never)]
+#[inline(always)]
 unsafe fn send(
     endpoint: Option<&Endpoint>,
     (buffer, count): (*const c_void, usize),
@@ -56,24 +56,36 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     param: *const RequestParam,
 ) -> StatusPtr {
+    #[inline(never)]
+    unsafe extern "C" fn rest(
+        endpoint: Option<&Endpoint>,
+        buffer: *const c_void,
+        count: usize,
+        tag: u64,
+        param: *const RequestParam,
+    ) -> StatusPtr {
+        // SAFETY: the caller's promise.
+        pointer("ucp_tag_send_nbx", move || unsafe {
+            send(endpoint, (buffer, count), tag, Delivery::Auto, param)
+        })
+    }
+
     // SAFETY: the caller's promise.
     unsafe {
         if let Some(endpoint) = endpoint.filter(|it| !it.is_loop)
-            && let Some((options, len)) = datatype::plain(buffer, count, param, 0)
-        {
-            return pointer(
+            && let Some((_, len)) =
+                datatype::plain(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && let Some(result) = attempt(
                 "ucp_tag_send_nbx",
                 #[inline(always)]
                 move || {
-                    let data = Memory::contiguous(buffer.cast(), len);
-                    let ticket = endpoint.core.raw().send_tagged(tag, data, Delivery::Auto)?;
-                    request::hand_over(endpoint.worker.get(), ticket, options)
+                    endpoint.core.raw().send_tagged_now(tag, buffer.cast(), len).then(ptr::null_mut)
                 },
-            );
+            )
+        {
+            return result;
         }
-        pointer("ucp_tag_send_nbx", move || {
-            send(endpoint, (buffer, count), tag, Delivery::Auto, param)
-        })
+        rest(endpoint, buffer, count, tag, param)
     }
 }
 
@@ -102,27 +114,70 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: *const RequestParam,
 ) -> StatusPtr {
-    let tags = Tags::masked(tag, mask);
+    #[inline(never)]
+    unsafe extern "C" fn rest(
+        worker: Option<&Worker>,
+        buffer: *mut c_void,
+        count: usize,
+        tag: u64,
+        mask: u64,
+        param: *const RequestParam,
+    ) -> StatusPtr {
+        // SAFETY: the caller's promise.
+        pointer("ucp_tag_recv_nbx", move || unsafe {
+            receive(worker, (buffer, count), Tags::masked(tag, mask), param)
+        })
+    }
+
     // SAFETY: the caller's promise.
     unsafe {
         if let Some(worker) = worker
             && let Some((options, len)) = datatype::plain(buffer, count, param, 0)
-        {
-            return pointer(
+            && let Some(result) = attempt(
                 "ucp_tag_recv_nbx",
                 #[inline(always)]
-                move || {
-                    let receipt =
-                        worker.core.raw().receive(tags, Memory::contiguous(buffer.cast(), len));
-                    request::hand_over_receive(worker, receipt, Kind::Tagged, options)
-                },
-            );
+                move || receive_now(worker, (buffer, len), Tags::masked(tag, mask), options),
+            )
+        {
+            return result;
         }
-        pointer("ucp_tag_recv_nbx", move || receive(worker, (buffer, count), tags, param))
+        rest(worker, buffer, count, tag, mask, param)
     }
 }
 
-#[inline(never)]
+#[inline(always)]
+unsafe fn receive_now(
+    worker: &Worker,
+    (buffer, len): (*mut c_void, usize),
+    tags: Tags,
+    options: Options,
+) -> Option<StatusPtr> {
+    #[inline(never)]
+    fn ended(worker: &Worker, outcome: Outcome, options: Options) -> StatusPtr {
+        pointer("ucp_tag_recv_nbx", || {
+            request::hand_over_receive(worker, Receipt::Ended(outcome), Kind::Tagged, options)
+        })
+    }
+
+    let mut outcome = None;
+    // SAFETY: the caller's promise.
+    let running = request::start_with(
+        worker,
+        Kind::Tagged,
+        options,
+        #[inline(always)]
+        |completion| unsafe {
+            match worker.core.raw().receive_now(tags, buffer.cast(), len, completion)? {
+                Receipt::Running(ticket) => return Some(ticket),
+                Receipt::Ended(it) => outcome = Some(it),
+            }
+            None
+        },
+    );
+    running.or_else(|| Some(ended(worker, outcome?, options)))
+}
+
+#[inline(always)]
 unsafe fn receive(
     worker: Option<&Worker>,
     (buffer, count): (*mut c_void, usize),

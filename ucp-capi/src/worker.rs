@@ -7,7 +7,7 @@ use std::{
     ptr,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
     time::Duration,
@@ -39,8 +39,11 @@ pub(crate) struct Worker {
     /// Dropped first and in place, since the last callbacks run meanwhile and use the rest.
     pub(crate) core: ManuallyDrop<rucx::Worker>,
     pub(crate) serial: Serial<State>,
+    pub(crate) requests: Pool,
     pub(crate) flushes: Ticker,
     pub(crate) context: Arc<Context>,
+    /// It is being destroyed, and runs none of the program's handlers. The turn orders this.
+    pub(crate) is_leaving: AtomicBool,
     pub(crate) order: Order,
     pub(crate) thread_mode: c_uint,
     pub(crate) client_id: Option<u64>,
@@ -50,12 +53,9 @@ pub(crate) struct Worker {
 
 /// What the C layer keeps for a worker.
 pub(crate) struct State {
-    pub(crate) requests: Pool,
     pub(crate) endpoints: Endpoints,
     pub(crate) listeners: Vec<Arc<Listener>>,
     pub(crate) kept: Kept,
-    /// The worker is being destroyed, and runs none of the program's handlers.
-    pub(crate) is_leaving: bool,
 }
 
 /// A worker, for the closures that its core runs and for what it owns.
@@ -119,6 +119,11 @@ impl Default for Ticker {
 }
 
 impl Worker {
+    #[inline(always)]
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.is_leaving.load(Ordering::Relaxed)
+    }
+
     /// Serves peers from inside a call where the program expects no callback.
     #[cold]
     pub(crate) fn serve(&self) {
@@ -152,9 +157,8 @@ impl Worker {
         // So may the arguments of the handlers.
         let listeners = {
             let turn = self.serial.turn();
-            let state = &mut *turn.state();
-            state.is_leaving = true;
-            mem::take(&mut state.listeners)
+            self.is_leaving.store(true, Ordering::Relaxed);
+            mem::take(&mut turn.state().listeners)
         };
         listeners.iter().for_each(|listener| listener.close());
         if self.core.start_flush(FlushMode::Local).is_ok_and(|mut flush| flush.test().is_some())
@@ -184,11 +188,9 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
         }
         let alignment = field!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT);
         let state = State {
-            requests: Pool::new(context.requests),
             endpoints: Endpoints::default(),
             listeners: Vec::new(),
             kept: Kept::new(alignment.unwrap_or(1))?,
-            is_leaving: false,
         };
         let name = field!(params.name if UCP_WORKER_PARAM_FIELD_NAME);
         // C programs count on peers being served while they compute, as an adapter would.
@@ -201,7 +203,9 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
         let worker = Box::into_raw(Box::new(Worker {
             core: ManuallyDrop::new(core),
             serial: if is_shared { Serial::locked(state) } else { Serial::unlocked(state) },
+            requests: Pool::new(context.requests),
             flushes: Ticker::default(),
+            is_leaving: false.into(),
             order: context.order,
             client_id: field!(params.client_id if UCP_WORKER_PARAM_FIELD_CLIENT_ID),
             context,
@@ -284,10 +288,12 @@ pub(crate) unsafe extern "C" fn ucp_worker_query(
         let is_wanted = |transport: &str| {
             flags & UCP_WORKER_ADDRESS_FLAG_NET_ONLY == 0 || !matches!(transport, "shm" | "self")
         };
-        let address = &filter_address(worker.core.address(), is_wanted)?;
         fill!(attr.thread_mode if UCP_WORKER_ATTR_FIELD_THREAD_MODE => worker.thread_mode);
-        fill!(attr.address if UCP_WORKER_ATTR_FIELD_ADDRESS => text::copy_for_caller(address)?);
-        fill!(attr.address_length if UCP_WORKER_ATTR_FIELD_ADDRESS => address.len());
+        if field!(attr.field_mask if UCP_WORKER_ATTR_FIELD_ADDRESS).is_some() {
+            let address = &filter_address(worker.core.address(), is_wanted)?;
+            fill!(attr.address if UCP_WORKER_ATTR_FIELD_ADDRESS => text::copy_for_caller(address)?);
+            fill!(attr.address_length if UCP_WORKER_ATTR_FIELD_ADDRESS => address.len());
+        }
         fill!(attr.max_am_header if UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => rucx::Endpoint::MAX_HEADER_LEN);
         fill!(attr.name if UCP_WORKER_ATTR_FIELD_NAME => text::to_name(&worker.name));
         fill!(attr.max_debug_string if UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING => request::MAX_INFO);

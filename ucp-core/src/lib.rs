@@ -10,6 +10,7 @@ mod api;
 mod endpoint;
 mod engine;
 mod error;
+mod fifo;
 mod ids;
 mod link;
 mod memory;

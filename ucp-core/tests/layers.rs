@@ -2,10 +2,10 @@
 
 use std::{fs, path::Path};
 
-/// From the top. The last three are single files, which every folder may use.
-const LAYERS: [&str; 13] = [
+/// From the top. The last four are single files, which every folder may use.
+const LAYERS: [&str; 14] = [
     "api", "runtime", "engine", "endpoint", "protocol", "link", "request", "memory", "wire",
-    "sync", "trace", "error", "ids",
+    "sync", "trace", "error", "ids", "fifo",
 ];
 
 /// The words and punctuation of some source, without its comments.

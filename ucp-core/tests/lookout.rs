@@ -241,3 +241,59 @@ fn the_last_sender_is_forgotten_once_it_has_gone() {
     drop((endpoint, origin));
     target.wait_until(PATIENCE, || target.snapshot().unwrap().endpoints.is_empty()).unwrap();
 }
+
+#[test]
+fn one_progress_handles_a_burst_and_begins_before_it_has_read_all() {
+    const BURST: u32 = 100;
+    let (pair, seen) = (Pair::new(), Arc::new(Mutex::new(Vec::new())));
+    let (log, region) = (seen.clone(), pair.region);
+    pair.target.on_message(MESSAGE, move |message| {
+        log.lock().unwrap().push((message.data().to_vec(), region.load::<u64>(0).unwrap()));
+    });
+    while pair.target.progress() + pair.origin.progress() > 0 {}
+    (0..BURST).for_each(|it| pair.endpoint.try_send(MESSAGE, &[], &it.to_le_bytes()).unwrap());
+    pair.endpoint.try_put(&7u64.to_ne_bytes(), &pair.key, 0).unwrap();
+    pair.target.progress();
+
+    let seen = seen.lock().unwrap();
+    assert!(seen.iter().map(|it| &it.0[..]).eq((0..BURST).map(u32::to_le_bytes)));
+    assert_eq!((seen[0].1, seen[seen.len() - 1].1), (0, 7), "the put comes after the first slice");
+}
+
+#[test]
+fn headers_and_data_are_aligned_whatever_their_lengths() {
+    let (pair, offsets) = (Pair::new(), Arc::new(Mutex::new(Vec::new())));
+    let log = offsets.clone();
+    pair.target.on_message(MESSAGE, move |message| {
+        let parts = [message.header(), message.data()];
+        log.lock().unwrap().push(parts.map(|it| (it.len(), it.as_ptr().addr() % 16)));
+    });
+    let lens = (1..40).flat_map(|header| [1, 8, 17, 1024, 1025].map(|data| [header, data]));
+    for [header, data] in lens.clone() {
+        drop(pair.endpoint.start_send(MESSAGE, &vec![1; header], vec![2; data]).unwrap());
+    }
+    pair.flush().unwrap();
+    assert_eq!(*offsets.lock().unwrap(), lens.map(|it| it.map(|len| (len, 0))).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_run_of_messages_goes_on_behind_a_panic_and_heeds_a_new_handler() {
+    let (pair, seen) = (Pair::new(), Arc::new(Mutex::new(Vec::new())));
+    let log = seen.clone();
+    pair.target.on_message(MESSAGE, move |message| {
+        let (number, log) = (message.data()[0], log.clone());
+        log.lock().unwrap().push(("first", number));
+        assert_ne!(number, 2, "this panic is meant");
+        if number == 4 {
+            message.worker().on_message(MESSAGE, move |message| {
+                log.lock().unwrap().push(("second", message.data()[0]));
+            });
+        }
+    });
+    (0..8).for_each(|number| pair.endpoint.try_send(MESSAGE, &[], &[number]).unwrap());
+    let progress = std::panic::AssertUnwindSafe(|| pair.target.progress());
+    assert!(std::panic::catch_unwind(progress).is_err());
+    pair.flush().unwrap();
+    let expected = (0..8).map(|number| (if number <= 4 { "first" } else { "second" }, number));
+    assert_eq!(*seen.lock().unwrap(), expected.collect::<Vec<_>>());
+}

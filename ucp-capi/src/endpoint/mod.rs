@@ -191,7 +191,7 @@ impl Endpoint {
         // The program may have closed it since the core queued this.
         let Some(this) = turn.state().endpoints.open.get(&id).cloned() else { return };
         let (status, is_leaving) =
-            (Failure::from(error).report(&this.name), turn.state().is_leaving);
+            (Failure::from(error).report(&this.name), this.worker.get().is_leaving());
         if let (ErrHandler { cb: Some(callback), arg }, false) = (this.handler.get(), is_leaving) {
             this.failure.set(Some(status));
             // SAFETY: the caller's promise, when it gave the handler.

@@ -21,6 +21,8 @@ struct Handler {
     function: Function,
     arg: *mut c_void,
     wants_persistent_data: bool,
+    /// Short data are lent with no more ado if their address has none of these bits.
+    unfit_bits: usize,
 }
 
 // SAFETY: it runs only during its worker's turn.
@@ -46,19 +48,18 @@ impl Handler {
     fn deliver(&self, message: &mut Message<'_>) -> Result<()> {
         let (data, len) = (message.data().as_ptr().cast_mut(), message.data().len());
         let is_lent = (1..=MAX_SHORT_DATA).contains(&len)
-            && !self.wants_persistent_data
-            && (self.worker.get().serial.state_if_free())
-                .is_some_and(|it| !it.is_leaving && data.addr() & (it.kept.alignment - 1) == 0);
+            && data.addr() & self.unfit_bits == 0
+            && !self.worker.get().is_leaving();
         if is_lent { self.lend(message, data, len) } else { self.deliver_any(message) }
     }
 
     #[inline(never)]
     fn deliver_any(&self, message: &mut Message<'_>) -> Result<()> {
         let turn = self.worker.get().serial.turn();
-        let alignment = match &*turn.state() {
-            state if state.is_leaving => return Ok(()),
-            state => state.kept.alignment,
-        };
+        if self.worker.get().is_leaving() {
+            return Ok(());
+        }
+        let alignment = turn.state().kept.alignment;
         let (bytes, offered) = (message.data(), message.offered_len());
         let (data, len) = (bytes.as_ptr().cast_mut(), bytes.len());
         let is_aligned = data.addr() & (alignment - 1) == 0;
@@ -138,17 +139,20 @@ fn set_handler(
     flags: u32,
 ) -> Result<()> {
     let worker = given(worker, "the worker")?;
-    let (core, _turn) = (&worker.core, worker.serial.turn());
+    let (core, turn) = (&worker.core, worker.serial.turn());
     let Some(function) = function else {
         core.remove_handler(id);
         return Ok(());
     };
+    let wants_persistent_data = flags & UCP_AM_FLAG_PERSISTENT_DATA != 0;
+    let needs_more = wants_persistent_data || worker.serial.is_locked();
     let handler = Handler {
         // SAFETY: the worker is freed only after its core, which holds the handler.
         worker: unsafe { WorkerRef::new(worker) },
         function,
         arg,
-        wants_persistent_data: flags & UCP_AM_FLAG_PERSISTENT_DATA != 0,
+        wants_persistent_data,
+        unfit_bits: if needs_more { usize::MAX } else { turn.state().kept.alignment - 1 },
     };
     let deliver = move |message: &mut Message<'_>| {
         status("an active message is dropped", || handler.deliver(message));

@@ -1,15 +1,18 @@
 //! Sending active messages.
 
-use std::ffi::{c_uint, c_void};
+use std::{
+    ffi::{c_uint, c_void},
+    ptr, slice,
+};
 
-use rucx::raw::{Delivery, Memory};
+use rucx::raw::Delivery;
 
 use crate::{
     abi::*,
     datatype::{self, Side, array},
     endpoint::Endpoint,
     request::{self, Options},
-    status::{Failure, given, pointer},
+    status::{Failure, attempt, given, pointer},
 };
 
 const MAX_HEADER: usize = rucx::Endpoint::MAX_HEADER_LEN;
@@ -26,28 +29,63 @@ pub(crate) unsafe extern "C" fn ucp_am_send_nbx(
 ) -> StatusPtr {
     // SAFETY: the caller's promise.
     unsafe {
-        if let (Some(endpoint), Ok(id)) = (endpoint, u16::try_from(id))
-            && header_len <= if header.is_null() { 0 } else { MAX_HEADER }
-            && let Some((options, len)) =
-                datatype::plain(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-            && options.flags() & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) == 0
+        if header_len != 0 {
+            return with_header(endpoint, id, header, header_len, buffer, count, param);
+        }
+        send_now(endpoint, id, &[0; 0], (buffer, count), param)
+            .unwrap_or_else(|| any_message(endpoint, id, ptr::null(), 0, buffer, count, param))
+    }
+}
+
+/// Apart, so that a message with none needs few registers.
+#[inline(never)]
+unsafe extern "C" fn with_header(
+    endpoint: Option<&Endpoint>,
+    id: c_uint,
+    header: *const u8,
+    header_len: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const RequestParam,
+) -> StatusPtr {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !header.is_null()
+            && header_len <= MAX_HEADER
+            && let header = slice::from_raw_parts(header, header_len)
+            && let Some(result) = send_now(endpoint, id, header, (buffer, count), param)
         {
-            let wants_reply = options.flags() & UCP_AM_SEND_FLAG_REPLY != 0;
-            return pointer(
-                "ucp_am_send_nbx",
-                #[inline(always)]
-                move || {
-                    let (header, data) = (
-                        array(header, header_len, "the header")?,
-                        Memory::contiguous(buffer.cast(), len),
-                    );
-                    let ticket =
-                        endpoint.core.raw().send(id, header, data, Delivery::Auto, wants_reply)?;
-                    request::hand_over(endpoint.worker.get(), ticket, options)
-                },
-            );
+            return result;
         }
         any_message(endpoint, id, header, header_len, buffer, count, param)
+    }
+}
+
+/// Sends a message as one record, if that is possible now. It is compiled for each type of header.
+#[inline(always)]
+unsafe fn send_now(
+    endpoint: Option<&Endpoint>,
+    id: c_uint,
+    header: &(impl AsRef<[u8]> + ?Sized),
+    (buffer, count): (*const c_void, usize),
+    param: *const RequestParam,
+) -> Option<StatusPtr> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (options, len) = datatype::plain(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        let (core, id, flags) = (endpoint?.core.raw(), u16::try_from(id).ok()?, options.flags());
+        if flags & UCP_AM_SEND_FLAG_RNDV != 0 {
+            return None;
+        }
+        let wants_reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
+        attempt(
+            "ucp_am_send_nbx",
+            #[inline(always)]
+            move || {
+                core.send_now(id, header.as_ref(), buffer.cast(), len, wants_reply)
+                    .then(ptr::null_mut)
+            },
+        )
     }
 }
 
@@ -100,5 +138,5 @@ pub(crate) unsafe extern "C" fn ucp_am_send_nb(
     let param = RequestParam::older(address_of!(callback), datatype).with(UCP_OP_ATTR_FIELD_FLAGS);
     let param = RequestParam { flags: flags & UCP_AM_SEND_FLAG_REPLY, ..param };
     // SAFETY: the caller's promise.
-    unsafe { ucp_am_send_nbx(endpoint, id.into(), std::ptr::null(), 0, buffer, count, &param) }
+    unsafe { ucp_am_send_nbx(endpoint, id.into(), ptr::null(), 0, buffer, count, &param) }
 }

@@ -68,13 +68,11 @@ impl Header {
                     .is_some_and(|hook| worker.core.raw().unmark_if_free(ticket, hook)),
                 (status, ..) => status != UCS_INPROGRESS,
             };
-            let is_back = is_over
-                && (worker.serial.state_if_free())
-                    .is_some_and(|mut state| state.requests.give_back_if_room(request));
-            if is_back {
+            if is_over {
                 (*this).owner = Owner::Returned;
+                worker.requests.give_back(request);
             }
-            is_back
+            is_over
         }
     }
 
@@ -156,7 +154,7 @@ unsafe fn give_back(request: *mut c_void, notice: Notice) -> Result<()> {
             return Ok(());
         }
         let worker = (*header).worker.get();
-        let turn = worker.serial.turn();
+        let _turn = worker.serial.turn();
         if notice == Notice::Suppress && (*header).owner != Owner::Returned {
             (*header).callback = Callback::NONE;
         }
@@ -175,7 +173,7 @@ unsafe fn give_back(request: *mut c_void, notice: Notice) -> Result<()> {
                 (None, _) => {}
             }
         }
-        turn.state().requests.give_back(request);
+        worker.requests.give_back(request);
     }
     Ok(())
 }

@@ -9,11 +9,12 @@ mod pool;
 
 use std::{
     ffi::c_void,
-    ptr,
+    mem::MaybeUninit,
+    ptr::{self, NonNull},
     sync::atomic::{AtomicI8, Ordering},
 };
 
-use rucx::raw::{Hook, Outcome, Receipt, Ticket};
+use rucx::raw::{Completion, Hook, Outcome, Receipt, Ticket};
 
 use self::{calling::Calling, options::Callback};
 pub(crate) use self::{
@@ -48,6 +49,8 @@ struct Header {
     ticket: Option<Ticket>,
     /// What a receive has matched, once the status is final.
     info: TagInfo,
+    /// The next of the pool's free ones, while it is one.
+    next: MaybeUninit<Option<NonNull<c_void>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,6 +76,16 @@ enum Way {
 }
 
 impl Way {
+    #[inline(always)]
+    fn of(kind: Kind, owner: Owner, options: Options) -> Self {
+        match () {
+            () if options.callback().is_some() => Self::Hooked,
+            () if kind != Kind::Flush && options.is_contiguous() => Self::Marked,
+            () if owner == Owner::Caller => Self::Hooked,
+            () => Self::Tested,
+        }
+    }
+
     #[inline(always)]
     fn hook(self, request: *mut c_void) -> Option<Hook> {
         let function = match self {
@@ -100,6 +113,7 @@ impl Header {
             callback: Callback::NONE,
             ticket: None,
             info: TagInfo::NONE,
+            next: MaybeUninit::uninit(),
         }
     }
 
@@ -202,17 +216,69 @@ fn ended(
     Ok(request)
 }
 
+/// The memory for a request, if that takes no lock and no call.
 #[inline(always)]
-fn running(worker: &Worker, ticket: Ticket, kind: Kind, options: Options) -> Result<StatusPtr> {
-    let place = match options.callers_request() {
+fn place_if_free(worker: &Worker, options: Options) -> Option<(StatusPtr, Owner)> {
+    match options.callers_request() {
         _ if worker.serial.is_locked() => None,
         Some(request) => (!request.is_null()).then_some((request, Owner::Caller)),
-        None => (worker.serial.state_if_free())
-            .and_then(|mut state| Some((state.requests.take_if_free()?, Owner::Lent))),
-    };
-    match place {
+        None => Some((worker.requests.take_if_free()?, Owner::Lent)),
+    }
+}
+
+/// Makes the request of an operation on contiguous memory before that starts, so that the call enters
+/// the worker only once. It declines if that takes a lock or a call, or if `start` declines.
+#[inline(always)]
+pub(crate) fn start_with(
+    worker: &Worker,
+    kind: Kind,
+    options: Options,
+    start: impl FnOnce(Completion) -> Option<Ticket>,
+) -> Option<StatusPtr> {
+    match options.are_none() {
         // With no options, most of it is constant.
-        Some(place) if options.are_none() => Ok(start(worker, place, ticket, kind, Options::NONE)),
+        true => make_and_start(worker, kind, Options::NONE, start),
+        false => make_and_start(worker, kind, options, start),
+    }
+}
+
+#[inline(always)]
+fn make_and_start(
+    worker: &Worker,
+    kind: Kind,
+    options: Options,
+    start: impl FnOnce(Completion) -> Option<Ticket>,
+) -> Option<StatusPtr> {
+    let ((request, owner), callback) = (place_if_free(worker, options)?, options.callback());
+    let (way, header) =
+        (if callback.is_some() { Way::Hooked } else { Way::Marked }, Header::of(request));
+    // SAFETY: the pool, or the caller, has left room for it. A mark doesn't touch the ticket.
+    unsafe {
+        header.write(Header {
+            way,
+            callback,
+            is_shared: false,
+            ..Header::new(worker, owner, kind)
+        });
+        let completion = match way {
+            Way::Marked => Completion::AtOnce(way.hook(request)?),
+            _ => Completion::InOrder(way.hook(request)?),
+        };
+        let Some(ticket) = start(completion) else {
+            if (*header).owner == Owner::Lent {
+                (*header).owner = Owner::Returned;
+                (*header).worker.get().requests.give_back(request);
+            }
+            return None;
+        };
+        (*header).ticket = Some(ticket);
+    }
+    Some(request)
+}
+
+#[inline(always)]
+fn running(worker: &Worker, ticket: Ticket, kind: Kind, options: Options) -> Result<StatusPtr> {
+    match place_if_free(worker, options) {
         Some(place) => Ok(start(worker, place, ticket, kind, options)),
         None => running_in_turn(worker, ticket, kind, options),
     }
@@ -226,7 +292,7 @@ fn running_in_turn(
     options: Options,
 ) -> Result<StatusPtr> {
     let (turn, core) = (worker.serial.turn(), worker.core.raw());
-    match place(&turn, options) {
+    match place(worker, &turn, options) {
         Ok(place) => Ok(start(worker, place, ticket, kind, options)),
         // SAFETY: the ticket is this worker's, and new.
         Err(failure) => unsafe {
@@ -248,13 +314,7 @@ fn start(
     kind: Kind,
     options: Options,
 ) -> StatusPtr {
-    let callback = options.callback();
-    let way = match () {
-        () if callback.is_some() => Way::Hooked,
-        () if kind != Kind::Flush && options.is_contiguous() => Way::Marked,
-        () if owner == Owner::Caller => Way::Hooked,
-        () => Way::Tested,
-    };
+    let (way, callback) = (Way::of(kind, owner, options), options.callback());
     let header = Header { way, callback, ..Header::new(worker, owner, kind) };
     // SAFETY: the pool, or the caller, has left room for it. The ticket is this worker's, and new.
     unsafe {
@@ -270,12 +330,12 @@ fn start(
 }
 
 #[inline(always)]
-fn place(turn: &Turn<'_, State>, options: Options) -> Result<(StatusPtr, Owner)> {
+fn place(worker: &Worker, _: &Turn<'_, State>, options: Options) -> Result<(StatusPtr, Owner)> {
     match options.callers_request() {
         Some(request) => {
             not_null(request, "the caller's request").map(|()| (request, Owner::Caller))
         }
-        None => Ok((Pool::take(turn)?, Owner::Lent)),
+        None => Ok((worker.requests.take()?, Owner::Lent)),
     }
 }
 
@@ -288,7 +348,7 @@ fn make(
     kind: Kind,
     options: Options,
 ) -> Result<StatusPtr> {
-    let (request, owner) = place(turn, options)?;
+    let (request, owner) = place(worker, turn, options)?;
     let header = Header { status: status.into(), info, ..Header::new(worker, owner, kind) };
     // SAFETY: the pool, or the caller, has left room for it.
     unsafe { Header::of(request).write(header) };
@@ -372,7 +432,8 @@ unsafe fn end(request: *mut (), outcome: Outcome, needs_turn: bool) -> bool {
         (*header).status.store(status, Ordering::Release);
         callback.run(kind, request, status, info);
         if owner == Owner::Returned {
-            worker.get().serial.turn().state().requests.give_back(request);
+            let _turn = worker.get().serial.turn();
+            worker.get().requests.give_back(request);
         }
         is_heard
     }

@@ -2,15 +2,16 @@
 
 use std::{
     alloc::{self, Layout},
+    cell::{Cell, RefCell},
     ffi::c_void,
+    mem::MaybeUninit,
+    ptr::NonNull,
 };
 
-use super::HEADER_LEN;
+use super::{HEADER_LEN, Header};
 use crate::{
     abi::{RequestHook, UCS_ERR_NO_MEMORY},
-    serial::Turn,
     status::{Failure, Result},
-    worker::State,
 };
 
 /// What a context's requests look like: our header, then the caller's area.
@@ -56,52 +57,50 @@ impl Shape {
 }
 
 /// A worker's requests, as the pointers that callers see. The caller's area survives reuse.
+///
+/// It is used only during the worker's turn.
 pub(crate) struct Pool {
     shape: Shape,
-    all: Vec<*mut c_void>,
-    free: Vec<*mut c_void>,
+    all: RefCell<Vec<*mut c_void>>,
+    /// The first of those that nobody has, which are linked through their headers.
+    free: Cell<Option<NonNull<c_void>>>,
 }
 
 impl Pool {
     pub(crate) fn new(shape: Shape) -> Self {
-        Self { shape, all: Vec::new(), free: Vec::new() }
+        Self { shape, all: RefCell::default(), free: Cell::default() }
     }
 
     #[inline(always)]
-    pub(super) fn take(turn: &Turn<'_, State>) -> Result<*mut c_void> {
-        if let Some(request) = turn.state().requests.take_if_free() {
-            return Ok(request);
+    pub(super) fn take(&self) -> Result<*mut c_void> {
+        let allocate = || self.shape.allocate().inspect(|&it| self.all.borrow_mut().push(it));
+        self.take_if_free().map_or_else(allocate, Ok)
+    }
+
+    #[inline(always)]
+    pub(super) fn take_if_free(&self) -> Option<*mut c_void> {
+        let request = self.free.get()?.as_ptr();
+        // SAFETY: `give_back` has written that.
+        self.free.set(unsafe { (*Header::of(request)).next.assume_init() });
+        Some(request)
+    }
+
+    /// # Safety
+    ///
+    /// The request is this pool's, and nothing has it any more.
+    #[inline(always)]
+    pub(super) unsafe fn give_back(&self, request: *mut c_void) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let next = self.free.replace(Some(NonNull::new_unchecked(request)));
+            (*Header::of(request)).next = MaybeUninit::new(next);
         }
-        let shape = turn.state().requests.shape;
-        let request = shape.allocate()?;
-        turn.state().requests.all.push(request);
-        Ok(request)
-    }
-
-    #[inline(always)]
-    pub(super) fn take_if_free(&mut self) -> Option<*mut c_void> {
-        self.free.pop()
-    }
-
-    #[inline(always)]
-    pub(super) fn give_back(&mut self, request: *mut c_void) {
-        self.free.push(request);
-    }
-
-    /// As `give_back`, if that takes no call.
-    #[inline(always)]
-    pub(super) fn give_back_if_room(&mut self, request: *mut c_void) -> bool {
-        let Some(room) = self.free.spare_capacity_mut().first_mut() else { return false };
-        room.write(request);
-        // SAFETY: the element was just written.
-        unsafe { self.free.set_len(self.free.len() + 1) };
-        true
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        for &request in &self.all {
+        for &request in &*self.all.get_mut() {
             // SAFETY: it came from `allocate`, and its worker is gone, so nothing uses it.
             unsafe {
                 if let Some(cleanup) = self.shape.cleanup {

@@ -15,8 +15,8 @@ use crate::{
     endpoint::Endpoint,
     import,
     key::offset_of,
-    request::{self, Options},
-    status::{Failure, Result, given, guard, pointer, status},
+    request::{self, Kind, Options},
+    status::{Failure, Result, attempt, given, guard, pointer, status},
 };
 
 const WORD: usize = 8;
@@ -71,6 +71,29 @@ impl Call<'_> {
                 Direction::Put => core.put_mapped(buffer.cast(), count, key, offset),
                 Direction::Get => core.get_mapped(buffer.cast_mut().cast(), count, key, offset),
             }
+        }
+    }
+
+    /// Starts a call that [is plain](Self::is_plain) as one record, if that is possible now.
+    #[inline(always)]
+    unsafe fn start_now(self, param: *const RequestParam) -> Option<StatusPtr> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (endpoint, key) = (self.endpoint.unwrap_unchecked(), self.key.unwrap_unchecked());
+            let (key, buffer) = (&*key.get(), self.buffer.cast_mut().cast());
+            let (core, offset) = (endpoint.core.raw(), offset_of(self.address, key));
+            if self.direction == Direction::Put {
+                return core.put_now(buffer, self.count, key, offset).then(ptr::null_mut);
+            }
+            let options = Options::without(param, 0).unwrap_unchecked();
+            let worker = Some(endpoint.worker.get()).filter(|_| !endpoint.is_loop)?;
+            request::start_with(
+                worker,
+                Kind::Send,
+                options,
+                #[inline(always)]
+                |completion| core.get_now(buffer, self.count, key, offset, completion),
+            )
         }
     }
 
@@ -239,7 +262,7 @@ type Link = unsafe extern "C" fn(
 
 /// Defines the chain of one direction. A word has links of its own, in which its length is a constant.
 macro_rules! chain {
-    ($direction:expr, $nbx:ident, $word:ident, $bytes:ident, $unmapped:ident, $unusual:ident, $any:ident) => {
+    ($direction:expr, $nbx:ident, $word:ident, $bytes:ident, $record:ident, $unmapped:ident, $unusual:ident, $any:ident) => {
         link!(#[unsafe(no_mangle)] pub(crate) $nbx, $direction, |call, param| match () {
             () if !call.is_plainest(param) => call.jump($unusual, param),
             () if call.count != WORD => call.jump($bytes, param),
@@ -247,10 +270,14 @@ macro_rules! chain {
             () => call.jump($word, param),
         });
         link!(#[inline(never)] $word, $direction, |call, param| {
-            pointer(stringify!($nbx), move || Call { count: WORD, ..call }.start_plain(param))
+            let call = Call { count: WORD, ..call };
+            attempt(stringify!($nbx), #[inline(always)] move || call.start_now(param)).unwrap_or_else(|| call.jump($unmapped, param))
         });
         link!(#[inline(never)] $bytes, $direction, |call, param| {
-            if call.run_mapped() { ptr::null_mut() } else { call.jump($unmapped, param) }
+            if call.run_mapped() { ptr::null_mut() } else { call.jump($record, param) }
+        });
+        link!(#[inline(never)] $record, $direction, |call, param| {
+            attempt(stringify!($nbx), #[inline(always)] move || call.start_now(param)).unwrap_or_else(|| call.jump($unmapped, param))
         });
         link!(#[inline(never)] $unmapped, $direction, |call, param| {
             pointer(stringify!($nbx), move || call.start_plain(param))
@@ -264,8 +291,26 @@ macro_rules! chain {
     };
 }
 
-chain!(Direction::Put, ucp_put_nbx, put_word, put_bytes, put_unmapped, put_unusual, put_any);
-chain!(Direction::Get, ucp_get_nbx, get_word, get_bytes, get_unmapped, get_unusual, get_any);
+chain!(
+    Direction::Put,
+    ucp_put_nbx,
+    put_word,
+    put_bytes,
+    put_record,
+    put_unmapped,
+    put_unusual,
+    put_any
+);
+chain!(
+    Direction::Get,
+    ucp_get_nbx,
+    get_word,
+    get_bytes,
+    get_record,
+    get_unmapped,
+    get_unusual,
+    get_any
+);
 
 /// Exports the three older forms of one direction.
 macro_rules! forms {

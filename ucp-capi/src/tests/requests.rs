@@ -12,6 +12,7 @@ tests! {
         a_callback_may_free_its_request_and_post_another,
         freeing_a_pending_request_silences_it_and_a_flush_covers_it,
         a_freed_get_does_not_end_the_request_that_takes_its_memory,
+        gets_and_fetches_that_are_freed_in_any_order_leave_the_others_their_ends,
         a_request_with_no_callback_ends_while_only_a_thread_serves,
         a_request_of_the_callers_own_stays_within_its_room,
         a_request_says_its_status_in_every_way,
@@ -78,6 +79,36 @@ unsafe fn a_freed_get_does_not_end_the_request_that_takes_its_memory(path: Path)
     assert_eq!((word, ucp_request_check_status(receive)), (7, UCS_INPROGRESS));
     ucp_request_cancel(pair.origin.worker, receive);
     assert_eq!(pair.wait(receive), UCS_ERR_CANCELED);
+}
+
+unsafe fn gets_and_fetches_that_are_freed_in_any_order_leave_the_others_their_ends(path: Path) {
+    let (pair, mut words, mut never) = (seven(path), [0u64; 60], 0u64);
+    // Later rounds find their requests in the pool, and so need none of the core's.
+    for round in 0..40 {
+        words.fill(0);
+        let start = |(index, word): (usize, &mut u64)| match index % 2 {
+            0 => pending(get(&pair, word, PLAIN)),
+            _ => {
+                let (param, zero) = (fetching(8, room_of(word)), bytes_of(&0u64));
+                let add = UCP_ATOMIC_OP_ADD;
+                pending(ucp_atomic_op_nbx(pair.ep, add, zero, 1, pair.at(0), pair.key, &param))
+            }
+        };
+        let mut kept: Vec<_> = words.iter_mut().enumerate().map(start).collect();
+        let mut replace = |index: usize| {
+            ucp_request_free(kept.swap_remove((round + index * 7) % kept.len()));
+            pending(ucp_tag_recv_nbx(pair.origin.worker, room_of(&mut never), 8, 1, !0, PLAIN))
+        };
+        let receives: Vec<_> = (0..30).map(&mut replace).collect();
+        kept.into_iter().for_each(|request| ok(pair.wait(request)));
+        pair.flush();
+        assert_eq!(words, [7; _]);
+        for receive in receives {
+            assert_eq!(ucp_request_check_status(receive), UCS_INPROGRESS);
+            ucp_request_cancel(pair.origin.worker, receive);
+            assert_eq!(pair.wait(receive), UCS_ERR_CANCELED);
+        }
+    }
 }
 
 unsafe fn a_request_with_no_callback_ends_while_only_a_thread_serves(path: Path) {

@@ -7,6 +7,7 @@ use uct_core::{ErrorKind, FlushScope};
 use super::{Env, Ep, Waiter};
 use crate::{
     error::{Error, Result, TryError},
+    fifo::from_both_ends,
     link::Class,
     memory::Key,
     protocol::{Action, Op},
@@ -115,9 +116,7 @@ impl Queue {
     fn position_of(&self, request: RequestId) -> Option<usize> {
         let is_it =
             |entry: &Entry| matches!(entry, Entry::Operation(op, _) if op.request == Some(request));
-        let mut from_both_ends =
-            (0..self.len().div_ceil(2)).flat_map(|at| [at, self.len() - 1 - at]);
-        from_both_ends.find(|&at| is_it(&self.entries[at]))
+        from_both_ends(self.len()).find(|&at| is_it(&self.entries[at]))
     }
 }
 

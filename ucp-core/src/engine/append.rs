@@ -10,8 +10,8 @@ use crate::{
     error::Result,
     link::Class,
     memory::{Key, Local},
-    protocol::{Envelope, Resources},
-    request::{Fragment, RequestId, Started},
+    protocol::{Awaiter, Envelope, Resources},
+    request::{Hook, RequestId, Requests, Started},
     wire::SNAPSHOT_LEN,
 };
 
@@ -22,6 +22,15 @@ pub(crate) struct Appended {
     pub(crate) request: Option<RequestId>,
     /// Its class, if the caller has to call [`Engine::finish_append`].
     pub(crate) note: Option<Class>,
+}
+
+/// When a message has to leave the process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Departure {
+    AtOnce,
+    /// At once, or it has a request until then.
+    Awaited,
+    Anytime,
 }
 
 impl Engine {
@@ -70,14 +79,16 @@ impl Engine {
         Some(Appended { request: None, note: to.note(Class::Ordered) })
     }
 
+    /// `waiter` is asked once the record has been written, with the reply's number. With an empty `into`, the old value
+    /// is the request's.
     #[inline(always)]
     pub(crate) fn append_fetch(
         &mut self,
         conn: ConnId,
-        atomic: Atomic,
-        into: Option<Local>,
+        (atomic, into): (Atomic, Local),
         key: &Key,
         offset: usize,
+        waiter: impl FnOnce(&mut Requests, u32) -> Awaiter,
     ) -> Option<Appended> {
         let to = self.endpoints.get_mut(conn.into())?.appendable(Some(key.stream.atomic), true)?;
         let it = &mut *to.association;
@@ -89,12 +100,12 @@ impl Engine {
         }
         it.append_atomic(atomic, true, offset);
         self.env.res.ifaces.forecast.note_record(it.link.next_address());
-        let request = self.env.res.requests.open_begun();
-        let fragment = Fragment { request: Some(request), into };
-        it.requester.await_reply(&mut it.link, fragment, atomic.width.bytes());
-        Some(Appended { request: Some(request), note: to.note(Class::Ordered) })
+        let waiter = waiter(&mut self.env.res.requests, it.requester.next_number());
+        it.requester.await_reply(&mut it.link, atomic.width.bytes(), into, waiter);
+        Some(Appended { request: waiter.request(), note: to.note(Class::Ordered) })
     }
 
+    /// `waiter` is as for a fetch.
     #[inline(always)]
     pub(crate) fn append_get(
         &mut self,
@@ -102,6 +113,7 @@ impl Engine {
         into: Local,
         key: &Key,
         offset: usize,
+        waiter: impl FnOnce(&mut Requests, u32) -> Awaiter,
     ) -> Option<Appended> {
         let to = self.endpoints.get_mut(conn.into())?.appendable(Some(key.stream.get), false)?;
         let (it, len) = (&mut *to.association, into.len());
@@ -110,38 +122,47 @@ impl Engine {
         }
         it.append_get(len, offset);
         self.env.res.ifaces.forecast.note_record(it.link.next_address());
-        let request = self.env.res.requests.open_begun();
-        it.requester.await_get(
-            &mut it.link,
-            Fragment { request: Some(request), into: Some(into) },
-            len,
-        );
+        let waiter = waiter(&mut self.env.res.requests, it.requester.next_number());
+        it.requester.await_get(&mut it.link, into, waiter);
         // An open get closes the route for writes.
         let note = if len > SNAPSHOT_LEN { Some(Class::Ordered) } else { to.note(Class::Ordered) };
-        Some(Appended { request: Some(request), note })
+        Some(Appended { request: waiter.request(), note })
     }
 
-    /// With `has_request`, the message is complete only once it has left.
     #[inline(always)]
     pub(crate) fn append_message(
         &mut self,
         conn: ConnId,
         envelope: Envelope,
         (header, data): (View<'_>, View<'_>),
-        has_request: bool,
+        departure: Departure,
     ) -> Option<Appended> {
         let class = envelope.class();
         let to = self.endpoints.get_mut(conn.into())?.appendable(None, class == Class::Ordered)?;
         let (it, len) = (&mut *to.association, header.len().saturating_add(data.len()));
-        if !(it.link.fits_alone(envelope.record_len(len)) && it.admits(envelope, len)) {
+        if !((departure != Departure::AtOnce || it.link.has_windows())
+            && it.link.fits_alone(envelope.record_len(header.len(), data.len()))
+            && it.admits(envelope, len))
+        {
             return None;
         }
         it.append_message(envelope, header, data);
         self.env.res.ifaces.forecast.note_record(it.link.next_address());
         let note = to.note(class);
         let (link, requests) = (&mut to.association.link, &mut self.env.res.requests);
-        let request = (has_request && !link.has_windows()).then(|| link.open_departure(requests));
+        let request = (departure == Departure::Awaited && !link.has_windows())
+            .then(|| link.open_departure(requests));
         Some(Appended { request, note })
+    }
+
+    /// Takes the mark off a reply, if that is still awaited.
+    #[inline(always)]
+    pub(crate) fn unmark_reply(&mut self, conn: ConnId, number: u32, hook: Hook) {
+        if let Some(it) =
+            self.endpoints.get_mut(conn.into()).and_then(|ep| ep.paths.association_mut())
+        {
+            it.requester.unmark(number, hook);
+        }
     }
 
     /// A put that is too long for a record, as one message of the transport's.

@@ -5,17 +5,33 @@ use std::sync::atomic::{Ordering, fence};
 use uct_core::{ConnId, RECORD_MARK};
 
 use super::Engine;
-use crate::{link::News, wire::word_at};
+use crate::{
+    link::News,
+    wire::{Head, record_size, word_at},
+};
 
-/// How many times in a row one feed is read, before the others have their turn.
-const ROUNDS: usize = 8;
+/// The bytes of a feed that are read before the callbacks that they cause are run. A reader that kept up
+/// with a stream would otherwise run none until that ends, while its sender waits.
+const SLICE: usize = 1 << 10;
+/// How many slices of one feed a poll reads in a row, and how often it goes on after callbacks.
+pub(crate) const MAX_SLICES: usize = 32;
+
+/// What [`Engine::follow_signs`] has left.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unread {
+    Nothing,
+    /// Records, for when the callbacks have run.
+    Records,
+    /// Only a [poll](Engine::poll) can tell.
+    Anything,
+}
 
 impl Engine {
-    /// Does what the lookout can tell of, from the sign at which a [look](Self::look) has stopped. It
-    /// says how much that was; as an error, if a [poll](Self::poll) is due as well.
+    /// Does what the lookout can tell of, from the sign at which a [look](Self::look) has stopped, and
+    /// says how much that was.
     #[inline(always)]
-    pub(crate) fn follow_signs(&mut self, mut at: usize) -> Result<usize, usize> {
-        let (mut work, mut rounds) = (0, 0);
+    pub(crate) fn follow_signs(&mut self, mut at: usize) -> (usize, Unread) {
+        let (mut work, mut slices, mut unread) = (0, 0, Unread::Nothing);
         loop {
             match self.env.res.ifaces.watched.news(&mut at) {
                 News::Records(records, conn) => {
@@ -23,21 +39,26 @@ impl Engine {
                         Some(word) if word & RECORD_MARK != 0 => {
                             let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
                             self.begin_work(work);
-                            let consumed = self.on_records(conn, records);
+                            let consumed = self.on_records(
+                                conn,
+                                records.chunk(0, SLICE.max(record_size(Head::len_of(word)))),
+                            );
                             if consumed.len == 0 {
                                 break;
                             }
-                            (work, rounds) = (work + 1, rounds + 1);
-                            if self.env.res.ifaces.watched.advance(at, conn, consumed)
-                                && rounds < ROUNDS
-                            {
-                                continue;
+                            (work, slices) = (work + 1, slices + 1);
+                            if self.env.res.ifaces.watched.advance(at, conn, consumed) {
+                                if self.has_callbacks() {
+                                    unread = Unread::Records;
+                                } else if slices < MAX_SLICES {
+                                    continue;
+                                }
                             }
                         }
                         Some(0) => {}
                         _ => break,
                     }
-                    (at, rounds) = (at + 1, 0);
+                    (at, slices) = (at + 1, 0);
                 }
                 News::Count { iface, conn, count } => {
                     // The peer may be on this thread, which sees its own acknowledgement before others
@@ -51,10 +72,10 @@ impl Engine {
             }
             match self.env.res.ifaces.watched.look(at) {
                 Some(next) => at = next,
-                None => return Ok(work),
+                None => return (work, unread),
             }
         }
-        Err(work)
+        (work, Unread::Anything)
     }
 
     #[inline(always)]

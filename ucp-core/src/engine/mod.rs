@@ -24,8 +24,9 @@ use slab::Slab;
 use uct_core::{Alarm, Arm, ConnId, InboundId, Setup, Table};
 
 pub(crate) use self::{
-    append::Appended,
+    append::{Appended, Departure},
     connect::{Dial, Handle},
+    feeds::{MAX_SLICES, Unread},
     signals::nap_after,
 };
 pub use self::{
@@ -344,7 +345,7 @@ impl Engine {
     /// Whether callbacks or messages are waiting for their turn.
     #[inline(always)]
     pub(crate) fn has_callbacks(&self) -> bool {
-        self.env.res.requests.callbacks.due() > 0 || !self.env.res.inbox.arrivals().is_empty()
+        self.env.res.requests.callbacks.are_due() || !self.env.res.inbox.arrivals().is_empty()
     }
 
     /// Whether something waits for a time that nothing will announce.

@@ -8,12 +8,12 @@ use super::Engine;
 use crate::{
     error::{Error, Result},
     ids::PeerId,
-    memory::Cursor,
+    memory::{Cursor, Local},
     protocol::{
         Arrivals, Association, Body, IncomingCall, IncomingOffer, Posted, Receive, Resources,
-        StreamReceive, Unexpected, offer_withdrawn,
+        Stored, StreamReceive, Unexpected, offer_withdrawn,
     },
-    request::{Outcome, RequestId},
+    request::{Completion, Outcome, RequestId},
 };
 
 impl Engine {
@@ -25,7 +25,7 @@ impl Engine {
     /// The request may have ended.
     #[inline(always)]
     pub(crate) fn receive_tagged(&mut self, tag: u64, mask: u64, into: Cursor) -> RequestId {
-        if self.env.res.matcher.has_messages() || self.has_shut_down() {
+        if !self.would_post() {
             return self.receive_or_post(tag, mask, into);
         }
         self.post_receive(tag, mask, into)
@@ -37,6 +37,44 @@ impl Engine {
         let request = receive.request;
         self.env.res.matcher.post(Posted { tag, mask, receive });
         request
+    }
+
+    /// Posts a receive that no stored message matches, with its hook.
+    #[inline(always)]
+    pub(crate) fn post_hooked_receive(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        into: Local,
+        completion: Completion,
+    ) -> RequestId {
+        let request = self.env.res.requests.open_for(completion);
+        let receive = Receive { request, cursor: into.into() };
+        self.env.res.matcher.post(Posted { tag, mask, receive });
+        request
+    }
+
+    /// Receives a stored message with no request, if one copy does that.
+    #[inline(always)]
+    pub(crate) fn receive_stored(&mut self, tag: u64, mask: u64, into: Local) -> Stored {
+        if self.would_post() { Stored::Nothing } else { self.copy_stored(tag, mask, into) }
+    }
+
+    #[inline(never)]
+    fn copy_stored(&mut self, tag: u64, mask: u64, into: Local) -> Stored {
+        if self.has_shut_down() {
+            return Stored::NeedsRequest;
+        }
+        let Resources { matcher, store, .. } = &mut self.env.res;
+        let stored = matcher.copy_message(tag, mask, into.memory(), store);
+        self.resume_senders();
+        stored
+    }
+
+    /// Whether any receive would wait for a message.
+    #[inline(always)]
+    fn would_post(&self) -> bool {
+        !(self.env.res.matcher.has_messages() || self.has_shut_down())
     }
 
     #[inline(never)]

@@ -1,7 +1,8 @@
 //! Where this worker is likely to write next, once a peer's records have come.
 //!
 //! The peer polls that cache line, so a store has to fetch it first. Asked for in time, it comes during
-//! the work that leads to the store. Asked for too early, the peer takes it back.
+//! the work that leads to the store. A peer that is near takes it back before then, so it is asked for
+//! twice: as a poll begins, and as it ends.
 
 use std::mem;
 
@@ -14,8 +15,6 @@ pub(crate) struct Forecast {
     next: usize,
     /// The same before the poll that is running.
     expected: usize,
-    /// The last poll wrote one itself: a reply, or a handler's message.
-    is_within_poll: bool,
 }
 
 impl Forecast {
@@ -27,16 +26,13 @@ impl Forecast {
     #[inline(always)]
     pub(crate) fn begin_poll(&mut self) {
         self.expected = mem::take(&mut self.next);
-        if self.is_within_poll {
-            self.claim();
-        }
+        self.claim();
     }
 
-    /// After its callbacks.
+    /// After its callbacks, unless one of them has written the record.
     #[inline(always)]
     pub(crate) fn end_poll(&mut self) {
-        self.is_within_poll = self.next != 0;
-        if !self.is_within_poll {
+        if self.next == 0 {
             self.claim();
         }
     }

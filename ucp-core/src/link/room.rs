@@ -14,6 +14,9 @@ use crate::wire::{HEAD_LEN, Head, MAX_BATCH, record_size};
 /// A window's lines were last written by its reader. Each is asked for this far ahead, or a stream would
 /// wait for them one by one.
 const CLAIM_AHEAD: usize = 256;
+/// After a longer record, lines for another are asked for; but more than this would delay its own.
+const MOST_CLAIMED: usize = 512;
+const LINE: usize = 64;
 /// The poll state of a buffer.
 static ZERO: AtomicU64 = AtomicU64::new(0);
 
@@ -151,26 +154,58 @@ impl Room {
         Lookout::claim(self.next.addr() + CLAIM_AHEAD);
     }
 
-    /// Writes one record, whose payload is the two parts. It panics if they don't fit.
+    /// Writes one record, whose payload is `first`, padded to `at` bytes, and `second`. It panics if
+    /// that doesn't fit.
     #[inline(always)]
-    pub(super) fn append(&mut self, head: Head, first: View<'_>, second: View<'_>) {
-        let len = first.len() + second.len();
+    pub(super) fn append(&mut self, head: Head, first: View<'_>, at: usize, second: View<'_>) {
+        let len = at + second.len();
         let (record, size) = (self.next, record_size(len));
-        assert!(size <= self.left());
+        assert!(size <= self.left() && first.len() <= at);
         // SAFETY: the record's `size` bytes are free room, which is aligned and never referenced.
         unsafe {
-            if len != 8 {
-                // The padding shows nothing that was there before.
-                let last = record.add(size - RECORD_ALIGN).cast::<u64>();
-                last.write_volatile(0);
-                last.add(1).write_volatile(0);
-            }
+            // Padding shows nothing that was there before.
+            let clear = |end: *mut u8| end.cast::<u128>().sub(1).write_unaligned(0);
             let payload = record.add(HEAD_LEN);
+            if len != 8 {
+                clear(record.add(size));
+            }
+            if at >= RECORD_ALIGN {
+                clear(payload.add(at));
+            }
             if !first.is_empty() {
                 ViewMut::from_raw(payload, first.len()).copy_from(first);
             }
-            ViewMut::from_raw(payload.add(first.len()), second.len()).copy_from(second);
+            ViewMut::from_raw(payload.add(at), second.len()).copy_from(second);
             self.publish(record, head.word(len), size);
+        }
+        if size > LINE {
+            // The next is likely to be as long. Its first line is being polled.
+            let lines = 1..=size.min(MOST_CLAIMED) / LINE;
+            lines.for_each(|line| Lookout::claim(self.next.addr() + line * LINE));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::Kind;
+
+    #[test]
+    fn padding_shows_nothing_of_earlier_records() {
+        for (first, second) in (0..40).flat_map(|first| (0..40).map(move |second| (first, second)))
+        {
+            let (mut room, head) = (Room::closed(0), Head::bare(Kind::Message));
+            room.open_buffer(Gathered::new(), MAX_BATCH);
+            room.append(head, View::EMPTY, 0, [0xff; 200][..].into());
+            let used = room.close(0).unwrap();
+            room.open_buffer(used, MAX_BATCH);
+
+            let at = usize::next_multiple_of(first, RECORD_ALIGN);
+            room.append(head, [1; 40][..first].into(), at, [2; 40][..second].into());
+            let mut expected = [vec![1; first], vec![0; at - first], vec![2; second]].concat();
+            expected.resize(record_size(at + second) - HEAD_LEN, 0);
+            assert_eq!(room.written().to_vec()[HEAD_LEN..], expected);
         }
     }
 }

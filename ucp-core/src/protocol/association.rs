@@ -252,7 +252,7 @@ impl Association {
 
     #[inline(always)]
     pub(crate) fn append_put(&mut self, data: View<'_>, offset: usize) {
-        self.link.append(Head::new(Kind::Put, 0, offset as u64), data, View::EMPTY);
+        self.link.append(Head::new(Kind::Put, 0, offset as u64), data);
         self.link.mark(Class::Ordered, data.len());
     }
 
@@ -269,7 +269,7 @@ impl Association {
             0 => self.link.append_word(head, atomic.operand),
             compare => {
                 let words = [atomic.operand, compare].map(u64::to_le_bytes);
-                self.link.append(head, words.as_flattened().into(), View::EMPTY);
+                self.link.append(head, words.as_flattened().into());
             }
         }
         self.link.mark(Class::Ordered, 0);

@@ -15,6 +15,9 @@ use crate::{
 const ACTIVE_WINDOW: u64 = 1 << 20;
 const STORED_WINDOW: u64 = 4 << 20;
 
+/// Whole active messages are charged for once they have cost this much, so a peer can overdraw by it.
+pub(super) const BILL_FROM: u64 = ACTIVE_WINDOW / 16;
+
 /// About what it takes to keep track of a message.
 const OVERHEAD: u64 = 256;
 
@@ -27,7 +30,8 @@ pub(crate) fn cost(len: usize) -> u64 {
 /// The sender's side of one window.
 #[derive(Default)]
 pub(super) struct Credit<const STORED: bool> {
-    charged: u64,
+    /// What it has charged and hasn't been paid.
+    unpaid: u64,
     paid: u64,
     /// The receiver has said that it stores no more for now.
     is_full: bool,
@@ -40,7 +44,7 @@ const fn window(is_stored: bool) -> u64 {
 impl<const STORED: bool> Credit<STORED> {
     #[inline(always)]
     pub(super) fn has_room(&self) -> bool {
-        self.charged - self.paid < window(STORED) && !self.is_full
+        self.unpaid < window(STORED) && !(STORED && self.is_full)
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -49,14 +53,16 @@ impl<const STORED: bool> Credit<STORED> {
 
     #[inline(always)]
     pub(super) fn charge(&mut self, len: usize) {
-        self.charged += cost(len);
+        self.unpaid += cost(len);
     }
 
     pub(super) fn on_record(&mut self, head: Head, paid: u64) -> Result<()> {
-        if paid > self.charged {
+        let news = paid.saturating_sub(self.paid);
+        if news > self.unpaid {
             return Err(Error::broken_protocol("it paid for more messages than were sent"));
         }
-        (self.paid, self.is_full) = (self.paid.max(paid), STORED && head.has(flag::FULL));
+        (self.paid, self.unpaid) = (self.paid + news, self.unpaid - news);
+        self.is_full = STORED && head.has(flag::FULL);
         Ok(())
     }
 }
@@ -67,7 +73,7 @@ pub(super) struct Debt<const STORED: bool> {
     charged: u64,
     /// Messages may be held back before they have been paid for, so it can be negative.
     paid: i64,
-    /// The cost of short messages in the inbox, or handled, that haven't been charged yet.
+    /// The cost of whole messages in the inbox, or handled, that haven't been charged yet.
     unbilled: u64,
     /// What the sender has been told.
     told: u64,
@@ -95,22 +101,19 @@ impl<const STORED: bool> Debt<STORED> {
         self.paid = self.paid.saturating_sub_unsigned(cost);
     }
 
-    /// Counts a short message that goes to the inbox, and says whether enough have for a [`bill`](Self::bill).
-    /// Only then is their credit checked, so a peer can overdraw it by that much.
     #[inline(always)]
-    pub(super) fn note(&mut self, len: usize) -> bool {
-        self.unbilled += len as u64 + OVERHEAD;
-        self.unbilled >= window(STORED) / 16
+    pub(super) fn unbilled(&self) -> u64 {
+        self.unbilled
     }
 
-    /// Charges for the messages that were noted, of which the last had `len` bytes, and returns their cost.
-    #[cold]
-    pub(super) fn bill(&mut self, len: usize) -> Result<u64, Refusal> {
-        let total = std::mem::take(&mut self.unbilled);
-        self.charged = self.charged.saturating_add(total - cost(len));
-        self.admit()?;
-        self.charge(len);
-        Ok(total)
+    /// Takes a new `total` of that, and says whether it was enough to be charged.
+    #[inline(always)]
+    pub(super) fn bill(&mut self, total: u64) -> bool {
+        self.unbilled = total;
+        if total >= BILL_FROM {
+            (self.charged, self.unbilled) = (self.charged.saturating_add(total), 0);
+        }
+        total >= BILL_FROM
     }
 
     /// As `admit` and `charge`, for a message that is too short to overflow a count.

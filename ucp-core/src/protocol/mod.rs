@@ -2,6 +2,7 @@
 //!
 //! A protocol borrows a link or a lane, the worker's [`Resources`] and its operation.
 
+mod arrivals;
 mod association;
 mod calls;
 mod credit;
@@ -27,16 +28,18 @@ use uct_core::ConnId;
 
 pub use self::sender::Delivery;
 pub(crate) use self::{
+    arrivals::{Arrivals, Body, MessageInfo, Run},
     association::{Association, Left, Peer},
     calls::{Exchange, IncomingCall, Response},
     credit::{Store, cost},
-    inbox::{Arrival, Arrivals, Body, Inbox, MessageInfo, Takes},
-    matching::{Matcher, Posted, Unexpected},
+    inbox::{Inbox, Takes},
+    matching::{Matcher, Posted, Stored, Unexpected},
     offload::{CompareSwap, atomic_lane, post_atomic, post_piece},
     op::{Action, Fetch, Op, Reducing, Spares},
     payload::{Payload, Receive},
     read::Reads,
     rendezvous::{IncomingOffer, offer_withdrawn},
+    requester::Awaiter,
     sender::{Envelope, Outgoing},
     streams::{Pair, StreamReceive, Streams},
 };

@@ -6,7 +6,7 @@ use uct_core::{View, ViewMut};
 
 use crate::{
     error::{Error, Result},
-    memory::{Cursor, fill_spare},
+    memory::{Cursor, Local, fill_spare},
     request::{RequestId, Requests},
     wire::Refusal,
 };
@@ -145,14 +145,31 @@ impl Receive {
         None
     }
 
+    /// Whether a message of `len` bytes fits it, and takes one copy.
+    #[inline(always)]
+    pub(super) fn is_plain_for(&self, len: usize) -> bool {
+        self.cursor.is_contiguous() && len <= self.cursor.local().len()
+    }
+
+    /// Ends one that is plain for a whole message.
+    #[inline(always)]
+    pub(super) fn deliver_plain(
+        (request, into): (RequestId, Local),
+        data: View<'_>,
+        tag: u64,
+        requests: &mut Requests,
+    ) {
+        into.memory().chunk(0, data.len()).copy_from(data);
+        requests.succeed(request, (data.len() as u64, tag));
+    }
+
     /// Ends it with a whole message.
     #[inline(always)]
     pub(crate) fn deliver(self, data: View<'_>, tag: u64, requests: &mut Requests) {
-        if !self.cursor.is_contiguous() || data.len() > self.cursor.len() {
+        if !self.is_plain_for(data.len()) {
             return self.deliver_by_cursor(data, tag, requests);
         }
-        self.cursor.into_local().memory().chunk(0, data.len()).copy_from(data);
-        requests.succeed(self.request, (data.len() as u64, tag));
+        Self::deliver_plain((self.request, self.cursor.into_local()), data, tag, requests);
     }
 
     #[cold]

@@ -6,16 +6,22 @@ use std::{collections::VecDeque, mem, sync::Arc};
 use uct_core::View;
 
 use super::{
-    Body, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Resources, Takes, Unexpected,
+    Body, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Receive, Resources, Takes,
+    Unexpected,
     calls::Calls,
-    credit::{Debt, cost},
+    credit::{BILL_FROM, Debt, cost},
+    inbox::MAX_SHARED,
     payload::Landing,
     rendezvous::Inbound,
+    responder::order_records,
 };
 use crate::{
     error::{Error, Result},
     request::{RequestId, Requests},
-    wire::{Head, MAX_HEADER, MAX_OFFERS, MessageHeader, Refusal, flag, word_at},
+    wire::{
+        Head, Kind, MAX_HEADER, MAX_OFFERS, MessageHeader, Refusal, flag, record_size, skip,
+        word_at,
+    },
 };
 
 /// The code that refuses an offer that is longer than its handler's worker takes whole. It is UCX's for
@@ -56,21 +62,33 @@ struct Held {
     len: usize,
 }
 
+/// Checks the id and the lengths of an active message of `len` bytes.
 #[inline(always)]
-fn info_of(head: Head) -> MessageInfo {
-    MessageInfo::new(MessageHeader::from_arg(head.arg).id, head.has(flag::REPLY))
-}
-
-/// Checks the id and the lengths of an active message of `len` bytes, and returns its header's length.
-#[inline(always)]
-fn check_message(head: Head, len: usize, limit: usize, res: &Resources) -> Result<usize, Refusal> {
+fn check_message(head: Head, len: usize, limit: usize, res: &Resources) -> Result<(), Refusal> {
     let MessageHeader { id, header_len } = MessageHeader::from_arg(head.arg);
-    let header_len = usize::from(header_len);
     res.inbox.takes(id)?;
-    if header_len > len.min(MAX_HEADER) || len > limit {
+    if usize::from(header_len) > len.min(MAX_HEADER) || len > limit {
         return Err(Refusal::Malformed);
     }
-    Ok(header_len)
+    Ok(())
+}
+
+/// The same for one that is a payload of `len` bytes. It returns the lengths of its header and its data.
+#[inline(always)]
+fn check_record(head: Head, len: usize, res: &Resources) -> Result<(usize, usize), Refusal> {
+    let header_len = MessageHeader::from_arg(head.arg).header_len.into();
+    let data_len =
+        len.checked_sub(MessageHeader::room_for(header_len)).ok_or(Refusal::Malformed)?;
+    check_message(head, header_len + data_len, res.settings.max_message, res)?;
+    Ok((header_len, data_len))
+}
+
+#[inline(never)]
+fn match_or_keep(tag: u64, data: View<'_>, res: &mut Resources) {
+    match res.matcher.take_receive(tag) {
+        Some(receive) => receive.deliver(data, tag, &mut res.requests),
+        None => res.matcher.keep_copy(tag, data, &mut res.store),
+    }
 }
 
 impl Receiver {
@@ -101,7 +119,43 @@ impl Receiver {
         }
     }
 
+    /// Takes the short active messages at the start of some records, and returns the rest.
+    /// It leaves every error to [`on_message`](Self::on_message).
     #[inline(always)]
+    pub(super) fn on_short_messages<'a>(
+        &mut self,
+        records: View<'a>,
+        from: &Arc<Peer>,
+        res: &mut Resources,
+    ) -> View<'a> {
+        if !self.held.is_empty() || self.active.admit().is_err() {
+            return records;
+        }
+        let (mut rest, mut unbilled) = (records, self.active.unbilled());
+        let mut word = word_at(rest, 0).unwrap_or(0);
+        'run: while Head::is(word, Kind::Message)
+            && let (head, len) =
+                (Head::new(Kind::Message, 0, Head::arg_of(word)), Head::len_of(word))
+            && let Ok((header_len, data_len @ ..=MAX_SHARED)) = check_record(head, len, res)
+        {
+            // Messages that start alike need no checks of their own.
+            let checked = word;
+            while word == checked {
+                let Some(after) = skip(rest, record_size(len)) else { break 'run };
+                (rest, unbilled) = (after, unbilled + cost(header_len + data_len));
+                word = word_at(rest, 0).filter(|_| unbilled < BILL_FROM).unwrap_or(0);
+            }
+        }
+        let taken = records.chunk(0, records.len() - rest.len());
+        if !taken.is_empty() {
+            order_records();
+            res.inbox.push_records(from, taken);
+            self.note_unbilled(unbilled, from, res);
+        }
+        rest
+    }
+
+    /// Takes any active message that has come whole.
     pub(super) fn on_message(
         &mut self,
         head: Head,
@@ -109,16 +163,28 @@ impl Receiver {
         from: &Arc<Peer>,
         res: &mut Resources,
     ) -> Result<(), Refusal> {
-        let header_len = check_message(head, payload.len(), res.settings.max_message, res)?;
-        let (header, data) = (payload.chunk(0, header_len), payload.chunk(header_len, usize::MAX));
+        let (header_len, len) = check_record(head, payload.len(), res)?;
+        self.active.admit()?;
+        let (header, data) =
+            (payload.chunk(0, header_len), payload.chunk(payload.len() - len, len));
         if !self.held.is_empty() {
-            return self.hold(head, header, data);
+            self.active.charge(header_len + len);
+            let (header, body) = (header.to_vec(), Body::Own(data.to_vec()));
+            self.held.push_back(Held { head, header, body, len });
+            return Ok(());
         }
-        if self.active.note(payload.len()) {
-            res.inbox.repay_later(from, self.active.bill(payload.len())?);
-        }
-        res.inbox.push_copy(from, info_of(head), header, data);
+        let mut bytes = res.inbox.take_spare();
+        data.append_to(&mut bytes);
+        res.inbox.push(from, MessageInfo::of(head), header, Body::Own(bytes));
+        self.note_unbilled(self.active.unbilled() + cost(header_len + len), from, res);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn note_unbilled(&mut self, total: u64, from: &Peer, res: &mut Resources) {
+        if self.active.bill(total) {
+            res.inbox.repay_later(from, total);
+        }
     }
 
     fn release(
@@ -128,16 +194,7 @@ impl Receiver {
         res: &mut Resources,
     ) {
         res.inbox.repay_later(from, cost(header.len().saturating_add(len)));
-        res.inbox.push(from, info_of(head), header[..].into(), body);
-    }
-
-    #[cold]
-    fn hold(&mut self, head: Head, header: View<'_>, data: View<'_>) -> Result<(), Refusal> {
-        self.active.admit()?;
-        self.active.charge(header.len() + data.len());
-        let (header, body) = (header.to_vec(), Body::Own(data.to_vec()));
-        self.held.push_back(Held { head, header, body, len: data.len() });
-        Ok(())
+        res.inbox.push(from, MessageInfo::of(head), header[..].into(), body);
     }
 
     #[inline(always)]
@@ -152,9 +209,9 @@ impl Receiver {
             false => (word_at(payload, 0).ok_or(Refusal::Malformed)?, payload.chunk(8, usize::MAX)),
         };
         self.stored.take_record(data.len())?;
-        match res.matcher.take_receive(tag) {
-            Some(receive) => receive.deliver(data, tag, &mut res.requests),
-            None => res.matcher.keep_copy(tag, data, &mut res.store),
+        match res.matcher.take_plain_receive(tag, data.len()) {
+            Some(receive) => Receive::deliver_plain(receive, data, tag, &mut res.requests),
+            None => match_or_keep(tag, data, res),
         }
         Ok(())
     }
@@ -300,7 +357,7 @@ impl Receiver {
                 data,
             ))),
             Ok(data) => Body::Own(data),
-            Err(offer) if res.inbox.takes(info_of(head).id())? == Takes::OffersToo => {
+            Err(offer) if res.inbox.takes(MessageInfo::of(head).id())? == Takes::OffersToo => {
                 Body::Offer(offer)
             }
             Err(offer) if header.len() + len > res.settings.max_message => {

@@ -11,7 +11,9 @@ use super::{
 use crate::{
     error::Error,
     memory::{Hold, Regions},
-    wire::{HEAD_LEN, Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, flag, record_size, word_at},
+    wire::{
+        Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, flag, record_size, split_record, word_at,
+    },
 };
 
 /// The kinds that come in long runs, in the groups that come together.
@@ -20,15 +22,8 @@ const PUTS: u64 = Kind::Put.bit();
 const REPLIES: u64 = Kind::Data.bit();
 const MESSAGES: u64 = Kind::Message.bit();
 const TAGS: u64 = Kind::Tag.bit();
-const COMMON: u64 = REQUESTS | REPLIES | MESSAGES | TAGS;
-
-/// The payload of the record that starts with `word`, and what follows that; if it is all there.
-#[inline(always)]
-fn split_record(word: u64, records: View<'_>) -> Option<(View<'_>, View<'_>)> {
-    let (len, size) = (Head::len_of(word), record_size(Head::len_of(word)));
-    let after = records.get(size, records.len().checked_sub(size)?)?;
-    Some((records.get(HEAD_LEN, len)?, after))
-}
+/// Those that are run one by one.
+const COMMON: u64 = REQUESTS | TAGS;
 
 /// Why a record wasn't run.
 enum Stop {
@@ -85,8 +80,11 @@ impl Association {
             if is_served && is_of(TAGS) {
                 after = self.run_while::<TAGS>(rest, regions, res);
                 has_changed |= self.receiver.stored.is_due(&res.store);
-            } else if is_served && is_of(MESSAGES) {
-                after = self.run_while::<MESSAGES>(rest, regions, res);
+            } else if is_served
+                && is_of(MESSAGES)
+                && let Some(left) = self.take_messages(rest, res)
+            {
+                after = left;
             } else if is_served && is_of(PUTS) {
                 after = self.run_while::<PUTS>(rest, regions, res);
             } else if is_served && is_of(REQUESTS) {
@@ -96,8 +94,11 @@ impl Association {
                     res.ifaces.forecast.note_record(self.link.next_address());
                 }
                 has_changed |= self.responder.owed() > 0 || self.link.needs_push();
-            } else if is_served && is_of(REPLIES) {
-                (after, has_changed) = (self.run_while::<REPLIES>(rest, regions, res), true);
+            } else if is_served
+                && is_of(REPLIES)
+                && let Some(left) = self.take_replies(rest, res)
+            {
+                (after, has_changed) = (left, true);
             } else {
                 (after, has_changed) = (self.run_one(rest, regions, res), true);
             }
@@ -133,6 +134,27 @@ impl Association {
             rest = after;
         }
         rest
+    }
+
+    /// Takes a run of short active messages, if the records start with one, and returns the rest.
+    #[inline(always)]
+    fn take_messages<'a>(&mut self, records: View<'a>, res: &mut Resources) -> Option<View<'a>> {
+        let rest = self.receiver.on_short_messages(records, self.peer.as_ref()?, res);
+        self.advance_to(rest, records)
+    }
+
+    /// The same for replies that are each one record.
+    #[inline(never)]
+    fn take_replies<'a>(&mut self, records: View<'a>, res: &mut Resources) -> Option<View<'a>> {
+        let rest = self.requester.on_whole_replies(records, &mut self.link, &mut res.requests);
+        self.advance_to(rest, records)
+    }
+
+    /// Counts the `records` before `rest` as run, and returns that if there were any.
+    #[inline(always)]
+    fn advance_to<'a>(&mut self, rest: View<'a>, records: View<'a>) -> Option<View<'a>> {
+        self.responder.advance_past(records.len() - rest.len());
+        (rest.len() != records.len()).then_some(rest)
     }
 
     #[inline(never)]
@@ -282,12 +304,8 @@ impl Association {
             self.responder.get(head(Kind::Get), payload, hold, link)?;
         } else if is(Kind::Region) {
             self.responder.select(payload)?;
-        } else if is(Kind::Data) {
-            self.requester.on_record(payload, &mut self.link, &mut res.requests)?;
         } else if is(Kind::Tag) {
             self.receiver.on_tag(head(Kind::Tag), payload, res)?;
-        } else if let (true, Some(peer)) = (is(Kind::Message), &self.peer) {
-            self.receiver.on_message(head(Kind::Message), payload, peer, res)?;
         }
         Ok(())
     }
@@ -333,6 +351,7 @@ impl Association {
                     (&mut self.link, ifaces),
                 )?;
             }
+            Kind::Message => self.receiver.on_message(head, payload, peer, res)?,
             Kind::Open => self.receiver.on_open(head, payload, peer, res)?,
             Kind::Ask => self.owes_ack = true,
             Kind::Ack => self.link.acknowledge(word(0)?, requests)?,

@@ -1,33 +1,74 @@
 //! The origin's side of software RMA: each operation is a record, and a reply acknowledges its own
 //! record and all before it.
 
-use std::collections::VecDeque;
-
 use uct_core::{Atomic, View};
 
-use super::{Action, Op, Payload, Resources};
+use super::{Action, Op, Payload, Resources, responder::order_records};
 use crate::{
     error::{Error, Result},
+    fifo::Fifo,
     link::{Class, Link},
-    memory::Key,
-    request::{Fragment, RequestId, Requests},
-    wire::{Head, Kind, REPLY_WINDOW, SNAPSHOT_LEN, STREAM_FROM, flag},
+    memory::{Key, Local},
+    request::{Completion, Fragment, Hook, Outcome, RequestId, Requests},
+    wire::{Head, Kind, REPLY_WINDOW, SNAPSHOT_LEN, STREAM_FROM, flag, split_record, word_at},
 };
+
+// So that the numbers of replies may wrap.
+const _: () = assert!(REPLY_WINDOW.is_power_of_two());
 
 #[derive(Default)]
 pub(crate) struct Requester {
     /// Records whose replies are due, oldest first, which is the order they come in.
-    awaited: VecDeque<Awaited>,
+    awaited: Fifo<Awaited>,
     /// The position after the last get that the target may read late, until its reply has come.
     last_open_get: u64,
+    /// How many replies have been awaited, ever.
+    numbered: u32,
     /// How much of the oldest reply has come.
     received: usize,
 }
 
 struct Awaited {
     position: u64,
-    fragment: Fragment,
     len: usize,
+    /// Where the bytes go. If it is empty, a word becomes the request's value and the rest is dropped.
+    into: Local,
+    waiter: Awaiter,
+}
+
+/// Who hears that a reply has come.
+#[derive(Clone, Copy)]
+#[repr(usize)]
+pub(crate) enum Awaiter {
+    /// Nobody but flushes.
+    Nobody,
+    /// The reply is one piece of this.
+    Request(RequestId),
+    /// The reply is all that the operation waits for, so it needs no request.
+    Completion(Completion),
+}
+
+impl Awaiter {
+    #[inline(always)]
+    pub(crate) fn request(self) -> Option<RequestId> {
+        if let Self::Request(request) = self { Some(request) } else { None }
+    }
+
+    #[inline(always)]
+    fn succeed(self, requests: &mut Requests) {
+        match self {
+            Self::Nobody => {}
+            Self::Request(request) => requests.settle(request, Ok(())),
+            Self::Completion(it) => requests.callbacks.complete(it, Outcome::default),
+        }
+    }
+
+    fn fail(self, error: &Error, requests: &mut Requests) {
+        match self {
+            Self::Completion(it) => requests.callbacks.complete(it, || error.clone().into()),
+            _ => requests.settle(self.request(), Err(error.clone())),
+        }
+    }
 }
 
 impl Requester {
@@ -56,21 +97,29 @@ impl Requester {
         self.last_open_get != 0
     }
 
-    /// The record that was just written brings `len` bytes back.
+    /// The record that was just written brings `len` bytes back. `into` takes as many, or is empty.
     #[inline(always)]
-    pub(crate) fn await_reply(&mut self, link: &mut Link, fragment: Fragment, len: usize) {
+    pub(crate) fn await_reply(
+        &mut self,
+        link: &mut Link,
+        len: usize,
+        into: Local,
+        waiter: Awaiter,
+    ) {
+        debug_assert!(len > 0 && [0, len].contains(&into.len()));
         link.expect_reply();
-        self.awaited.push_back(Awaited { position: link.position(), fragment, len });
+        self.numbered = self.numbered.wrapping_add(1);
+        self.awaited.push(Awaited { position: link.position(), len, into, waiter });
     }
 
     /// The same for a get.
     #[inline(always)]
-    pub(crate) fn await_get(&mut self, link: &mut Link, fragment: Fragment, len: usize) {
-        link.mark(Class::Ordered, len);
-        if len > SNAPSHOT_LEN || self.has_open_get() {
+    pub(crate) fn await_get(&mut self, link: &mut Link, into: Local, waiter: Awaiter) {
+        link.mark(Class::Ordered, into.len());
+        if into.len() > SNAPSHOT_LEN || self.has_open_get() {
             self.last_open_get = link.position();
         }
-        self.await_reply(link, fragment, len);
+        self.await_reply(link, into.len(), into, waiter);
     }
 
     /// Sends as much of an operation as there is room for, and says whether that was all of it.
@@ -118,13 +167,14 @@ impl Requester {
             if !is_written {
                 return Ok(false);
             }
-            let fragment = Fragment { request, into };
+            let into = into.unwrap_or(Local::EMPTY);
+            let waiter = request.map_or(Awaiter::Nobody, Awaiter::Request);
             if op.is_get() {
-                self.await_get(link, fragment, len);
+                self.await_get(link, into, waiter);
             } else {
                 link.mark(Class::Ordered, if op.is_put() { sent } else { 0 });
                 if has_reply {
-                    self.await_reply(link, fragment, len);
+                    self.await_reply(link, len, into, waiter);
                 }
             }
             requests.add_piece(request.filter(|_| has_reply));
@@ -136,7 +186,6 @@ impl Requester {
     }
 
     /// Takes the next bytes of the oldest reply.
-    #[inline(always)]
     pub(super) fn on_data(
         &mut self,
         payload: &mut Payload<'_>,
@@ -144,75 +193,87 @@ impl Requester {
         requests: &mut Requests,
     ) -> Result<()> {
         let oldest = self.awaited.front().filter(|it| payload.len() <= it.len - self.received);
-        let &Awaited { fragment, len, .. } =
+        let &Awaited { position, len, into, waiter } =
             oldest.ok_or_else(|| Error::broken_protocol("it sent data that wasn't asked for"))?;
-        let received = self.received
-            + match &fragment.into {
-                Some(into) => payload
-                    .write_to(into.memory().chunk(self.received, usize::MAX), len >= STREAM_FROM),
-                None => {
-                    if let Some(word) = payload.view() {
-                        fragment.deliver(word, requests);
-                    }
-                    payload.discard()
-                }
-            };
-        if received < len {
-            self.received = received;
-            return Ok(());
+        self.received += if into.len() > 0 {
+            payload.write_to(into.memory().chunk(self.received, usize::MAX), len >= STREAM_FROM)
+        } else {
+            if let Some(word) = payload.view() {
+                Fragment { request: waiter.request(), into: None }.deliver(word, requests);
+            }
+            payload.discard()
+        };
+        if self.received == len {
+            self.received = 0;
+            self.awaited.pop();
+            self.note_replies(position, link, requests);
+            waiter.succeed(requests);
         }
-        self.received = 0;
-        self.finish(link, requests)?;
-        requests.settle(fragment.request, Ok(()));
         Ok(())
     }
 
-    /// As `on_data`, for a record.
+    /// Takes the records at the start of a view that are each all of a reply, and returns the rest. It
+    /// leaves every error to [`on_data`](Self::on_data).
     #[inline(always)]
-    pub(super) fn on_record(
+    pub(super) fn on_whole_replies<'a>(
         &mut self,
-        data: View<'_>,
+        mut records: View<'a>,
         link: &mut Link,
         requests: &mut Requests,
-    ) -> Result<()> {
-        match self.awaited.front() {
-            Some(&Awaited {
-                fragment: Fragment { request: Some(request), into: Some(into) },
-                ..
-            }) if into.len() == data.len() && self.received == 0 => {
-                self.finish(link, requests)?;
-                into.memory().copy_from(data);
-                requests.succeed(request, (0, 0));
-                Ok(())
-            }
-            _ => self.on_piece(data, link, requests),
+    ) -> View<'a> {
+        let mut last = 0;
+        if self.received > 0 {
+            return records;
         }
+        while let Some(word) = word_at(records, 0).filter(|&word| Head::is(word, Kind::Data))
+            && let Some((data, rest)) = split_record(word, records).filter(|it| !it.0.is_empty())
+            && let Some(oldest) = self.awaited.pop_if(|it| it.into.len() == data.len())
+        {
+            order_records();
+            (records, last) = (rest, oldest.position);
+            oldest.into.memory().copy_from(data);
+            oldest.waiter.succeed(requests);
+        }
+        self.note_replies(last, link, requests);
+        records
     }
 
-    #[inline(never)]
-    fn on_piece(&mut self, data: View<'_>, link: &mut Link, requests: &mut Requests) -> Result<()> {
-        self.on_data(&mut Payload::arrived(data), link, requests)
-    }
-
-    /// All of the oldest reply has come.
+    /// Every reply up to `position` has come.
     #[inline(always)]
-    fn finish(&mut self, link: &mut Link, requests: &mut Requests) -> Result<()> {
-        let Some(Awaited { position, .. }) = self.awaited.pop_front() else { return Ok(()) };
-        if position == self.last_open_get {
+    fn note_replies(&mut self, position: u64, link: &mut Link, requests: &mut Requests) {
+        if position >= self.last_open_get {
             self.last_open_get = 0;
         }
-        link.acknowledge(position, requests)
+        link.note_applied(position, requests);
+    }
+
+    /// Names the reply that will be awaited next. Only its low bits matter.
+    #[inline(always)]
+    pub(crate) fn next_number(&self) -> u32 {
+        self.numbered.wrapping_add(1)
+    }
+
+    /// Has nobody hear of a reply, if that is still awaited with this mark.
+    #[inline(always)]
+    pub(crate) fn unmark(&mut self, number: u32, hook: Hook) {
+        let later = self.numbered.wrapping_sub(number) as usize % REPLY_WINDOW;
+        if let Some(Awaited { waiter, .. }) = self.awaited.iter_mut().nth_back(later)
+            && matches!(waiter, Awaiter::Completion(Completion::AtOnce(its)) if its.is(hook))
+        {
+            *waiter = Awaiter::Nobody;
+        }
     }
 
     pub(super) fn recall(&mut self, request: RequestId) {
-        self.awaited.iter_mut().for_each(|awaited| awaited.fragment.recall(request));
+        let its = self.awaited.iter_mut().filter(|it| it.waiter.request() == Some(request));
+        its.for_each(|awaited| awaited.into = Local::EMPTY);
     }
 
     /// The endpoint has ended. Replies that still come go nowhere.
     pub(super) fn abandon(&mut self, error: &Error, requests: &mut Requests) {
-        for Awaited { fragment, .. } in &mut self.awaited {
-            std::mem::replace(fragment, Fragment { request: None, into: None })
-                .fail(error, requests);
+        for Awaited { into, waiter, .. } in self.awaited.iter_mut() {
+            *into = Local::EMPTY;
+            std::mem::replace(waiter, Awaiter::Nobody).fail(error, requests);
         }
     }
 }

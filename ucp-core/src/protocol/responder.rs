@@ -227,7 +227,7 @@ impl Responder {
                 || (data.len() <= link.max_payload()
                     && link.reserve(data.len(), ifaces) == Ok(true)));
         if has_room {
-            link.append(DATA, data, View::EMPTY);
+            link.append(DATA, data);
         }
         has_room
     }

@@ -45,10 +45,14 @@ impl Envelope {
         }
     }
 
-    /// The payload of the one record that carries a message of `len` bytes.
+    /// The payload of the one record that carries a message with this much header and data.
     #[inline(always)]
-    pub(crate) fn record_len(self, len: usize) -> usize {
-        if let Self::Tagged(_) = self { len.saturating_add(8) } else { len }
+    pub(crate) fn record_len(self, header_len: usize, data_len: usize) -> usize {
+        data_len.saturating_add(match self {
+            Self::Active { .. } => MessageHeader::room_for(header_len),
+            Self::Tagged(_) => 8,
+            Self::Bytes { .. } => 0,
+        })
     }
 }
 
@@ -108,6 +112,10 @@ impl Outgoing {
 
     pub(super) fn len(&self) -> usize {
         self.data.len().saturating_add(self.header.len())
+    }
+
+    fn record_len(&self) -> usize {
+        self.envelope.record_len(self.header.len(), self.data.len())
     }
 
     /// Refuses a message that must go whole, and is too long for its receiver.
@@ -172,8 +180,10 @@ impl Sender {
     ) {
         let head = envelope.head(header.len());
         match envelope {
-            Envelope::Tagged(tag) => link.append(head, tag.to_le_bytes()[..].into(), data),
-            _ => link.append(head, header, data),
+            Envelope::Tagged(tag) => {
+                link.append_behind(head, tag.to_le_bytes()[..].into(), 8, data)
+            }
+            _ => link.append_behind(head, header, envelope.record_len(header.len(), 0), data),
         }
         self.count(envelope, header.len() + data.len(), link);
     }
@@ -227,7 +237,7 @@ impl Sender {
             (message.envelope.class(), matches!(message.envelope, Envelope::Bytes { .. }));
         let before = link.position();
         if self.takes_one_record(message, link) {
-            let len = message.envelope.record_len(message.len());
+            let len = message.record_len();
             let has_room = link.reserve(len, &mut res.ifaces)?;
             if has_room {
                 let data = message.data.local();
@@ -286,7 +296,7 @@ impl Sender {
             && message.delivery != Delivery::Offer
             && message.data.is_contiguous();
         is_plain
-            && message.envelope.record_len(message.len()) <= link.max_payload()
+            && message.record_len() <= link.max_payload()
             && self.admits(message.envelope, message.len())
     }
 
@@ -349,7 +359,7 @@ impl Sender {
         };
         head.flags |= flags;
         let words = [message.len() as u64, word].map(u64::to_le_bytes);
-        link.append(head, words.as_flattened().into(), View::EMPTY);
+        link.append(head, words.as_flattened().into());
         link.mark(message.envelope.class(), 0);
         self.wants_replies |= head.has(flag::REPLY);
         match tag {

@@ -1,16 +1,11 @@
 //! The program's code, queued to run outside the engine, and how far that has got.
 #![expect(unsafe_code, reason = "calls a runtime's function with its pointer")]
 
-use std::{
-    collections::VecDeque,
-    hint,
-    mem::{self, ManuallyDrop},
-    sync::Arc,
-    task::Waker,
-};
+use std::{mem, sync::Arc, task::Waker};
 
 use crate::{
     error::{Error, Result},
+    fifo::Fifo,
     sync::{WorkerFlags, this_thread},
 };
 
@@ -70,11 +65,22 @@ impl Hook {
     }
 
     #[inline(always)]
-    pub(super) fn is(self, other: Self) -> bool {
+    pub(crate) fn is(self, other: Self) -> bool {
         self.argument == other.argument
     }
 }
 
+/// A [`Hook`], and when it is called.
+#[derive(Clone, Copy, Debug)]
+#[repr(usize)]
+pub enum Completion {
+    /// From `progress`, in order, as by [`hook`](crate::raw::Worker::hook).
+    InOrder(Hook),
+    /// As soon as the operation ends, as by [`mark`](crate::raw::Worker::mark), and on its terms.
+    AtOnce(Hook),
+}
+
+#[repr(usize)]
 pub(crate) enum Callback {
     Wake(Waker),
     Call(Box<dyn FnOnce() + Send>),
@@ -102,7 +108,7 @@ impl Callback {
 }
 
 pub(crate) struct Callbacks {
-    due: VecDeque<Callback>,
+    due: Fifo<Callback>,
     /// How many have been queued and have run, ever, and the number of the last that a flush waits for.
     queued: u64,
     ran: u64,
@@ -114,26 +120,13 @@ pub(crate) struct Callbacks {
 
 impl Callbacks {
     pub(super) fn new(flags: Arc<WorkerFlags>) -> Self {
-        Self { due: VecDeque::new(), queued: 0, ran: 0, last_owed: 0, runner: 0, flags }
+        Self { due: Fifo::default(), queued: 0, ran: 0, last_owed: 0, runner: 0, flags }
     }
 
     #[inline(always)]
     pub(crate) fn push(&mut self, callback: Callback) {
         self.queued += 1;
-        // With nothing to drop on a panic, the callback is made in its place.
-        let callback = ManuallyDrop::new(callback);
-        if self.due.len() == self.due.capacity() {
-            self.grow();
-        }
-        // SAFETY: there was room, or it has been made.
-        unsafe { hint::assert_unchecked(self.due.len() != self.due.capacity()) };
-        self.due.push_back(ManuallyDrop::into_inner(callback));
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn grow(&mut self) {
-        self.due.reserve(1);
+        self.due.push(callback);
     }
 
     /// Queues the callback of an operation. No flush ends before it has run.
@@ -142,6 +135,15 @@ impl Callbacks {
         self.push(callback);
         self.last_owed = self.queued;
         self.flags.set_owes_callbacks(true);
+    }
+
+    /// Tells of an operation that has ended. Its outcome is made where it is needed, and not copied.
+    #[inline(always)]
+    pub(crate) fn complete(&mut self, completion: Completion, outcome: impl FnOnce() -> Outcome) {
+        match completion {
+            Completion::InOrder(hook) => self.owe(Callback::Ended(hook, outcome())),
+            Completion::AtOnce(hook) => _ = hook.call(outcome()),
+        }
     }
 
     pub(crate) fn call(&mut self, call: impl FnOnce() + Send + 'static) {
@@ -156,6 +158,11 @@ impl Callbacks {
     #[inline(always)]
     pub(crate) fn due(&self) -> usize {
         self.due.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn are_due(&self) -> bool {
+        !self.due.is_empty()
     }
 
     #[inline(always)]
@@ -200,14 +207,14 @@ impl Callbacks {
     /// Counts those stand-ins as run, as far as nothing else is ahead of them.
     pub(crate) fn skip_taken(&mut self) {
         if !self.are_running() {
-            while self.due.pop_front_if(|it| matches!(it, Callback::Taken)).is_some() {}
-            self.end_turn(&mut VecDeque::new());
+            while self.due.pop_if(|it| matches!(it, Callback::Taken)).is_some() {}
+            self.end_turn(&mut Fifo::default());
         }
     }
 
     /// Gives this thread the turn, and all that are due in exchange for an empty queue.
     #[inline(always)]
-    pub(crate) fn begin_turn(&mut self, empty: &mut VecDeque<Callback>) {
+    pub(crate) fn begin_turn(&mut self, empty: &mut Fifo<Callback>) {
         debug_assert!(empty.is_empty() && !self.are_running());
         self.runner = this_thread();
         if !self.due.is_empty() {
@@ -217,11 +224,19 @@ impl Callbacks {
 
     /// Takes back those that a panic has left.
     #[inline(always)]
-    pub(crate) fn end_turn(&mut self, left: &mut VecDeque<Callback>) {
-        while let Some(callback) = left.pop_back() {
-            self.due.push_front(callback);
+    pub(crate) fn end_turn(&mut self, left: &mut Fifo<Callback>) {
+        if !left.is_empty() {
+            self.take_back(left);
         }
         (self.runner, self.ran) = (0, self.queued - self.due.len() as u64);
         self.flags.set_owes_callbacks(self.ran < self.last_owed);
+    }
+
+    #[cold]
+    fn take_back(&mut self, left: &mut Fifo<Callback>) {
+        while let Some(later) = self.due.pop() {
+            left.push(later);
+        }
+        mem::swap(&mut self.due, left);
     }
 }

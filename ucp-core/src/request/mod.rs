@@ -8,7 +8,7 @@ use std::{cell::Cell, mem, num::NonZeroU32, sync::Arc, task::Waker};
 use uct_core::{View, ViewMut};
 
 pub(crate) use self::callbacks::{Callback, Callbacks};
-pub use self::callbacks::{Hook, Outcome};
+pub use self::callbacks::{Completion, Hook, Outcome};
 pub(crate) use self::losses::Losses;
 use crate::{
     error::{Error, Result},
@@ -24,6 +24,16 @@ pub(crate) struct RequestId(NonZeroU32);
 impl RequestId {
     /// For a handle whose request has ended.
     pub(crate) const UNUSED: Self = Self(NonZeroU32::MAX);
+
+    #[inline(always)]
+    pub(crate) fn bits(self) -> NonZeroU32 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_bits(bits: NonZeroU32) -> Self {
+        Self(bits)
+    }
 
     #[inline(always)]
     pub(crate) fn index(self) -> usize {
@@ -91,6 +101,16 @@ enum Owner {
     Gone,
 }
 
+impl From<Completion> for Owner {
+    #[inline(always)]
+    fn from(completion: Completion) -> Self {
+        match completion {
+            Completion::InOrder(hook) => Self::Hooked(hook),
+            Completion::AtOnce(hook) => Self::Marked(hook),
+        }
+    }
+}
+
 impl Requests {
     pub(crate) fn new(flags: Arc<WorkerFlags>) -> Self {
         Self {
@@ -108,6 +128,15 @@ impl Requests {
     #[inline(always)]
     pub(crate) fn open(&mut self) -> RequestId {
         self.open_as(false, false)
+    }
+
+    /// The same, with its hook.
+    #[inline(always)]
+    pub(crate) fn open_for(&mut self, completion: Completion) -> RequestId {
+        let id = self.open();
+        // A free slot's has nothing to drop.
+        mem::forget(mem::replace(&mut self.slot(id).owner, completion.into()));
+        id
     }
 
     /// A request whose one piece has gone out.
@@ -256,9 +285,9 @@ impl Requests {
             && slot.kept.is_none()
             && slot.outcome.error.is_none()
             && !trace::is_on!(TRACE);
-        let hook = match slot.owner {
-            Owner::Hooked(hook) if is_plain => Some((hook, false)),
-            Owner::Marked(hook) if is_plain => Some((hook, true)),
+        let completion = match slot.owner {
+            Owner::Hooked(hook) if is_plain => Some(Completion::InOrder(hook)),
+            Owner::Marked(hook) if is_plain => Some(Completion::AtOnce(hook)),
             Owner::Gone if is_plain => None,
             _ => return self.succeed_anyhow(id, value, tag),
         };
@@ -267,10 +296,8 @@ impl Requests {
         mem::forget(mem::take(&mut slot.owner));
         slot.next_free = self.free.replace(id);
         self.count_free();
-        match (hook, Outcome { error: None, value, tag }) {
-            (Some((hook, true)), outcome) => _ = hook.call(outcome),
-            (Some((hook, false)), outcome) => self.callbacks.owe(Callback::Ended(hook, outcome)),
-            (None, _) => {}
+        if let Some(completion) = completion {
+            self.callbacks.complete(completion, || Outcome { error: None, value, tag });
         }
     }
 
@@ -433,11 +460,11 @@ impl Requests {
 
     /// Gives the hook to a request that still runs and has no other owner, and says whether it was one.
     #[inline(always)]
-    pub(crate) fn hook_if_running(&mut self, id: RequestId, hook: Hook, is_mark: bool) -> bool {
+    pub(crate) fn hook_if_running(&mut self, id: RequestId, completion: Completion) -> bool {
         let Some(slot) = self.slots.get_mut(id.index()) else { return false };
         let is_running = slot.open > 0 && matches!(slot.owner, Owner::Present);
         if is_running {
-            slot.owner = if is_mark { Owner::Marked(hook) } else { Owner::Hooked(hook) };
+            slot.owner = completion.into();
         }
         is_running
     }

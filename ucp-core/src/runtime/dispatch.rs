@@ -3,7 +3,6 @@
 //! A thread takes all that is due, and the table of handlers, for one turn.
 
 use std::{
-    collections::VecDeque,
     mem,
     sync::{Arc, atomic::Ordering},
 };
@@ -12,13 +11,15 @@ use uct_core::Table;
 
 use super::shared::{Shared, State};
 use crate::{
-    protocol::{Arrival, Arrivals, Body, MessageInfo, Peer, Takes},
+    fifo::Fifo,
+    protocol::{Arrivals, Peer, Run, Takes},
     request::{Callback, RequestId},
     sync::Guard,
 };
 
-/// It takes the parts of an [`Arrival`], which so stay in registers.
-pub(crate) type Handler = Box<dyn FnMut(&Arrived<'_>, MessageInfo, &[u8], &mut Body) + Send>;
+/// It takes a run of messages, so that its loop over them is compiled with the program's code. It says how
+/// many it has handled.
+pub(crate) type Handler = Box<dyn FnMut(&Arc<Shared>, &mut Run<'_>) -> usize + Send>;
 
 /// Where a message has arrived, and from whom.
 pub(crate) struct Arrived<'a> {
@@ -41,7 +42,7 @@ pub(super) struct Dispatch {
 #[derive(Default)]
 struct Batch {
     handlers: Handlers,
-    callbacks: VecDeque<Callback>,
+    callbacks: Fifo<Callback>,
     /// Between turns it has only what a panic has left.
     arrivals: Box<Arrivals>,
 }
@@ -98,7 +99,7 @@ impl Batch {
     #[inline(always)]
     fn run(&mut self, worker: &Arc<Shared>) -> usize {
         let count = self.callbacks.len();
-        while let Some(callback) = self.callbacks.pop_front() {
+        while let Some(callback) = self.callbacks.pop() {
             if let Some(losses) = callback.run() {
                 drop(worker.peek().map(|mut state| state.note_reported(&losses)));
             }
@@ -110,16 +111,14 @@ impl Batch {
     fn handle(&mut self, worker: &Arc<Shared>) -> usize {
         let Self { handlers, arrivals, .. } = self;
         let mut count = 0;
-        while let Some(Arrival { info, bytes, sender, body }) = arrivals.next() {
-            count += 1;
-            // Relaxed: the changes themselves are taken under the lock.
-            if worker.handlers_changed.load(Ordering::Relaxed) {
+        while let Some(run) = &mut arrivals.next_run() {
+            if worker.have_handlers_changed() {
                 handlers.catch_up(worker);
             }
-            if let Some(handler) = handlers.by_id.get_mut(info.id()).or(handlers.fallback.as_mut())
-            {
-                handler(&Arrived { worker, sender }, info, bytes, body);
-            }
+            count += match handlers.by_id.get_mut(run.id()).or(handlers.fallback.as_mut()) {
+                Some(handler) => handler(worker, run),
+                None => drop_first(run),
+            };
         }
         while let Some(callback) = arrivals.callbacks.pop_front() {
             count += 1;
@@ -127,6 +126,12 @@ impl Batch {
         }
         count
     }
+}
+
+/// Its handler has been removed since it came.
+#[cold]
+fn drop_first(run: &mut Run<'_>) -> usize {
+    run.handle(|_, _, _| false)
 }
 
 /// The right to run callbacks, given up also when one panics.
@@ -186,6 +191,13 @@ impl Turn<'_> {
 }
 
 impl Shared {
+    /// Whether handlers were set during this turn, so that its table of them is out of date.
+    #[inline(always)]
+    pub(crate) fn have_handlers_changed(&self) -> bool {
+        // Relaxed: the changes themselves are taken under the lock.
+        self.handlers_changed.load(Ordering::Relaxed)
+    }
+
     /// Has `callback` run when a request has ended; or with no request on the next progress, and before
     /// any later flush ends. Says whether it will.
     #[inline(always)]

@@ -20,7 +20,7 @@ use super::{
     sleep::{Sleeper, Sleepers},
 };
 use crate::{
-    engine::{Armed, Engine},
+    engine::{Armed, Engine, MAX_SLICES, Unread},
     error::Result,
     memory::Domains,
     protocol::Settings,
@@ -279,19 +279,32 @@ impl Shared {
     pub(super) fn poll_signs<'a>(
         self: &'a Arc<Self>,
         mut state: Guard<'a, State>,
-        sign: usize,
+        mut sign: usize,
         sleeping: Sleeping,
     ) -> Polled {
+        let mut total = 0;
         // While the lookout is on duty, nobody sleeps and nothing is retried.
-        let work = match state.follow_signs(sign) {
-            Ok(0) => return Polled::default(),
-            Ok(work) => work,
-            Err(work) => return self.poll_transports(state, work, sleeping),
-        };
-        state.work_done += work;
-        let (ran, state) = self.run_callbacks(state);
-        state.into_iter().for_each(|mut state| state.forecast().end_poll());
-        Polled { work: work + ran, retrying: false }
+        for _ in 0..MAX_SLICES {
+            let (work, unread) = state.follow_signs(sign);
+            if unread == Unread::Anything {
+                let polled = self.poll_transports(state, work, sleeping);
+                return Polled { work: total + polled.work, ..polled };
+            }
+            if work == 0 {
+                break;
+            }
+            state.work_done += work;
+            let (ran, relocked) = self.run_callbacks(state);
+            total += work + ran;
+            let Some(relocked) = relocked else { break };
+            state = relocked;
+            state.forecast().end_poll();
+            match (unread == Unread::Records).then(|| self.look(&mut state)).flatten() {
+                Some(next) => sign = next,
+                None => break,
+            }
+        }
+        Polled { work: total, retrying: false }
     }
 
     /// The rest of a poll that has done `work` so far.

@@ -13,15 +13,19 @@ use std::{
     ops::{Deref, DerefMut},
     ptr,
     sync::{Arc, atomic::Ordering},
+    time::{Duration, Instant},
 };
 
 use super::platform::{
-    AtomicBool, AtomicPtr, AtomicUsize, Mutex, barrier_in_every_thread, has_barrier, light_barrier,
+    AtomicPtr, AtomicUsize, Mutex, barrier_in_every_thread, has_barrier, light_barrier,
     this_thread, yield_now,
 };
 
-/// The entries in a row that win the bias back: about where the mutex has cost one `membarrier`.
-const STREAK_TO_OWN: u32 = if cfg!(loom) { 2 } else { 1024 };
+/// A thread wins the bias back once its entries in a row have cost as much as the last barrier did. That
+/// depends on how many other threads are running.
+const MUTEX_COST: Duration = Duration::from_nanos(32);
+/// The least and the most entries that this takes.
+const STREAKS_TO_OWN: [u32; 2] = if cfg!(loom) { [2, 2] } else { [16, 1024] };
 /// Slots last as long as the lock, so their number is bounded. Later threads always take the mutex.
 const MAX_SLOTS: usize = 1024;
 
@@ -39,7 +43,14 @@ pub(crate) struct Biased<T> {
 /// erase the mark of the one that is.
 struct ThreadSlot {
     thread: usize,
-    inside: AtomicBool,
+    /// The same while it is outside, and zero while it is inside. So one comparison admits it.
+    outside: AtomicUsize,
+}
+
+impl ThreadSlot {
+    fn new(thread: usize) -> Arc<Self> {
+        Arc::new(Self { thread, outside: AtomicUsize::new(thread) })
+    }
 }
 
 #[derive(Default)]
@@ -47,6 +58,7 @@ struct Contenders {
     slots: Vec<Arc<ThreadSlot>>,
     last_thread: usize,
     streak: u32,
+    streak_to_own: u32,
 }
 
 // SAFETY: `enter` lets one thread at a time at the value.
@@ -54,7 +66,7 @@ unsafe impl<T: Send> Sync for Biased<T> {}
 
 impl<T> Biased<T> {
     pub(crate) fn new(value: T) -> Self {
-        let nobody = Arc::new(ThreadSlot { thread: 0, inside: AtomicBool::new(false) });
+        let nobody = ThreadSlot::new(0);
         Self {
             owner: AtomicPtr::new(Arc::as_ptr(&nobody).cast_mut()),
             nobody,
@@ -75,10 +87,10 @@ impl<T> Biased<T> {
     pub(crate) fn enter_if_owner(&self) -> Option<Guard<'_, T>> {
         let slot = self.owners_slot();
         // Relaxed: only this thread writes its own slot.
-        if slot.thread != this_thread() || slot.inside.load(Ordering::Relaxed) {
+        if slot.outside.load(Ordering::Relaxed) != this_thread() {
             return None;
         }
-        slot.inside.store(true, Ordering::Relaxed);
+        slot.outside.store(0, Ordering::Relaxed);
         // Pairs with the barrier in `revoke_bias`.
         light_barrier();
         let guard = Guard { lock: self, slot: Some(slot), on_one_thread: PhantomData };
@@ -99,19 +111,19 @@ impl<T> Biased<T> {
         let slot = self.owners_slot();
         // Relaxed: both loads matter only if they find what this thread itself wrote.
         let nested = self.holder.load(Ordering::Relaxed) == me
-            || (slot.thread == me && slot.inside.load(Ordering::Relaxed));
+            || (slot.thread == me && slot.outside.load(Ordering::Relaxed) == 0);
         assert!(
             !nested,
             "a worker was called from inside one of its own transports or trace events"
         );
 
         let mut contenders = self.contenders.lock();
-        self.revoke_bias();
+        self.revoke_bias(&mut contenders);
         if let Some(slot) = contenders.slot_if_deserved(me) {
             // SAFETY: as in `owners_slot`.
             let slot = unsafe { &*slot };
             // The mutex publishes this mark to whoever revokes the bias next.
-            slot.inside.store(true, Ordering::Relaxed);
+            slot.outside.store(0, Ordering::Relaxed);
             // Pairs with the load in `owners_slot`.
             self.owner.store(ptr::from_ref(slot).cast_mut(), Ordering::Release);
             return Guard { lock: self, slot: Some(slot), on_one_thread: PhantomData };
@@ -122,15 +134,18 @@ impl<T> Biased<T> {
     }
 
     /// With the mutex locked: returns once no thread is, or can get, inside by the bias.
-    fn revoke_bias(&self) {
+    fn revoke_bias(&self, contenders: &mut Contenders) {
         let slot = self.owners_slot();
         if ptr::eq(slot, &*self.nobody) {
             return;
         }
         self.owner.store(Arc::as_ptr(&self.nobody).cast_mut(), Ordering::SeqCst);
+        let (start, [least, most]) = (Instant::now(), STREAKS_TO_OWN);
         barrier_in_every_thread();
+        let entries = start.elapsed().div_duration_f32(MUTEX_COST) as u32;
+        contenders.streak_to_own = entries.clamp(least, most);
         // Pairs with the store in `Guard::drop`.
-        while slot.inside.load(Ordering::Acquire) {
+        while slot.outside.load(Ordering::Acquire) == 0 {
             yield_now();
         }
     }
@@ -148,11 +163,11 @@ impl Contenders {
     fn slot_if_deserved(&mut self, thread: usize) -> Option<*const ThreadSlot> {
         self.streak = if self.last_thread == thread { self.streak.saturating_add(1) } else { 1 };
         self.last_thread = thread;
-        if !(self.slots.is_empty() || self.streak == STREAK_TO_OWN) || !has_barrier() {
+        if !(self.slots.is_empty() || self.streak == self.streak_to_own) || !has_barrier() {
             return None;
         }
         if self.slots.len() < MAX_SLOTS && !self.slots.iter().any(|slot| slot.thread == thread) {
-            self.slots.push(Arc::new(ThreadSlot { thread, inside: AtomicBool::new(false) }));
+            self.slots.push(ThreadSlot::new(thread));
         }
         self.slots.iter().find(|slot| slot.thread == thread).map(Arc::as_ptr)
     }
@@ -188,7 +203,7 @@ impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
         match self.slot {
             // Pairs with the load in `revoke_bias`.
-            Some(slot) => slot.inside.store(false, Ordering::Release),
+            Some(slot) => slot.outside.store(slot.thread, Ordering::Release),
             None => self.lock.leave_mutex(),
         }
     }
@@ -201,7 +216,7 @@ mod tests {
     #[test]
     fn threads_that_win_and_lose_the_bias_exclude_each_other() {
         const BURSTS: u64 = 100;
-        const BURST: u64 = 3 * STREAK_TO_OWN as u64;
+        const BURST: u64 = 3 * STREAKS_TO_OWN[1] as u64;
         let counter = Biased::new(0u64);
         std::thread::scope(|scope| {
             for _ in 0..3 {
@@ -226,7 +241,7 @@ mod tests {
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 assert!(lock.enter_if_owner().is_none());
-                (0..STREAK_TO_OWN).for_each(|_| drop(lock.enter()));
+                (0..STREAKS_TO_OWN[1]).for_each(|_| drop(lock.enter()));
                 assert!(lock.enter_if_owner().is_some());
             });
         });

@@ -12,7 +12,7 @@ pub const PACKED_PREFIX: usize = 8;
 
 /// The version of addresses, keys and records. Nobody can send a record without first unpacking an
 /// address, so that check covers the records too.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const MAGIC: &[u8; 3] = b"rcx";
 const CHECKSUM_LEN: usize = 4;
 
@@ -117,7 +117,7 @@ impl<'a> Entry<'a> {
     }
 
     /// Reads a count and that many entries, which end the body.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read_each(
         mut reader: Reader<'a>,
         mut take: impl FnMut(Self) -> uct_core::Result<()>,

@@ -70,7 +70,8 @@ wire_enum! {
         Reduce,
         /// The same for one number, whose old value comes back.
         FetchReduce,
-        /// A whole active message. `arg`: its id and its header's length. Payload: header, then data.
+        /// A whole active message. `arg`: its id and its header's length. Payload: the header, padded, then
+        /// the data.
         Message,
         /// A whole tagged message. Payload: the tag, then the data.
         Tag,
@@ -175,6 +176,20 @@ pub(crate) fn word_at(payload: View<'_>, index: usize) -> Option<u64> {
     payload.get(8 * index, 8)?.to_array().map(u64::from_le_bytes)
 }
 
+/// What follows the first `size` bytes, if those are all there.
+#[inline(always)]
+pub(crate) fn skip(records: View<'_>, size: usize) -> Option<View<'_>> {
+    records.get(size, records.len().checked_sub(size)?)
+}
+
+/// The payload of the record that starts with `word`, and what follows that; if it is all there.
+#[inline(always)]
+pub(crate) fn split_record(word: u64, records: View<'_>) -> Option<(View<'_>, View<'_>)> {
+    let len = Head::len_of(word);
+    let rest = skip(records, record_size(len))?;
+    Some((records.get(HEAD_LEN, len)?, rest))
+}
+
 impl Head {
     #[inline(always)]
     pub(crate) const fn new(kind: Kind, flags: u8, arg: u64) -> Self {
@@ -272,6 +287,12 @@ pub(crate) struct MessageHeader {
 }
 
 impl MessageHeader {
+    /// The bytes that a header takes in a record. The data behind it are as aligned as it is.
+    #[inline(always)]
+    pub(crate) fn room_for(header_len: usize) -> usize {
+        (header_len + RECORD_ALIGN - 1) & !(RECORD_ALIGN - 1)
+    }
+
     #[inline(always)]
     pub(crate) fn arg(self) -> u64 {
         u64::from(self.id) | u64::from(self.header_len) << 16

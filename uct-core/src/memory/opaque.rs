@@ -110,6 +110,8 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         } else if (16..=32).contains(&len) {
             copy_16(from, to, len);
         } else if len > 32 {
+            // So that its callers save their registers only here.
+            std::hint::cold_path();
             if len < LONG_FROM { memmove(from, to, len) } else { copy_long(from, to, len) }
         } else if len > 8 {
             copy_8(from, to, len);

@@ -7,11 +7,11 @@ use super::Endpoint;
 use crate::{
     api::{AtomicOp, Signal, atomic::Update},
     endpoint::{Keep, Posting},
-    engine::{Appended, Engine},
+    engine::{Appended, Departure, Engine},
     error::{Error, Result, TryError},
     memory::{Cursor, Local, RemoteKey},
-    protocol::{Action, Delivery, Envelope, Fetch, Op, Outgoing, mapped},
-    request::{Kept, Started},
+    protocol::{Action, Awaiter, Delivery, Envelope, Fetch, Op, Outgoing, mapped},
+    request::{Kept, Requests, Started},
     runtime::State,
     sync::{Guard, order_mapped_accesses},
 };
@@ -164,6 +164,11 @@ fn finish(engine: &mut Engine, conn: ConnId, appended: Appended) -> Posted {
     Ok(engine.finish_append(conn, appended)?)
 }
 
+#[inline(always)]
+fn new_request(requests: &mut Requests, _: u32) -> Awaiter {
+    Awaiter::Request(requests.open_begun())
+}
+
 /// Keeps the other routes out of a caller's own code, where they would crowd the mapped one.
 #[inline(never)]
 pub(super) fn out_of_line<R>(post: impl FnOnce() -> R) -> R {
@@ -172,6 +177,23 @@ pub(super) fn out_of_line<R>(post: impl FnOnce() -> R) -> R {
 
 /// The other routes.
 impl Endpoint {
+    /// Makes an append that needs no request, if it needs no wait for the lock and no call for room.
+    #[inline(always)]
+    pub(in crate::api) fn append_now(
+        &self,
+        append: impl FnOnce(&mut Engine, ConnId) -> Option<Appended>,
+    ) -> bool {
+        let Some(mut engine) = self.worker.enter_if_free() else { return false };
+        let Some(appended) = append(&mut engine, self.conn) else { return false };
+        debug_assert!(appended.request.is_none());
+        if appended.note.is_some() {
+            std::hint::cold_path();
+            // With no request there is no error.
+            std::mem::forget(finish_and_leave(engine, self.conn, appended));
+        }
+        true
+    }
+
     #[inline(always)]
     pub(in crate::api) fn post_put(
         &self,
@@ -193,7 +215,7 @@ impl Endpoint {
     #[inline(always)]
     pub(in crate::api) fn post_get(&self, into: Local, key: &RemoteKey, offset: usize) -> Posted {
         append_or!(self, Some(key.0.stream.get), 8, |engine| {
-            engine.append_get(self.conn, into, &key.0, offset)
+            engine.append_get(self.conn, into, &key.0, offset, new_request)
         } else {
             self.queue(engine, Action::Get(into), Some((key, offset)), Keep::Memory)
         })
@@ -224,7 +246,8 @@ impl Endpoint {
         offset: usize,
     ) -> Posted {
         append_or!(self, Some(key.0.stream.atomic), 16, |engine| {
-            engine.append_fetch(self.conn, atomic, into, &key.0, offset)
+            let fetch = (atomic, into.unwrap_or(Local::EMPTY));
+            engine.append_fetch(self.conn, fetch, &key.0, offset, new_request)
         } else {
             let fetch = engine.spares().fetch(Fetch { atomic, into });
             self.queue(engine, fetch, Some((key, offset)), Keep::Memory)
@@ -246,9 +269,10 @@ impl Endpoint {
             return self.queue(&mut *self.worker.enter()?, message, None, keep);
         }
         let (data, has_request) = (data.into_local(), keep != Keep::CopyIfRoom);
-        append_or!(self, None, envelope.record_len(header.len().saturating_add(data.len())), |engine| {
+        append_or!(self, None, envelope.record_len(header.len(), data.len()), |engine| {
             let parts = (header.into(), data.memory().view());
-            engine.append_message(self.conn, envelope, parts, has_request)
+            let departure = if has_request { Departure::Awaited } else { Departure::Anytime };
+            engine.append_message(self.conn, envelope, parts, departure)
         } else {
             if header.is_empty()
                 && has_request

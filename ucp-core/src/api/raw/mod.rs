@@ -8,9 +8,10 @@
 mod endpoint;
 mod invitation;
 mod key;
+mod lock;
 mod worker;
 
-use std::fmt;
+use std::{fmt, num::NonZeroU32};
 
 use uct_core::ConnId;
 
@@ -18,9 +19,11 @@ pub use self::{
     endpoint::Endpoint,
     invitation::Invitation,
     key::KeyHandle,
+    lock::{Lock, Locked},
     worker::{Progress, Worker},
 };
 use crate::{
+    engine::Engine,
     error::Result,
     memory::{Cursor, Local},
     request::{RequestId, Started},
@@ -29,7 +32,7 @@ use crate::{
 pub use crate::{
     memory::Packer,
     protocol::Delivery,
-    request::{Hook, Outcome},
+    request::{Completion, Hook, Outcome},
 };
 
 /// A shorter address of the same worker, with only the transports whose names `keep` accepts.
@@ -44,15 +47,36 @@ pub fn filter_address(address: &[u8], keep: impl Fn(&str) -> bool) -> Result<Vec
 #[derive(Debug)]
 #[must_use = "its slot stays taken until it is tested to its end, hooked or detached"]
 pub struct Ticket {
-    id: RequestId,
+    /// Its request; or with [`Self::REPLY`], the number of the reply that it waits for.
+    id: NonZeroU32,
     /// Its endpoint's place, or `u32::MAX`.
     conn: u32,
 }
 
 impl Ticket {
+    const REPLY: NonZeroU32 = NonZeroU32::new(1 << 31).unwrap();
+
+    #[inline(always)]
+    fn of_reply(number: u32, conn: ConnId) -> Self {
+        Self { id: Self::REPLY | number, conn: conn.0 }
+    }
+
+    #[inline(always)]
+    fn request(&self) -> RequestId {
+        RequestId::from_bits(self.id)
+    }
+
+    #[inline(always)]
+    fn unmark(&self, engine: &mut Engine, hook: Hook) {
+        match self.id < Self::REPLY {
+            true => engine.requests().unmark(self.request(), hook),
+            false => engine.unmark_reply(ConnId(self.conn), self.id.get(), hook),
+        }
+    }
+
     #[inline(always)]
     fn new(id: RequestId, conn: Option<ConnId>) -> Self {
-        Self { id, conn: conn.map_or(u32::MAX, |conn| conn.0) }
+        Self { id: id.bits(), conn: conn.map_or(u32::MAX, |conn| conn.0) }
     }
 
     #[inline(always)]

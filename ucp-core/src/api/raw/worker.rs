@@ -4,13 +4,14 @@ use std::{fmt, sync::Arc};
 
 use uct_core::{ConnId, ErrorKind};
 
-use super::{Hook, Memory, Outcome, Posted, Receipt, Ticket};
+use super::{Completion, Hook, Memory, Outcome, Posted, Receipt, Ticket};
 use crate::{
     api::{self, Claimed, Message, Tags},
     endpoint::FlushMode,
     engine::Engine,
     ids::EndpointId,
-    protocol::Takes,
+    memory::Local,
+    protocol::{Stored, Takes},
     request::{Callback, RequestId},
     runtime::{BegunProgress, Deadline, Shared},
 };
@@ -108,6 +109,35 @@ impl<'a> Worker<'a> {
         )
     }
 
+    /// The same with its hook, which isn't called if it ends here. It declines if it would have to wait
+    /// for the lock, or if the message that it matches takes more than a copy.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Memory::contiguous`].
+    #[inline(always)]
+    pub unsafe fn receive_now(
+        self,
+        Tags { tag, mask }: Tags,
+        into: *mut u8,
+        len: usize,
+        completion: Completion,
+    ) -> Option<Receipt> {
+        // SAFETY: the caller's promise.
+        let (mut engine, into) =
+            (self.shared().enter_if_free()?, unsafe { Local::lent(into, len) });
+        Some(match engine.receive_stored(tag, mask, into) {
+            Stored::Nothing => Receipt::Running(Ticket::new(
+                engine.post_hooked_receive(tag, mask, into, completion),
+                None,
+            )),
+            Stored::Copied { tag, len } => {
+                Receipt::Ended(Outcome { error: None, value: len as u64, tag })
+            }
+            Stored::NeedsRequest => return None,
+        })
+    }
+
     /// Starts a receive of a claimed message.
     ///
     /// # Panics
@@ -146,7 +176,7 @@ impl Worker<'_> {
     #[inline(always)]
     pub unsafe fn test(self, ticket: &Ticket) -> Option<Outcome> {
         match self.shared().peek() {
-            Ok(mut engine) => engine.take_awaited(ticket.id),
+            Ok(mut engine) => engine.take_awaited(ticket.request()),
             Err(error) => Some(error.into()),
         }
     }
@@ -159,7 +189,7 @@ impl Worker<'_> {
     /// As for `test`.
     #[inline(always)]
     pub unsafe fn test_if_plain(self, ticket: &Ticket) -> Option<Option<Outcome>> {
-        self.shared().peek_if_free()?.requests().take_if_plain(ticket.id)
+        self.shared().peek_if_free()?.requests().take_if_plain(ticket.request())
     }
 
     /// Makes progress until the operation has ended.
@@ -169,7 +199,7 @@ impl Worker<'_> {
     /// As for [`test`](Self::test).
     pub unsafe fn wait(self, ticket: Ticket) -> Outcome {
         loop {
-            match self.shared().wait_for_request(ticket.id, Deadline::NEVER) {
+            match self.shared().wait_for_request(ticket.request(), Deadline::NEVER) {
                 Ok(Some(outcome)) => return outcome,
                 Ok(None) => {}
                 Err(error) => return error.into(),
@@ -192,10 +222,10 @@ impl Worker<'_> {
         }
 
         let engine = self.shared().peek_if_free();
-        if !engine
-            .is_some_and(|mut engine| engine.requests().hook_if_running(ticket.id, hook, false))
-        {
-            notify(self.shared(), ticket.id, hook);
+        if !engine.is_some_and(|mut engine| {
+            engine.requests().hook_if_running(ticket.request(), Completion::InOrder(hook))
+        }) {
+            notify(self.shared(), ticket.request(), hook);
         }
     }
 
@@ -215,10 +245,10 @@ impl Worker<'_> {
         }
 
         let engine = self.shared().peek_if_free();
-        if !engine
-            .is_some_and(|mut engine| engine.requests().hook_if_running(ticket.id, hook, true))
-        {
-            mark(self.shared(), ticket.id, hook);
+        if !engine.is_some_and(|mut engine| {
+            engine.requests().hook_if_running(ticket.request(), Completion::AtOnce(hook))
+        }) {
+            mark(self.shared(), ticket.request(), hook);
         }
     }
 
@@ -227,14 +257,16 @@ impl Worker<'_> {
     #[inline(always)]
     pub fn unmark(self, ticket: Ticket, hook: Hook) {
         if let Ok(mut engine) = self.shared().peek() {
-            engine.requests().unmark(ticket.id, hook);
+            ticket.unmark(&mut engine, hook);
         }
     }
 
     /// The same with no call and no lock, or nothing after `false`.
     #[inline(always)]
     pub fn unmark_if_free(self, ticket: &Ticket, hook: Hook) -> bool {
-        self.shared().peek_if_free().map(|mut it| it.requests().unmark(ticket.id, hook)).is_some()
+        let Some(mut engine) = self.shared().peek_if_free() else { return false };
+        ticket.unmark(&mut engine, hook);
+        true
     }
 
     /// Lets the operation run on, with nobody to hear of its end. Flushes still cover it.
@@ -244,7 +276,9 @@ impl Worker<'_> {
     /// As for [`test`](Self::test).
     #[inline]
     pub unsafe fn detach(self, ticket: Ticket) {
-        drop(self.shared().peek().map(|mut engine| engine.requests().detach(ticket.id, None)));
+        drop(
+            self.shared().peek().map(|mut engine| engine.requests().detach(ticket.request(), None)),
+        );
     }
 
     /// Ends the operation with [`ErrorKind::Cancelled`] if nothing of it has gone out or come in. Then
@@ -256,14 +290,17 @@ impl Worker<'_> {
     pub unsafe fn cancel(self, ticket: &Ticket, hook: Option<Hook>) -> Option<Outcome> {
         let mut engine = self.shared().enter().ok()?;
         // Once its hook is due, the slot may be another operation's.
-        let is_mark = hook.map_or(Some(false), |hook| engine.requests().unhook(ticket.id, hook))?;
-        if engine.cancel(ticket.conn(), ticket.id, ErrorKind::Cancelled) {
-            return engine.take_outcome(ticket.id);
+        let is_mark =
+            hook.map_or(Some(false), |hook| engine.requests().unhook(ticket.request(), hook))?;
+        if engine.cancel(ticket.conn(), ticket.request(), ErrorKind::Cancelled) {
+            return engine.take_outcome(ticket.request());
         }
         match is_mark {
-            true => engine.requests().mark(ticket.id, hook?),
+            true => engine.requests().mark(ticket.request(), hook?),
             false => drop(
-                engine.requests().notify(ticket.id, Callback::Ended(hook?, Outcome::default())),
+                engine
+                    .requests()
+                    .notify(ticket.request(), Callback::Ended(hook?, Outcome::default())),
             ),
         }
         None
@@ -275,7 +312,9 @@ impl Worker<'_> {
     ///
     /// As for `test`.
     pub unsafe fn has_ended(self, ticket: &Ticket) -> bool {
-        self.shared().peek().map_or(true, |mut engine| engine.requests().is_settled(ticket.id))
+        self.shared()
+            .peek()
+            .map_or(true, |mut engine| engine.requests().is_settled(ticket.request()))
     }
 
     /// Calls the hooks that are due and that `is_wanted`, by their argument and outcome, ahead of

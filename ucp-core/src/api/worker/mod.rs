@@ -17,7 +17,7 @@ use crate::{
     ids::PeerId,
     protocol::Takes,
     request::Started,
-    runtime::{Deadline, Handler, Shared, Wakeup},
+    runtime::{Arrived, Deadline, Handler, Shared, Wakeup},
     sync::order_mapped_accesses,
 };
 
@@ -170,8 +170,15 @@ impl Worker {
         mut handler: impl FnMut(&mut Message<'_>) + Send + 'static,
     ) {
         let context = self.context.clone();
-        let handler: Handler = Box::new(move |arrived, info, bytes, body| {
-            handler(&mut Message::new(arrived, (info, bytes, body), &context));
+        let handler: Handler = Box::new(move |worker, run| {
+            let arrived = &Arrived { worker, sender: run.sender };
+            run.handle(
+                #[inline(always)]
+                |info, bytes, body| {
+                    handler(&mut Message::new(arrived, (info, bytes, body), &context));
+                    !worker.have_handlers_changed()
+                },
+            )
         });
         self.shared.set_handler(id, Some((takes, handler)));
     }

@@ -11,7 +11,7 @@ use crate::{
 
 impl Link {
     pub(super) fn append_ask(&mut self) {
-        self.append(Head::bare(Kind::Ask), View::EMPTY, View::EMPTY);
+        self.append(Head::bare(Kind::Ask), View::EMPTY);
         self.asked = self.position();
     }
 
@@ -59,11 +59,17 @@ impl Link {
         if position > self.position() {
             return Err(Error::broken_protocol("it acknowledged more than was sent"));
         }
+        self.note_applied(position, requests);
+        Ok(())
+    }
+
+    /// The same for a position that is known to have been written.
+    #[inline(always)]
+    pub(crate) fn note_applied(&mut self, position: u64, requests: &mut Requests) {
         self.acknowledged = self.acknowledged.max(position);
         if !self.has_departed(position) {
             self.settle_departures(position, requests);
         }
-        Ok(())
     }
 
     /// Takes a count from the transport.

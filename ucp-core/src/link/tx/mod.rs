@@ -351,8 +351,20 @@ impl Link {
 
     /// Writes a record that fits.
     #[inline(always)]
-    pub(crate) fn append(&mut self, head: Head, first: View<'_>, second: View<'_>) {
-        self.room.append(head, first, second);
+    pub(crate) fn append(&mut self, head: Head, payload: View<'_>) {
+        self.room.append(head, View::EMPTY, 0, payload);
+    }
+
+    /// The same for a payload of two parts, of which the first is padded to `at` bytes.
+    #[inline(always)]
+    pub(crate) fn append_behind(
+        &mut self,
+        head: Head,
+        first: View<'_>,
+        at: usize,
+        second: View<'_>,
+    ) {
+        self.room.append(head, first, at, second);
     }
 
     /// The same for a payload of one word.
@@ -393,7 +405,7 @@ impl Link {
         }
         let has_room = self.reserve(payload.len(), ifaces)?;
         if has_room {
-            self.append(head, payload, View::EMPTY);
+            self.append(head, payload);
         }
         Ok(has_room)
     }

@@ -1,10 +1,11 @@
 //! Messages that wait for receives.
 
-use std::collections::VecDeque;
+use std::mem;
 
 use slab::Slab;
 
 use super::{IncomingOffer, KEPT_SLOTS, chains::Chains, give_back_room};
+use crate::fifo::Fifo;
 
 /// The masks by which the messages are indexed at one time.
 const MAX_MASKS: usize = 8;
@@ -23,7 +24,7 @@ impl Unexpected {
 #[derive(Default)]
 pub(super) struct Messages {
     /// Oldest first, and all younger than those that have been passed.
-    queue: VecDeque<Unexpected>,
+    queue: Fifo<Unexpected>,
     /// Those that a receive has passed over, each with its place in the order of arrival.
     passed: Slab<(u64, Unexpected)>,
     places: u64,
@@ -33,7 +34,7 @@ pub(super) struct Messages {
 
 /// Where a search has found a message.
 #[derive(Clone, Copy)]
-enum Found {
+pub(super) enum Found {
     Passed(usize),
     InFront,
 }
@@ -45,19 +46,24 @@ impl Messages {
     }
 
     #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.passed.is_empty()
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, message: Unexpected) {
-        self.queue.push_back(message);
+        self.queue.push(message);
     }
 
     /// Finds the oldest that a receive matches.
     #[inline(always)]
-    fn find(&mut self, tag: u64, mask: u64) -> Option<Found> {
+    pub(super) fn find(&mut self, tag: u64, mask: u64) -> Option<Found> {
         if !self.passed.is_empty()
             && let Some(number) = self.index_by(mask).with_key(tag & mask).next()
         {
             return Some(Found::Passed(number));
         }
-        while let Some(other) = self.queue.pop_front_if(|oldest| (oldest.tag ^ tag) & mask != 0) {
+        while let Some(other) = self.queue.pop_if(|oldest| (oldest.tag ^ tag) & mask != 0) {
             let number = self.passed.vacant_key();
             self.indexes.iter_mut().for_each(|(mask, it)| it.push(other.tag & *mask, number));
             self.places += 1;
@@ -87,18 +93,19 @@ impl Messages {
         self.indexes.len() - 1
     }
 
-    pub(super) fn probe(&mut self, tag: u64, mask: u64) -> Option<&Unexpected> {
-        match self.find(tag, mask)? {
-            Found::Passed(number) => Some(&self.passed[number].1),
-            Found::InFront => self.queue.front(),
+    #[inline(always)]
+    pub(super) fn get(&self, found: Found) -> &Unexpected {
+        match found {
+            Found::Passed(number) => &self.passed[number].1,
+            Found::InFront => &self.queue[0],
         }
     }
 
     #[inline(always)]
-    pub(super) fn take(&mut self, tag: u64, mask: u64) -> Option<Unexpected> {
-        match self.find(tag, mask)? {
+    pub(super) fn take(&mut self, found: Found) -> Option<Unexpected> {
+        match found {
             Found::Passed(number) => Some(self.remove_passed(number)),
-            Found::InFront => self.queue.pop_front().inspect(|_| give_back_room(&mut self.queue)),
+            Found::InFront => self.queue.pop().inspect(|_| give_back_room(&mut self.queue)),
         }
     }
 
@@ -114,8 +121,12 @@ impl Messages {
 
     /// Drops those that `is_void` says are.
     pub(super) fn remove_if(&mut self, mut is_void: impl FnMut(&Unexpected) -> bool) {
-        self.queue.retain(|message| !is_void(message));
-        give_back_room(&mut self.queue);
+        let mut all = mem::take(&mut self.queue);
+        while let Some(message) = all.pop() {
+            if !is_void(&message) {
+                self.queue.push(message);
+            }
+        }
         let void = self.passed.iter().filter(|(_, (_, message))| is_void(message));
         for number in void.map(|it| it.0).collect::<Vec<_>>() {
             self.remove_passed(number);

@@ -8,14 +8,12 @@ mod chains;
 mod messages;
 mod receives;
 
-use std::collections::VecDeque;
-
-use uct_core::View;
+use uct_core::{View, ViewMut};
 
 use self::{messages::Messages, receives::Receives};
 pub(crate) use self::{messages::Unexpected, receives::Posted};
 use super::{IncomingOffer, Receive, Store, credit::cost};
-use crate::{ids::PeerId, request::RequestId};
+use crate::{fifo::Fifo, ids::PeerId, memory::Local, request::RequestId};
 
 /// What is empty keeps no more room than this.
 const KEPT_SLOTS: usize = 4096;
@@ -24,15 +22,35 @@ const SHORT: usize = 64;
 const MAX_SPARES: usize = 1024;
 
 #[inline(always)]
-fn give_back_room<T>(queue: &mut VecDeque<T>) {
-    if queue.capacity() > KEPT_SLOTS && queue.is_empty() {
-        *queue = VecDeque::new();
+fn give_back_room<T>(queue: &mut Fifo<T>) {
+    #[cold]
+    fn renew<T>(queue: &mut Fifo<T>) {
+        *queue = Fifo::default();
+    }
+
+    if queue.capacity() > KEPT_SLOTS {
+        std::hint::cold_path();
+        if queue.is_empty() {
+            renew(queue);
+        }
     }
 }
 
 #[inline(always)]
 fn cost_of(message: &Unexpected) -> u64 {
     cost(message.body.as_ref().map_or_else(|offer| offer.brought.len(), Vec::len))
+}
+
+/// What a receive has found among the stored messages.
+#[derive(Clone, Copy)]
+pub(crate) enum Stored {
+    Nothing,
+    Copied {
+        tag: u64,
+        len: usize,
+    },
+    /// One that it has left in its place.
+    NeedsRequest,
 }
 
 #[derive(Default)]
@@ -59,6 +77,17 @@ impl Matcher {
         self.posted.take(tag)
     }
 
+    /// The same, if that is the first in its queue and takes `len` bytes with one copy. It may decline.
+    #[inline(always)]
+    pub(super) fn take_plain_receive(
+        &mut self,
+        tag: u64,
+        len: usize,
+    ) -> Option<(RequestId, Local)> {
+        let first = self.posted.take_first(tag, |it| it.is_plain_for(len))?;
+        Some((first.request, first.cursor.into_local()))
+    }
+
     /// Takes back a receive that hasn't been matched.
     pub(crate) fn cancel(&mut self, request: RequestId) -> Option<Receive> {
         self.posted.cancel(request)
@@ -74,7 +103,7 @@ impl Matcher {
         self.unexpected.push(message);
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn keep_copy(&mut self, tag: u64, data: View<'_>, store: &mut Store) {
         let spare = if data.len() <= SHORT { self.spares.pop() } else { None };
         let mut bytes = spare.unwrap_or_else(|| Vec::with_capacity(data.len().max(SHORT)));
@@ -93,12 +122,12 @@ impl Matcher {
 
     #[inline(always)]
     pub(crate) fn has_messages(&self) -> bool {
-        self.unexpected.len() > 0
+        !self.unexpected.is_empty()
     }
 
     /// The oldest message that a receive matches.
     pub(crate) fn probe(&mut self, tag: u64, mask: u64) -> Option<&Unexpected> {
-        self.unexpected.probe(tag, mask)
+        self.unexpected.find(tag, mask).map(|found| self.unexpected.get(found))
     }
 
     #[inline(always)]
@@ -108,7 +137,31 @@ impl Matcher {
         mask: u64,
         store: &mut Store,
     ) -> Option<Unexpected> {
-        self.unexpected.take(tag, mask).inspect(|message| store.remove(cost_of(message)))
+        let found = self.unexpected.find(tag, mask)?;
+        self.unexpected.take(found).inspect(|message| store.remove(cost_of(message)))
+    }
+
+    /// Receives that message, if its data are here and fit.
+    #[inline(always)]
+    pub(crate) fn copy_message(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        into: ViewMut<'_>,
+        store: &mut Store,
+    ) -> Stored {
+        let Some(found) = self.unexpected.find(tag, mask) else { return Stored::Nothing };
+        let fits = self.unexpected.get(found).body.as_ref().is_ok_and(|it| it.len() <= into.len());
+        let Some(Unexpected { tag, body: Ok(data) }) =
+            fits.then(|| self.unexpected.take(found)).flatten()
+        else {
+            return Stored::NeedsRequest;
+        };
+        let len = data.len();
+        into.chunk(0, len).copy_from(data[..].into());
+        store.remove(cost(len));
+        self.recycle(data);
+        Stored::Copied { tag, len }
     }
 
     /// Forgets the offers of a peer that has withdrawn them.
@@ -126,7 +179,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::{memory::Local, request::Requests, sync::WorkerFlags};
+    use crate::{request::Requests, sync::WorkerFlags};
 
     /// Both queues give what a search from their oldest entry gives, at depths that use the index.
     #[test]

@@ -1,9 +1,9 @@
 //! Receives that wait for messages.
 
-use std::{collections::VecDeque, mem};
+use std::{iter, mem};
 
 use super::{KEPT_SLOTS, Receive, chains::Chains, give_back_room};
-use crate::request::RequestId;
+use crate::{fifo::Fifo, request::RequestId};
 
 pub(crate) struct Posted {
     pub(crate) tag: u64,
@@ -21,7 +21,7 @@ impl Posted {
 #[derive(Default)]
 pub(super) struct Receives {
     /// Oldest first, and all younger than those that have been passed.
-    queue: VecDeque<Posted>,
+    queue: Fifo<Posted>,
     passed: Passed,
 }
 
@@ -50,26 +50,34 @@ impl Receives {
 
     #[inline(always)]
     pub(super) fn push(&mut self, posted: Posted) {
-        self.queue.push_back(posted);
+        self.queue.push(posted);
+    }
+
+    /// Takes the oldest of all, if a message matches it and it is `is_wanted`. It may decline anyway.
+    #[inline(always)]
+    pub(super) fn take_first(
+        &mut self,
+        tag: u64,
+        is_wanted: impl FnOnce(&Receive) -> bool,
+    ) -> Option<Receive> {
+        if !self.passed.masks.is_empty() {
+            return None;
+        }
+        let first = self.queue.pop_if(|first| first.matches(tag) && is_wanted(&first.receive))?;
+        give_back_room(&mut self.queue);
+        Some(first.receive)
     }
 
     /// Takes the oldest that a message matches.
     #[inline(always)]
     pub(super) fn take(&mut self, tag: u64) -> Option<Receive> {
-        let is_plain = self.passed.masks.is_empty() && self.queue.capacity() <= KEPT_SLOTS;
-        match self.queue.pop_front_if(|oldest| is_plain && oldest.matches(tag)) {
-            Some(oldest) => Some(oldest.receive),
-            None => self.search(tag),
-        }
-    }
-
-    #[inline(never)]
-    fn search(&mut self, tag: u64) -> Option<Receive> {
-        if let Some(request) = self.passed.find(tag) {
+        if !self.passed.masks.is_empty()
+            && let Some(request) = self.passed.find(tag)
+        {
             return self.passed.remove(request);
         }
         loop {
-            let oldest = self.queue.pop_front()?;
+            let oldest = self.queue.pop()?;
             give_back_room(&mut self.queue);
             if oldest.matches(tag) {
                 return Some(oldest.receive);
@@ -80,10 +88,7 @@ impl Receives {
 
     pub(super) fn cancel(&mut self, request: RequestId) -> Option<Receive> {
         self.passed.remove(request.index()).or_else(|| {
-            let len = self.queue.len();
-            let mut from_both_ends = (0..len.div_ceil(2)).flat_map(|at| [at, len - 1 - at]);
-            let at = from_both_ends.find(|&at| self.queue[at].receive.request == request)?;
-            let posted = self.queue.remove(at)?;
+            let posted = self.queue.remove(|it| it.receive.request == request)?;
             give_back_room(&mut self.queue);
             Some(posted.receive)
         })
@@ -91,10 +96,14 @@ impl Receives {
 
     /// Oldest first.
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Receive> + use<> {
-        let Self { queue, passed } = mem::take(self);
+        let Self { mut queue, passed } = mem::take(self);
         let mut passed: Vec<_> = passed.receives.into_iter().flatten().collect();
         passed.sort_unstable_by_key(|it| it.0);
-        passed.into_iter().map(|it| it.1).chain(queue).map(|posted| posted.receive)
+        passed
+            .into_iter()
+            .map(|it| it.1)
+            .chain(iter::from_fn(move || queue.pop()))
+            .map(|posted| posted.receive)
     }
 }
 
