@@ -55,24 +55,32 @@ impl Header {
         }
     }
 
+    /// `is_over` says whether the core has nothing more to do with it.
     #[inline(always)]
-    unsafe fn give_back_if_plain(this: *mut Self, request: *mut c_void) -> bool {
+    unsafe fn give_back_if(
+        this: *mut Self,
+        request: *mut c_void,
+        is_over: impl FnOnce() -> bool,
+    ) -> bool {
         // SAFETY: the caller's promise. A request of the pool's doesn't outlive its worker.
         unsafe {
-            if (*this).owner != Owner::Lent {
-                return false;
-            }
-            let worker = (*this).worker.get();
-            let is_over = match (Self::status(this), (*this).way, &(*this).ticket) {
-                (UCS_INPROGRESS, Way::Marked, Some(ticket)) => (Way::Marked.hook(request))
-                    .is_some_and(|hook| worker.core.raw().unmark_if_free(ticket, hook)),
-                (status, ..) => status != UCS_INPROGRESS,
-            };
-            if is_over {
+            let is_back = (*this).owner == Owner::Lent && is_over();
+            if is_back {
                 (*this).owner = Owner::Returned;
-                worker.requests.give_back(request);
+                (*this).worker.get().requests.give_back(request);
             }
-            is_over
+            is_back
+        }
+    }
+
+    /// Takes the mark off one that has one.
+    #[inline(always)]
+    unsafe fn unmark_if_plain(this: *mut Self, request: *mut c_void) -> bool {
+        // SAFETY: as in `give_back_if`.
+        unsafe {
+            let (Way::Marked, Some(ticket)) = ((*this).way, &(*this).ticket) else { return false };
+            let core = (*this).worker.get().core.raw();
+            Way::Marked.hook(request).is_some_and(|hook| core.unmark_if_free(ticket, hook))
         }
     }
 
@@ -276,12 +284,23 @@ pub(crate) unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
         status::status("ucp_request_free", || unsafe { give_back(request, Notice::Suppress) });
     }
 
+    #[inline(never)]
+    unsafe extern "C" fn running(request: *mut c_void) {
+        let header = Header::of(request);
+        // SAFETY: the caller's promise, and its worker needs no lock.
+        unsafe {
+            if !Header::give_back_if(header, request, || Header::unmark_if_plain(header, request)) {
+                rest(request);
+            }
+        }
+    }
+
     // SAFETY: the caller's promise.
     unsafe {
-        if !Header::if_unshared(request)
-            .is_some_and(|header| Header::give_back_if_plain(header, request))
-        {
-            rest(request);
+        match Header::if_unshared(request) {
+            Some(header) if Header::status(header) == UCS_INPROGRESS => running(request),
+            Some(header) if Header::give_back_if(header, request, || true) => {}
+            _ => rest(request),
         }
     }
 }

@@ -9,12 +9,15 @@ use crate::{
     wire::{ContextId, Entry, KeyInfo, MAX_ARG},
 };
 
-/// The most keys whose memory a thread keeps: about 200 KiB.
-const MAX_SPARE_KEYS: usize = 1024;
+/// How many keys a thread remembers: about 64 KiB of them.
+const RECENT_KEYS: usize = 256;
+
+/// A key that names no transport, and so is the same in every context; and what it was unpacked from.
+type Recent = ([u8; KeyInfo::BARE_LEN], Arc<Key>);
 
 thread_local! {
-    /// A runtime may get a key with each transfer, and the allocator would take as long as all else.
-    static SPARE_KEYS: RefCell<Vec<Arc<Key>>> = const { RefCell::new(Vec::new()) };
+    /// By [`KeyInfo::hint`]. A runtime may get a key with each transfer, and most come again.
+    static RECENT: RefCell<Vec<Option<Recent>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// An unpacked key: the right to reach one region of a peer.
@@ -36,6 +39,12 @@ pub(crate) struct AccessIds {
 impl AccessIds {
     const NONE: Self =
         Self { put: ContextId::NO_ACCESS, get: ContextId::NO_ACCESS, atomic: ContextId::NO_ACCESS };
+
+    /// The same as `of`, if a record can name each of the region's bytes.
+    #[inline(always)]
+    fn by_records(info: &KeyInfo) -> Self {
+        if info.len as u64 <= MAX_ARG { Self::of(info) } else { Self::NONE }
+    }
 
     /// For all that the region allows the CPU to do.
     #[inline(always)]
@@ -65,29 +74,11 @@ pub(crate) struct Key {
 impl RemoteKey {
     #[inline(always)]
     pub(crate) fn unpack(bytes: &[u8], domains: &[Arc<dyn Domain>]) -> Result<Self> {
-        let (info, entries) = KeyInfo::unpack(bytes)?;
-        let spare = SPARE_KEYS.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
-        let mut shared = spare.unwrap_or_else(|| Arc::new(Key::bare(info)));
-        let key = Arc::get_mut(&mut shared).expect("a spare key has no clones");
-        key.describe(info);
-        Entry::read_each(entries, |entry| key.add_path(entry, domains))?;
-        Ok(Self(shared))
-    }
-
-    /// Drops it, and keeps its memory for the next that this thread unpacks if it holds nothing else.
-    #[inline(always)]
-    pub(crate) fn recycle(self) {
-        let Self(key) = self;
-        let is_bare = !key.is_mapped && key.devices.is_empty() && key.refusal.is_none();
-        if is_bare && Arc::strong_count(&key) == 1 {
+        let remembered = bytes.try_into().ok().and_then(|bare| {
             // It fails only while the thread ends.
-            let _ = SPARE_KEYS.try_with(|spare| {
-                let mut spare = spare.borrow_mut();
-                if spare.len() < MAX_SPARE_KEYS {
-                    spare.push(key);
-                }
-            });
-        }
+            RECENT.try_with(|recent| Key::recall(bare, &mut recent.borrow_mut())).ok()?
+        });
+        remembered.map_or_else(|| Key::unpack(bytes, domains).map(Arc::new), Ok).map(Self)
     }
 
     /// The region's length in bytes.
@@ -140,26 +131,60 @@ impl RemoteKey {
 }
 
 impl Key {
+    #[inline(never)]
+    fn unpack(bytes: &[u8], domains: &[Arc<dyn Domain>]) -> Result<Self> {
+        let (info, entries) = KeyInfo::unpack(bytes)?;
+        let mut key = Self::bare(info);
+        Entry::read_each(entries, |entry| key.add_path(entry, domains))?;
+        Ok(key)
+    }
+
+    /// Finds a key that names no transport among the recent ones, or adds it. `None` if it is no such key.
+    #[inline(always)]
+    fn recall(
+        bytes: &[u8; KeyInfo::BARE_LEN],
+        recent: &mut Vec<Option<Recent>>,
+    ) -> Option<Arc<Self>> {
+        let place = KeyInfo::hint(bytes) % RECENT_KEYS;
+        match recent.get(place) {
+            Some(Some((known, key))) if known == bytes => Some(key.clone()),
+            _ => Self::remember(bytes, recent, place),
+        }
+    }
+
+    #[inline(never)]
+    fn remember(
+        bytes: &[u8; KeyInfo::BARE_LEN],
+        recent: &mut Vec<Option<Recent>>,
+        place: usize,
+    ) -> Option<Arc<Self>> {
+        let (info, mut entries) = KeyInfo::unpack(bytes).ok()?;
+        entries.u8().ok().filter(|&count| count == 0)?;
+        if recent.is_empty() {
+            recent.resize(RECENT_KEYS, None);
+        }
+        // The allocator would take as long as all else.
+        if let Some((known, key)) = &mut recent[place]
+            && let Some(unused) = Arc::get_mut(key)
+        {
+            (*known, unused.info, unused.stream) = (*bytes, info, AccessIds::by_records(&info));
+            return Some(key.clone());
+        }
+        Some(recent[place].insert((*bytes, Arc::new(Self::bare(info)))).1.clone())
+    }
+
     /// A key that no transport has added a path to.
     #[inline(always)]
     fn bare(info: KeyInfo) -> Self {
         Self {
             info,
             mapped: AccessIds::NONE,
-            stream: AccessIds::NONE,
+            stream: AccessIds::by_records(&info),
             mapping: Mapping::dead(),
             is_mapped: false,
             devices: Vec::new(),
             refusal: None,
         }
-    }
-
-    /// Has a bare key stand for a region, which records reach.
-    #[inline(always)]
-    fn describe(&mut self, info: KeyInfo) {
-        self.info = info;
-        self.stream =
-            if info.len as u64 <= MAX_ARG { AccessIds::of(&info) } else { AccessIds::NONE };
     }
 
     #[inline(never)]
@@ -277,18 +302,23 @@ mod tests {
     use super::*;
     use crate::wire::RegionId;
 
-    fn unpacked(len: usize, rights: Rights) -> RemoteKey {
+    /// Keys of one owner and slot, which take the same place among the recent ones.
+    fn packer() -> impl Fn(usize, Rights) -> Vec<u8> {
         let (owner, region) = (ContextId::random().unwrap(), RegionId::new(1, 1));
-        let info = KeyInfo { owner, region, base: 64, len, rights, atomic_device: None };
-        RemoteKey::unpack(&info.pack(&[]).unwrap(), &[]).unwrap()
+        move |len, rights| {
+            KeyInfo { owner, region, base: 64, len, rights, atomic_device: None }.pack(&[]).unwrap()
+        }
+    }
+
+    fn unpacked(bytes: &[u8]) -> Arc<Key> {
+        RemoteKey::unpack(bytes, &[]).unwrap().0
     }
 
     #[test]
     fn a_key_in_the_memory_of_another_has_nothing_of_it() {
-        let first = unpacked(64, Rights::ALL);
-        let memory = Arc::as_ptr(&first.0);
-        first.recycle();
-        let RemoteKey(second) = unpacked(8, Rights::READ);
+        let pack = packer();
+        let memory = Arc::as_ptr(&unpacked(&pack(64, Rights::ALL)));
+        let second = unpacked(&pack(8, Rights::READ));
         assert_eq!(Arc::as_ptr(&second), memory);
         assert_eq!((second.info.len, second.stream.get), (8, second.info.owner.bits()));
         assert_eq!([second.stream.put, second.stream.atomic], [ContextId::NO_ACCESS; 2]);
@@ -296,15 +326,28 @@ mod tests {
 
     #[test]
     fn a_key_that_is_still_in_use_is_not_recycled() {
-        let in_use = unpacked(64, Rights::ALL);
-        in_use.clone().recycle();
-        assert_eq!((unpacked(8, Rights::READ).len(), in_use.len()), (8, 64));
+        let pack = packer();
+        let in_use = unpacked(&pack(64, Rights::ALL));
+        assert_eq!((unpacked(&pack(8, Rights::READ)).info.len, in_use.info.len), (8, 64));
+    }
+
+    #[test]
+    fn a_key_that_comes_again_is_shared_unless_any_bit_differs() {
+        let bytes = packer()(64, Rights::ALL);
+        let first = unpacked(&bytes);
+        for bit in 0..8 * bytes.len() {
+            let mut damaged = bytes.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(RemoteKey::unpack(&damaged, &[]).is_err());
+            assert!(Arc::ptr_eq(&unpacked(&bytes), &first));
+        }
     }
 
     #[test]
     fn a_thread_keeps_the_memory_of_a_bounded_number_of_keys() {
-        let keys: Vec<_> = (0..=MAX_SPARE_KEYS).map(|_| unpacked(8, Rights::ALL)).collect();
-        keys.into_iter().for_each(RemoteKey::recycle);
-        assert_eq!(SPARE_KEYS.with_borrow(Vec::len), MAX_SPARE_KEYS);
+        let weak = |_| Arc::downgrade(&unpacked(&packer()(8, Rights::ALL)));
+        let keys: Vec<_> = (0..16 * RECENT_KEYS).map(weak).collect();
+        let kept = keys.iter().filter(|key| key.strong_count() > 0).count();
+        assert!((1..=RECENT_KEYS).contains(&kept));
     }
 }

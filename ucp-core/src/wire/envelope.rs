@@ -15,6 +15,8 @@ pub const PACKED_PREFIX: usize = 8;
 const VERSION: u8 = 3;
 const MAGIC: &[u8; 3] = b"rcx";
 const CHECKSUM_LEN: usize = 4;
+/// The bytes around a body.
+pub(super) const FRAME_LEN: usize = PACKED_PREFIX + CHECKSUM_LEN;
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -44,7 +46,7 @@ pub fn packed_len(prefix: &[u8]) -> Result<usize> {
 fn read_prefix(bytes: &[u8], what: &'static str) -> uct_core::Result<(u8, usize)> {
     let prefix = Reader::new(bytes, what).u64()?;
     let (kind, len) = ((prefix >> 24) as u8, (prefix >> 40) as u16);
-    if prefix != prefix_of(kind, len) || usize::from(len) < PACKED_PREFIX + CHECKSUM_LEN {
+    if prefix != prefix_of(kind, len) || usize::from(len) < FRAME_LEN {
         return Err(fault_of(prefix, what));
     }
     Ok((kind, len.into()))
@@ -69,7 +71,7 @@ fn fault_of(prefix: u64, what: &'static str) -> uct_core::Error {
 }
 
 pub(crate) fn seal(kind: Kind, body: &[u8]) -> Result<Vec<u8>> {
-    let len = u16::try_from(PACKED_PREFIX + body.len() + CHECKSUM_LEN).map_err(|_| {
+    let len = u16::try_from(FRAME_LEN + body.len()).map_err(|_| {
         let message = format!("the {} would pass 65,535 bytes; use fewer devices", kind.name());
         Error::new(ErrorKind::LimitExceeded, message)
     })?;

@@ -53,6 +53,15 @@ pub(crate) struct KeyInfo {
 impl KeyInfo {
     const CPU: u8 = u8::MAX;
     const PACKED_LEN: usize = 4 * 8 + 2;
+    /// The length of a packed key that has no entries.
+    pub(crate) const BARE_LEN: usize = envelope::FRAME_LEN + Self::PACKED_LEN + 1;
+
+    /// A number that tells such keys apart, unchecked: its owner's id plus its region's.
+    #[inline(always)]
+    pub(crate) fn hint(bytes: &[u8; Self::BARE_LEN]) -> usize {
+        let words = bytes[envelope::PACKED_PREFIX..].as_chunks().0;
+        u64::from_le_bytes(words[0]).wrapping_add(u64::from_le_bytes(words[1])) as usize
+    }
 
     pub(crate) fn pack(&self, entries: &[Entry<'_>]) -> Result<Vec<u8>> {
         let words = [self.owner.bits(), self.region.bits(), self.base as u64, self.len as u64];

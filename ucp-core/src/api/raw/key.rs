@@ -10,7 +10,7 @@ use crate::memory::RemoteKey;
 pub struct KeyHandle(NonNull<c_void>);
 
 impl KeyHandle {
-    /// Keeps a key until [`destroy`](Self::destroy).
+    /// Keeps a key until [`destroy`](Self::destroy). The handles of equal keys may be the same pointer.
     #[inline(always)]
     pub fn new(key: RemoteKey) -> Self {
         // SAFETY: an `Arc`'s pointer isn't null.
@@ -32,7 +32,7 @@ impl KeyHandle {
     #[inline(always)]
     pub unsafe fn destroy(self) {
         // SAFETY: the caller's promise.
-        unsafe { self.take() }.recycle();
+        drop(unsafe { self.take() });
     }
 
     /// # Safety
