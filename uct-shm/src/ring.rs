@@ -25,8 +25,8 @@ use std::{
 use uct_core::{Error, ErrorKind, Header, RECORD_ALIGN, RECORD_MARK, Result, View};
 
 use crate::shared::{
-    AtomicU64, Bytes, FIRST_PAGE, LINE, MAX_BATCH, MAX_PAYLOAD, MAX_RECORD, NARROW_RING,
-    RETURN_EVERY, WIDE_RING,
+    AtomicU64, Bytes, FIRST_PAGE, LINE, MAX_BATCH, MAX_PAYLOAD, MAX_RECORD, MIDDLE_RING,
+    NARROW_RING, RETURN_EVERY, WIDE_RING,
 };
 
 const INLINE: u64 = 2;
@@ -92,25 +92,35 @@ fn lap_start(position: u64) -> u64 {
     position - position % LAP_STRIDE
 }
 
-/// Why a ring may use all of its space. Each reason has its own few permits in a process, so that
-/// rings to stalled peers can't take those of busy ones.
+/// Why a ring may grow. Each reason has its own few permits in a process, so that rings to stalled
+/// peers can't take those of busy ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Need {
     Full,
     Busy,
+    /// As with a window of messages of a KiB or two.
+    BusyAndFull,
+}
+
+impl Need {
+    fn permits(self) -> usize {
+        if self == Self::BusyAndFull { 4 } else { 16 }
+    }
+
+    fn ring_size(self) -> usize {
+        if self == Self::BusyAndFull { WIDE_RING } else { MIDDLE_RING }
+    }
 }
 
 #[derive(Debug)]
 struct WidePermit(Need);
 
 /// How many permits of each [`Need`] are out. Relaxed, since it guards no data.
-static PERMITS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+static PERMITS: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
 
 impl WidePermit {
-    const EACH: usize = 16;
-
     fn take(need: Need) -> Option<Self> {
-        let add = |out| (out < Self::EACH).then_some(out + 1);
+        let add = |out| (out < need.permits()).then_some(out + 1);
         PERMITS[need as usize].try_update(Relaxed, Relaxed, add).ok().map(|_| Self(need))
     }
 }
@@ -204,7 +214,7 @@ impl Producer {
         if returned < lap {
             return fitting(self.next, returned + LAP_STRIDE);
         }
-        let size = if self.wide.is_some() { WIDE_RING } else { NARROW_RING };
+        let size = self.need().map_or(NARROW_RING, Need::ring_size);
         fitting(self.next, lap + size as u64)
             .or_else(|| fitting(lap + LAP_STRIDE, returned + LAP_STRIDE))
     }
@@ -217,15 +227,19 @@ impl Producer {
             return Err(corrupt("it gave back more space than was used"));
         }
         let mut found = self.find(returned, len);
-        if found.is_none() && self.wide.is_none() {
-            self.wide = WidePermit::take(Need::Full);
+        if found.is_none() {
+            match self.need() {
+                None => self.widen(Need::Full),
+                Some(Need::Busy) => self.widen(Need::BusyAndFull),
+                Some(_) => {}
+            }
             found = self.find(returned, len);
         }
         let Some(Range { start, end }) = found else { return Ok(Reserved::Full) };
 
         let needed = offset(start) + len + RECORD_ALIGN;
         if needed > self.backed {
-            let steps = [FIRST_PAGE, NARROW_RING];
+            let steps = [FIRST_PAGE, NARROW_RING, MIDDLE_RING];
             let backed = steps.into_iter().find(|&step| needed <= step).unwrap_or(WIDE_RING);
             ring.entries.back(self.backed..backed)?;
             self.backed = backed;
@@ -238,10 +252,19 @@ impl Producer {
         // Pairs with the load in `Consumer::peek`.
         ring.entries.word(offset(self.next)).store(WRAP, Release);
         self.next = start;
-        if start >= BUSY_LAPS * LAP_STRIDE && !matches!(self.wide, Some(WidePermit(Need::Busy))) {
-            self.wide = WidePermit::take(Need::Busy).or(self.wide.take());
+        if start >= BUSY_LAPS * LAP_STRIDE && matches!(self.need(), None | Some(Need::Full)) {
+            self.widen(Need::Busy);
         }
         Ok(Reserved::Wrapped)
+    }
+
+    fn need(&self) -> Option<Need> {
+        self.wide.as_ref().map(|permit| permit.0)
+    }
+
+    /// Changes its permit for another, if one is to be had.
+    fn widen(&mut self, need: Need) {
+        self.wide = WidePermit::take(need).or(self.wide.take());
     }
 }
 

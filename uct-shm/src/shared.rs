@@ -30,8 +30,10 @@ pub(crate) const CHANNEL_HEAD: usize = 512;
 pub(crate) const FIRST_PAGE: usize = (4 << 10) - CHANNEL_HEAD;
 /// The bytes that all but a few rings keep to.
 pub(crate) const NARROW_RING: usize = (8 << 10) - CHANNEL_HEAD;
+/// The bytes that a ring keeps to unless it is both busy and full.
+pub(crate) const MIDDLE_RING: usize = (32 << 10) - CHANNEL_HEAD;
 /// The bytes that a ring can hold.
-pub(crate) const WIDE_RING: usize = (32 << 10) - CHANNEL_HEAD;
+pub(crate) const WIDE_RING: usize = (256 << 10) - CHANNEL_HEAD;
 /// The largest entry of a ring: 2 KiB, and room for a header.
 pub(crate) const MAX_RECORD: usize = (2 << 10) + 128;
 /// The most bytes of records that the core is handed at once.

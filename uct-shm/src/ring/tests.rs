@@ -137,7 +137,7 @@ fn a_producer_that_never_stops_does_not_hold_the_consumer() {
     after();
     let mut collector = Collector { entries: VecDeque::new(), wanted: usize::MAX, after };
     let count = Consumer::default().drain(ring, &mut collector).unwrap();
-    assert!((NARROW_RING / 32..=WIDE_RING / 16).contains(&count), "{count}");
+    assert!((NARROW_RING / 32..=MIDDLE_RING / 16).contains(&count), "{count}");
 }
 
 #[test]
@@ -150,4 +150,26 @@ fn a_damaged_entry_is_an_error() {
         let drained = collect(&mut Consumer::default(), &slot.messages.ring, usize::MAX);
         assert_eq!(drained.unwrap_err().kind(), ErrorKind::Protocol, "{first:#x}");
     }
+}
+
+#[test]
+fn only_a_ring_that_is_busy_and_full_grows_to_the_largest_size() {
+    let (slot, header) = (slot(), Header::default());
+    let (ring, size) = (&slot.messages.ring, message_size(MAX_INLINE));
+    let (mut producer, mut consumer) = (Producer::default(), Consumer::default());
+    let write = |producer: &mut Producer| {
+        let has_room = producer.reserve(ring, size).unwrap() != Reserved::Full;
+        has_room.then(|| producer.write(ring, header, Payload::Inline([7; MAX_INLINE][..].into())))
+    };
+    let mut fill_and_empty = |producer: &mut Producer| {
+        let count = std::iter::from_fn(|| write(producer)).count();
+        assert_eq!(collect(&mut consumer, ring, usize::MAX).unwrap().len(), count);
+        count * size
+    };
+    assert!(fill_and_empty(&mut producer) <= MIDDLE_RING);
+    // Other tests may hold the permits that lead there.
+    PERMITS[Need::Busy as usize].fetch_add(1, Relaxed);
+    producer.wide = Some(WidePermit(Need::Busy));
+    let most = (0..4).map(|_| fill_and_empty(&mut producer)).max().unwrap();
+    assert!((WIDE_RING - 3 * size..=WIDE_RING).contains(&most), "{most}");
 }

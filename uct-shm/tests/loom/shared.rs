@@ -11,6 +11,7 @@ use uct_core::{Result, View};
 pub(crate) const LINE: usize = 16;
 pub(crate) const FIRST_PAGE: usize = 48;
 pub(crate) const NARROW_RING: usize = 112;
+pub(crate) const MIDDLE_RING: usize = WIDE_RING;
 pub(crate) const WIDE_RING: usize = 112;
 pub(crate) const MAX_RECORD: usize = 32;
 pub(crate) const MAX_BATCH: usize = 32;
