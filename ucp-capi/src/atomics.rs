@@ -78,8 +78,8 @@ impl<'a> Target<'a> {
     unsafe fn with<T>(self, op: Option<AtomicOp<T>>, result: *mut T) -> Result<Atomic<'a, T>> {
         let (endpoint, key) = (given(self.0, "the endpoint")?, given(self.2, "the key")?);
         let op = op.ok_or_else(unknown_opcode)?;
-        // A program may spin on these, and never call progress.
-        if key.get().is_mapped() || !result.is_null() {
+        // A program may spin on one that ends within its call, and never call progress.
+        if key.get().is_mapped() || endpoint.is_loop {
             endpoint.tick();
         }
         Ok(Atomic { endpoint, op, result, key, offset: offset_of(self.1, &key.get()) })

@@ -45,7 +45,7 @@ impl<T> Serial<T> {
     #[inline(always)]
     pub(crate) fn turn(&self) -> Turn<'_, T> {
         let guard =
-            self.lock.as_ref().map(|it| it.enter_if_free().unwrap_or_else(|| self.wait_for(it)));
+            self.lock.as_ref().and_then(|it| it.enter_if_free().or_else(|| self.wait_for(it)));
         Turn { value: &self.value, _guard: guard }
     }
 
@@ -63,11 +63,14 @@ impl<T> Serial<T> {
         }
     }
 
-    /// In a forked child the holder is gone, and may have left the value half changed.
+    /// In a forked child the other threads are gone, and a holder may have left the value half changed.
     #[cold]
-    fn wait_for<'a>(&self, lock: &'a Lock) -> Locked<'a> {
+    fn wait_for<'a>(&self, lock: &'a Lock) -> Option<Locked<'a>> {
+        if self.is_forked() && !lock.is_held() {
+            return None;
+        }
         self.check_process().unwrap_or_else(|failure| failure.throw());
-        lock.enter()
+        Some(lock.enter())
     }
 }
 

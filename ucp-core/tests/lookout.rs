@@ -297,3 +297,35 @@ fn a_run_of_messages_goes_on_behind_a_panic_and_heeds_a_new_handler() {
     let expected = (0..8).map(|number| (if number <= 4 { "first" } else { "second" }, number));
     assert_eq!(*seen.lock().unwrap(), expected.collect::<Vec<_>>());
 }
+
+#[test]
+fn a_panic_as_a_handler_is_replaced_makes_up_no_message() {
+    struct PanicsWhenDropped;
+
+    impl Drop for PanicsWhenDropped {
+        fn drop(&mut self) {
+            panic!("this panic is meant");
+        }
+    }
+
+    let (pair, bomb) = (Pair::new(), PanicsWhenDropped);
+    // These stay in the inbox's memory.
+    for _ in 0..4 {
+        (0..8).for_each(|_| pair.endpoint.try_send(MESSAGE, &[], b"old").unwrap());
+        pair.flush().unwrap();
+    }
+    pair.handled.lock().unwrap().clear();
+    pair.target.on_message(MESSAGE + 1, move |message| {
+        let _ = &bomb;
+        message.worker().remove_handler(MESSAGE + 1);
+    });
+    pair.endpoint.try_send(MESSAGE + 1, &[], &[0; 3]).unwrap();
+    pair.endpoint.try_send(MESSAGE, &[], &[1; 2000]).unwrap();
+    pair.endpoint.try_send(MESSAGE, &[], b"last").unwrap();
+    // One poll takes all three before it runs a handler.
+    pair.target.raw().serve();
+    let progress = std::panic::AssertUnwindSafe(|| pair.target.progress());
+    assert!(std::panic::catch_unwind(progress).is_err());
+    pair.flush().unwrap();
+    assert_eq!(*pair.handled.lock().unwrap(), [(Vec::new(), b"last".to_vec())]);
+}

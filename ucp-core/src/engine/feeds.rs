@@ -10,9 +10,9 @@ use crate::{
     wire::{Head, record_size, word_at},
 };
 
-/// The bytes of a feed that are read before the callbacks that they cause are run. A reader that kept up
-/// with a stream would otherwise run none until that ends, while its sender waits.
-const SLICE: usize = 1 << 10;
+/// About how many records of a feed are read before the callbacks that they cause are run. A reader that
+/// kept up with a stream would otherwise run none until that ends, while its sender waits.
+const SLICE: usize = 32;
 /// How many slices of one feed a poll reads in a row, and how often it goes on after callbacks.
 pub(crate) const MAX_SLICES: usize = 32;
 
@@ -39,10 +39,8 @@ impl Engine {
                         Some(word) if word & RECORD_MARK != 0 => {
                             let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
                             self.begin_work(work);
-                            let consumed = self.on_records(
-                                conn,
-                                records.chunk(0, SLICE.max(record_size(Head::len_of(word)))),
-                            );
+                            let len = SLICE * record_size(Head::len_of(word));
+                            let consumed = self.on_records(conn, records.chunk(0, len));
                             if consumed.len == 0 {
                                 break;
                             }

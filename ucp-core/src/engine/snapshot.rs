@@ -20,7 +20,8 @@ pub struct Snapshot {
     pub worker: String,
     /// Its endpoints, and the connections that peers have made to it.
     pub endpoints: Vec<EndpointSnapshot>,
-    /// Requests that are running, or whose result nobody has taken.
+    /// Requests that are running, or whose result nobody has taken. A raw get or fetch that is one
+    /// record may have none, and counts among its endpoint's awaited replies.
     pub requests: usize,
     /// Receives that no tagged message has matched.
     pub posted_receives: usize,

@@ -295,12 +295,8 @@ impl Arrivals {
                 Mark::NextSender => *sender += 1,
                 Mark::Message(info, own) => {
                     let len = info.fields().header_len.into();
-                    *body = own;
-                    break (
-                        (info, &bytes[end + HEAD_LEN..][..len]),
-                        &[][..],
-                        end + record_size(len),
-                    );
+                    (*body, *handled) = (own, end + record_size(len));
+                    break ((info, &bytes[end + HEAD_LEN..][..len]), &[][..], *handled);
                 }
             }
         };

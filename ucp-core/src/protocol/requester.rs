@@ -65,7 +65,11 @@ impl Awaiter {
 
     fn fail(self, error: &Error, requests: &mut Requests) {
         match self {
-            Self::Completion(it) => requests.callbacks.complete(it, || error.clone().into()),
+            Self::Completion(it) => {
+                // As a request, so that it counts among those that have ended.
+                let request = requests.open_for(it);
+                requests.settle(request, Err(error.clone()));
+            }
             _ => requests.settle(self.request(), Err(error.clone())),
         }
     }

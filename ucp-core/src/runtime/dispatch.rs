@@ -247,7 +247,7 @@ impl Shared {
         drop(replaced);
     }
 
-    /// Runs the callbacks that are due now. Those that they cause wait for the next progress, unless
+    /// Runs the callbacks that are due now. Those that they cause wait for the next turn, unless
     /// the worker has shut down and there will be none. It gives the engine back, unless the process has
     /// forked meanwhile.
     #[inline(always)]

@@ -17,8 +17,8 @@ use std::{
 };
 
 use super::platform::{
-    AtomicPtr, AtomicUsize, Mutex, barrier_in_every_thread, has_barrier, light_barrier,
-    this_thread, yield_now,
+    AtomicPtr, AtomicUsize, Mutex, back_off, barrier_in_every_thread, has_barrier, light_barrier,
+    this_thread,
 };
 
 /// A thread wins the bias back once its entries in a row have cost as much as the last barrier did. That
@@ -145,8 +145,8 @@ impl<T> Biased<T> {
         let entries = start.elapsed().div_duration_f32(MUTEX_COST) as u32;
         contenders.streak_to_own = entries.clamp(least, most);
         // Pairs with the store in `Guard::drop`.
-        while slot.outside.load(Ordering::Acquire) == 0 {
-            yield_now();
+        for round in (0..).take_while(|_| slot.outside.load(Ordering::Acquire) == 0) {
+            back_off(round);
         }
     }
 

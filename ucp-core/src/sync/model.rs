@@ -8,10 +8,13 @@ use std::{
 };
 
 use loom::sync::Condvar;
-pub(super) use loom::{
-    sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, fence},
-    thread::yield_now,
+pub(super) use loom::sync::atomic::{
+    AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, fence,
 };
+
+pub(super) fn back_off(_: u64) {
+    loom::thread::yield_now();
+}
 
 pub(super) fn has_barrier() -> bool {
     true

@@ -1,6 +1,9 @@
 //! The atomics, barriers and thread names that `sync` is built on. Under loom, `model.rs` stands in.
 #![expect(unsafe_code, reason = "reads the thread pointer")]
 
+pub(super) use std::sync::atomic::{
+    AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, fence,
+};
 use std::{
     arch::asm,
     sync::{
@@ -8,10 +11,6 @@ use std::{
         atomic::{Ordering, compiler_fence},
     },
     time::Duration,
-};
-pub(super) use std::{
-    sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, fence},
-    thread::yield_now,
 };
 
 pub(super) use parking_lot::Mutex;
@@ -45,6 +44,14 @@ pub(super) fn barrier_in_every_thread() {
         HAS_BARRIER.store(false, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         std::thread::sleep(TICK);
+    }
+}
+
+/// Waits for another thread, after `round` such waits. A [`Lock`](crate::raw::Lock) may be held for long.
+pub(super) fn back_off(round: u64) {
+    match round.checked_sub(100) {
+        None => std::thread::yield_now(),
+        Some(late) => std::thread::sleep(Duration::from_micros(late.min(100) * 10)),
     }
 }
 

@@ -8,10 +8,10 @@ use std::{
 use crate::sync::{Biased, Guard, this_thread};
 
 /// A lock that its holder may take again. As a worker's own, it costs no locked instruction while one
-/// thread uses it. One would wait until the last record had reached its peer's processor.
+/// thread uses it. Such an instruction waits until the last record has reached its peer's processor.
 pub struct Lock {
     inner: Biased<()>,
-    /// The thread that has it, or zero. Relaxed: a thread only asks whether it finds itself.
+    /// The thread that has it, or zero. Relaxed: a thread enters only if it finds itself.
     holder: AtomicUsize,
 }
 
@@ -33,6 +33,11 @@ impl Lock {
             return Some(Locked(None));
         }
         Some(self.hold(self.inner.enter_if_owner()?))
+    }
+
+    /// Whether some thread has it. In a forked child that one may be gone.
+    pub fn is_held(&self) -> bool {
+        self.holder.load(Relaxed) != 0
     }
 
     #[inline(always)]

@@ -44,6 +44,9 @@ pub fn filter_address(address: &[u8], keep: impl Fn(&str) -> bool) -> Result<Vec
 
 /// An operation that is running, or whose outcome nobody has taken. Only its own [`Worker`] may be
 /// given it. If it is dropped, its slot stays taken for the worker's life.
+///
+/// One that comes with a [`Completion`] is hooked from the start. That of a get or fetch then has no slot,
+/// and may be given to no call but [`unmark`](Worker::unmark).
 #[derive(Debug)]
 #[must_use = "its slot stays taken until it is tested to its end, hooked or detached"]
 pub struct Ticket {
