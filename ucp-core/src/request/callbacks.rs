@@ -228,7 +228,11 @@ impl Callbacks {
         if !left.is_empty() {
             self.take_back(left);
         }
-        (self.runner, self.ran) = (0, self.queued - self.due.len() as u64);
+        (self.runner, self.ran) = (0, self.queued);
+        if self.are_due() {
+            std::hint::cold_path();
+            self.ran -= self.due.len() as u64;
+        }
         self.flags.set_owes_callbacks(self.ran < self.last_owed);
     }
 

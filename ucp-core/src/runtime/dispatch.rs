@@ -98,8 +98,9 @@ impl Batch {
     /// Says how many pieces it ran.
     #[inline(always)]
     fn run(&mut self, worker: &Arc<Shared>) -> usize {
-        let count = self.callbacks.len();
+        let mut count = 0;
         while let Some(callback) = self.callbacks.pop() {
+            count += 1;
             if let Some(losses) = callback.run() {
                 drop(worker.peek().map(|mut state| state.note_reported(&losses)));
             }
