@@ -183,7 +183,19 @@ impl Lookout {
         }
     }
 
-    /// Starts to fetch an address's cache line for writing.
+    /// Starts to fetch an address's cache line for reading.
+    #[inline(always)]
+    pub fn fetch(address: usize) {
+        // SAFETY: a prefetch changes nothing, and never faults.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetcht0 [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
+        }
+    }
+
+    /// The same for writing.
     #[inline(always)]
     pub fn claim(address: usize) {
         // SAFETY: a prefetch changes nothing, and never faults.

@@ -6,7 +6,6 @@
 
 pub(crate) use std::sync::atomic::{AtomicU64, fence};
 use std::{
-    arch::asm,
     marker::PhantomData,
     ops::{Deref, Range},
     sync::atomic::{Ordering, compiler_fence},
@@ -17,7 +16,7 @@ use rustix::{
     mm::{self, MapFlags, MremapFlags, ProtFlags},
     thread::{MembarrierCommand, membarrier},
 };
-use uct_core::{Error, Pages, Placement, Result, View, ViewMut};
+use uct_core::{Error, Lookout, Pages, Placement, Result, View, ViewMut};
 
 pub(crate) use crate::bulk::BulkWriter;
 use crate::{file::Sealed, paging};
@@ -149,16 +148,7 @@ impl<const WORDS: usize> Bytes<WORDS> {
     #[inline(always)]
     pub(crate) fn prefetch(&self, offset: usize) {
         let start = self.0.as_ptr().addr() + offset;
-        for line in 0..PREFETCHED_LINES {
-            let address = start + line * LINE;
-            // SAFETY: a prefetch changes nothing, and never faults.
-            unsafe {
-                #[cfg(target_arch = "x86_64")]
-                asm!("prefetcht0 [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
-                #[cfg(target_arch = "aarch64")]
-                asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, nomem, preserves_flags));
-            }
-        }
+        (0..PREFETCHED_LINES).for_each(|line| Lookout::fetch(start + line * LINE));
     }
 
     /// Lends `len` bytes to `reader`.

@@ -21,3 +21,6 @@ pub(crate) use timer::{HoldTimer, StartTimer};
 pub(crate) use tx::{Class, Link, MAX_RUN};
 pub(crate) use watch::News;
 pub(crate) use wireup::{Lanes, Parting, check_reachable, rails_to};
+
+/// The size of a cache line.
+const LINE: usize = 64;

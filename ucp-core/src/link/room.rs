@@ -9,6 +9,7 @@ use std::{
 
 use uct_core::{Lookout, RECORD_ALIGN, View, ViewMut, Window};
 
+use super::LINE;
 use crate::wire::{HEAD_LEN, Head, MAX_BATCH, record_size};
 
 /// A window's lines were last written by its reader. Each is asked for this far ahead, or a stream would
@@ -16,7 +17,6 @@ use crate::wire::{HEAD_LEN, Head, MAX_BATCH, record_size};
 const CLAIM_AHEAD: usize = 256;
 /// After a longer record, lines for another are asked for; but more than this would delay its own.
 const MOST_CLAIMED: usize = 512;
-const LINE: usize = 64;
 /// The poll state of a buffer.
 static ZERO: AtomicU64 = AtomicU64::new(0);
 

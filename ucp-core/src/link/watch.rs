@@ -7,9 +7,14 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use uct_core::{ConnId, Consumed, Feed, Lookout, Meaning, Route, Sign, Transport, View};
 
+use super::LINE;
+
 /// The transport hears of this many bytes of a feed by the next poll, so that it can reuse their space.
 /// Hearing at once would put that work between a message and its answer.
 const TELL_AFTER: usize = Feed::MAX_UNTOLD;
+/// A record says where the next one starts, so a reader that is behind would wait for each line in turn.
+/// It asks for this many at once. More would take those that the sender is about to write.
+const FETCHED_LINES: usize = 8;
 /// No record starts with this word, so a sign that expects it has news.
 const NEVER_CALM: u64 = u64::MAX;
 /// Past this many signs, a flush has the lookout posted anew rather than adding one.
@@ -179,9 +184,16 @@ impl Watched {
                     acknowledge(&mut *self.transports[sign.source], feed, consumed.applied);
                 }
             }
-            // Relaxed: only a hint to look.
-            (*next).load(Ordering::Relaxed) != 0
         }
+        // SAFETY: as above. Relaxed: only a hint to look.
+        let has_more = unsafe { &*next }.load(Ordering::Relaxed) != 0;
+        if has_more {
+            (1..FETCHED_LINES).for_each(|line| Lookout::fetch(next.addr() + line * LINE));
+        } else if consumed.len <= LINE {
+            // The sender has claimed it, and the look behind its next record would wait for it.
+            Lookout::fetch(next.addr() + LINE);
+        }
+        has_more
     }
 }
 
