@@ -7,6 +7,7 @@ mod flush;
 mod life;
 mod order;
 mod paths;
+mod patience;
 mod queue;
 mod reader;
 mod route;
@@ -17,7 +18,9 @@ use std::mem;
 
 use uct_core::{ConnId, Route};
 
-use self::{flush::Flushes, life::Life, queue::Queue, route::RouteCache, status::Age};
+use self::{
+    flush::Flushes, life::Life, patience::Patience, queue::Queue, route::RouteCache, status::Age,
+};
 pub(crate) use self::{
     flush::Waiter,
     life::{FailureHook, Notice},
@@ -62,6 +65,7 @@ pub(crate) struct Ep {
     flags: EndpointFlags,
     life: Life,
     queue: Queue,
+    pub(crate) patience: Patience,
     flushes: Flushes,
     age: Age,
     /// `None` until it has had a handle.
@@ -83,6 +87,7 @@ impl Ep {
             flags,
             life: Life::Open,
             queue: Queue::default(),
+            patience: Patience::default(),
             flushes: Flushes::default(),
             age: Age::default(),
             id: None,

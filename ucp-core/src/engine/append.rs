@@ -45,6 +45,17 @@ impl Engine {
         }
     }
 
+    /// Whether an operation that couldn't be written should be tried again after a poll.
+    pub(crate) fn should_poll_for_room(&mut self, conn: ConnId) -> bool {
+        self.endpoints[conn.into()].should_poll_for_room()
+    }
+
+    /// One has been written, after a call for room.
+    #[inline(always)]
+    pub(crate) fn note_room(&mut self, conn: ConnId) {
+        self.endpoints[conn.into()].patience.renew();
+    }
+
     #[inline(always)]
     pub(crate) fn append_put(
         &mut self,

@@ -237,6 +237,11 @@ impl Association {
         !self.receiver.is_idle()
     }
 
+    /// Whether some operations wait for the peer to make room, to reply or to pay.
+    pub(crate) fn is_congested(&self) -> bool {
+        self.link.lacks_room() || !self.requester.has_room() || self.lacks_credit()
+    }
+
     pub(crate) fn lacks_credit(&self) -> bool {
         !(self.sender.active.has_room() && self.sender.stored.has_room())
     }

@@ -119,10 +119,10 @@ impl Endpoint {
     }
 }
 
-/// Tries an append that needs no wait for the lock and no call for room; then one after both; and then
-/// the other block. A function would build its closures before the first try.
+/// Tries an append that needs no wait for the lock and no call for room; then one after both, or the
+/// second block; and then the last. A function would build its closures before the first try.
 macro_rules! append_or {
-    ($endpoint:expr, $access_id:expr, $len:expr, |$engine:ident| $append:block else $other:block) => {{
+    ($endpoint:expr, $access_id:expr, $len:expr, |$engine:ident| $append:block $(or $write:block)? else $other:block) => {{
         if let Some(mut $engine) = $endpoint.worker.enter_if_free()
             && let Some(appended) = $append
         {
@@ -139,10 +139,8 @@ macro_rules! append_or {
             return Ok(started);
         }
         // Taken apart and put together, so that the first try's result stays out of memory.
-        match $endpoint.enter_and_post($access_id, $len, move |$engine| match $append {
-            Some(appended) => finish($engine, $endpoint.conn, appended),
-            None => $other,
-        })? {
+        let attempt = move |$engine: &mut Engine| $append$(.or_else(|| $write))?;
+        match $endpoint.enter_and_post($access_id, $len, attempt, move |$engine| $other)? {
             Started::Done(value) => Ok(Started::Done(value)),
             Started::Pending(request) => Ok(Started::Pending(request)),
         }
@@ -161,6 +159,7 @@ fn finish_and_leave(
 
 #[inline(never)]
 fn finish(engine: &mut Engine, conn: ConnId, appended: Appended) -> Posted {
+    engine.note_room(conn);
     Ok(engine.finish_append(conn, appended)?)
 }
 
@@ -204,11 +203,10 @@ impl Endpoint {
     ) -> Posted {
         append_or!(self, Some(key.0.stream.put), data.len(), |engine| {
             engine.append_put(self.conn, data.memory().view(), &key.0, offset)
+        } or {
+            engine.write_put(self.conn, data.memory().view(), &key.0, offset)
         } else {
-            match engine.write_put(self.conn, data.memory().view(), &key.0, offset) {
-                Some(written) => finish(engine, self.conn, written),
-                None => self.queue(engine, Action::Put(data.into()), Some((key, offset)), keep),
-            }
+            self.queue(engine, Action::Put(data.into()), Some((key, offset)), keep)
         })
     }
 
@@ -273,30 +271,38 @@ impl Endpoint {
             let parts = (header.into(), data.memory().view());
             let departure = if has_request { Departure::Awaited } else { Departure::Anytime };
             engine.append_message(self.conn, envelope, parts, departure)
+        } or {
+            let may_go_whole = header.is_empty() && has_request;
+            may_go_whole.then(|| engine.write_message(self.conn, envelope, data.memory().view()))?
         } else {
-            if header.is_empty()
-                && has_request
-                && let Some(written) = engine.write_message(self.conn, envelope, data.memory().view())
-            {
-                return finish(engine, self.conn, written);
-            }
             let message = engine.spares().message(envelope, delivery, header, data.into());
             self.queue(engine, message, None, keep)
         })
     }
 
-    /// Enters the engine however long that takes, and makes room for a record of `len` bytes.
+    /// Enters the engine however long that takes, makes room for a record of `len` bytes, and tries to
+    /// write the operation before it is queued.
     #[cold]
     #[inline(never)]
     fn enter_and_post(
         &self,
         access_id: Option<u64>,
         len: usize,
-        post: impl FnOnce(&mut Engine) -> Posted,
+        attempt: impl Fn(&mut Engine) -> Option<Appended>,
+        queue: impl FnOnce(&mut Engine) -> Posted,
     ) -> Posted {
-        let mut engine = self.worker.enter()?;
-        engine.make_room(self.conn, access_id, len);
-        post(&mut engine)
+        loop {
+            let mut engine = self.worker.enter()?;
+            engine.make_room(self.conn, access_id, len);
+            if let Some(appended) = attempt(&mut engine) {
+                return finish(&mut engine, self.conn, appended);
+            }
+            if !engine.should_poll_for_room(self.conn) {
+                return queue(&mut engine);
+            }
+            drop(engine);
+            self.worker.serve();
+        }
     }
 
     pub(in crate::api) fn post_put_signal(

@@ -231,6 +231,11 @@ impl Link {
         self.acknowledged
     }
 
+    /// Whether it is connected, and stalled.
+    pub(crate) fn lacks_room(&self) -> bool {
+        self.is_stalled() && self.waiting != Waiting::ForConnection
+    }
+
     pub(crate) fn is_stalled(&self) -> bool {
         self.waiting != Waiting::No
     }
