@@ -6,7 +6,7 @@
  */
 #include "bench.h"
 
-enum { SCRIPT = 4096, LONGEST_WINDOW = 1024, MESSAGE_ID = 1, TAG = 0x5eed, RECEIPT = 8 };
+enum { SCRIPT = 4096, LONGEST_WINDOW = 8192, MESSAGE_ID = 1, TAG = 0x5eed, RECEIPT = 8 };
 
 static const struct message_case {
     const char *name;
@@ -27,6 +27,7 @@ static const struct message_case {
 
     {"stream.16", 16, .window = 256},
     {"stream.16_multi_send", 16, .window = 256, .multi_send = true},
+    {"stream.16_long", 16, .window = LONGEST_WINDOW},
     {"stream.16_8_peers", 16, .window = 512, .peers = 8},
     {"stream.16_64_peers", 16, .window = 1024, .peers = 64},
     {"stream.16_2_threads", 16, .window = 256, .threads = 2},

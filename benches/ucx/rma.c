@@ -44,6 +44,7 @@ static const struct rma_case {
 
     {"work.gets.8", GETS, 8, .batch = 64, .waits = true},
     {"work.gets.8_flushed", GETS, 8, .batch = 256},
+    {"work.gets.8_long", GETS, 8, .batch = SCRIPT},
     {"work.gets.to_64_4_regions", GETS, 1, 64, .batch = 128, .regions = 4},
     {"work.gets.8_8_peers", GETS, 8, .batch = 512, .peers = 8},
     {"work.gets.8_2_threads", GETS, 8, .batch = 128, .threads = 2, .waits = true},

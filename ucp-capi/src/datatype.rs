@@ -1,6 +1,6 @@
 //! `ucp_datatype_t`: how a buffer and a count come to bytes.
 
-use std::{ffi::c_void, ptr, slice};
+use std::{ffi::c_void, mem::MaybeUninit, ptr, slice};
 
 use rucx::raw::{Memory, Packer};
 
@@ -173,6 +173,35 @@ pub(crate) unsafe fn plain(
         Some(_) => return None,
     };
     Iov { buffer: buffer.cast_mut().cast(), length: len }.exists().then_some((options, len))
+}
+
+/// Offers `send` the bytes of a short list in one piece, and says whether it has sent them. That spares
+/// the allocations of a cursor, which take longer than all else.
+///
+/// # Safety
+///
+/// As for [`Data::new`].
+#[inline(always)]
+pub(crate) unsafe fn send_short_list(
+    (buffer, count): (*const c_void, usize),
+    options: Options,
+    send: impl FnOnce(*const u8, usize) -> bool,
+) -> bool {
+    if options.datatype() != Some(UCP_DATATYPE_IOV) || options.imported().is_some() {
+        return false;
+    }
+    // SAFETY: the caller's promise.
+    let Ok(Data::Pieces(pieces)) = (unsafe { Data::new(buffer, count, UCP_DATATYPE_IOV) }) else {
+        return false;
+    };
+    let (mut joined, mut len) = ([MaybeUninit::<u8>::uninit(); 1024], 0);
+    for piece in pieces.iter().filter(|piece| piece.length > 0) {
+        let Some(room) = joined[len..].get_mut(..piece.length) else { return false };
+        // SAFETY: the caller's promise, and the room is as long.
+        unsafe { piece.buffer.copy_to_nonoverlapping(room.as_mut_ptr().cast(), room.len()) };
+        len += room.len();
+    }
+    send(joined.as_ptr().cast(), len)
 }
 
 /// The size of one element, which a stream's receive doesn't split.

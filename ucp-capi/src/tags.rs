@@ -37,9 +37,21 @@ unsafe fn send(
         Delivery::Offer => return Err(Failure::expected(UCS_ERR_NO_RESOURCE)),
         _ => Delivery::Copied,
     };
+    let core = endpoint.core.raw();
     // SAFETY: the caller's promise.
-    let data = unsafe { datatype::memory(buffer, count, options, Side::Send) }?;
-    let ticket = endpoint.core.raw().send_tagged(tag, data, delivery)?;
+    let ticket = unsafe {
+        let send_now = |data, len| core.send_tagged_now(tag, data, len);
+        match delivery == Delivery::Auto
+            && datatype::send_short_list((buffer, count), options, send_now)
+        {
+            true => None,
+            false => core.send_tagged(
+                tag,
+                datatype::memory(buffer, count, options, Side::Send)?,
+                delivery,
+            )?,
+        }
+    };
     let worker = endpoint.worker.get();
     if endpoint.is_loop {
         request::deliver_to_self(worker, tag);

@@ -329,3 +329,18 @@ fn a_panic_as_a_handler_is_replaced_makes_up_no_message() {
     pair.flush().unwrap();
     assert_eq!(*pair.handled.lock().unwrap(), [(Vec::new(), b"last".to_vec())]);
 }
+
+#[test]
+fn a_long_stream_is_never_queued_though_its_sender_does_not_poll() {
+    let pair = Pair::new();
+    let queued = || -> usize {
+        pair.origin.snapshot().unwrap().endpoints.iter().map(|it| it.status.queued).sum()
+    };
+    // Each kind passes its window of credit or of replies several times, and the ring many times.
+    for serial in 0..12_000u32 {
+        pair.endpoint.try_send(MESSAGE, &[], &serial.to_le_bytes()).unwrap();
+        drop(pair.endpoint.start_get(vec![0; 8], &pair.key, 0).unwrap());
+        pair.target.progress();
+    }
+    assert_eq!((queued(), pair.handled.lock().unwrap().len()), (0, 12_000));
+}

@@ -52,7 +52,7 @@ static bool by_reading;
 static size_t inject_size;
 
 bool offered(const char *name) {
-    const char *never[] = {"*fetch*", "*_locked", "*_threads", "*_multi_send"};
+    const char *never[] = {"*fetch*", "*_locked", "*_threads", "*_multi_send", "*_long"};
     const char *kinds[] = {"work.*puts.*", "work.*get*", "work.blocks.*", "tag.pingpong.*", "tag.stream.*", "heap.*", "sweep.heap.*"};
     bool is_kind = false;
     EACH(it, never) if (fnmatch(*it, name, 0) == 0) return false;

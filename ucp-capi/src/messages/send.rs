@@ -118,9 +118,17 @@ unsafe extern "C" fn any_message(
             UCP_AM_SEND_FLAG_RNDV => Delivery::Offer,
             _ => return Err(Failure::invalid("a message can't be both eager and a rendezvous")),
         };
-        let data = datatype::memory(buffer, count, options, Side::Send)?;
-        let wants_reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
-        let ticket = endpoint.core.raw().send(id, header, data, delivery, wants_reply)?;
+        let (core, wants_reply) = (endpoint.core.raw(), flags & UCP_AM_SEND_FLAG_REPLY != 0);
+        let send_now = |data, len| core.send_now(id, header, data, len, wants_reply);
+        let may_go_now = matches!(delivery, Delivery::Auto | Delivery::Eager);
+        let ticket =
+            match may_go_now && datatype::send_short_list((buffer, count), options, send_now) {
+                true => None,
+                false => {
+                    let data = datatype::memory(buffer, count, options, Side::Send)?;
+                    core.send(id, header, data, delivery, wants_reply)?
+                }
+            };
         request::hand_over(endpoint.worker.get(), ticket, options)
     })
 }

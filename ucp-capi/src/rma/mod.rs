@@ -74,7 +74,7 @@ impl Call<'_> {
         }
     }
 
-    /// Starts a call that [is plain](Self::is_plain) as one record, if that is possible now.
+    /// Starts a call that [is plain](Self::plain_len) as one record, if that is possible now.
     #[inline(always)]
     unsafe fn start_now(self, param: *const RequestParam) -> Option<StatusPtr> {
         // SAFETY: the caller's promise.
@@ -103,23 +103,29 @@ impl Call<'_> {
         unsafe { next(self.endpoint, self.buffer, self.count, self.address, self.key, param) }
     }
 
-    /// Whether it has all of its arguments, and is a copy of `count` bytes that may return null.
     #[inline(always)]
-    unsafe fn is_plain(self, param: *const RequestParam) -> bool {
-        // SAFETY: the caller's promise.
-        usually(unsafe { Options::without(param, UNUSUAL) }.is_some())
-            && usually(self.endpoint.is_some())
+    fn has_arguments(self) -> bool {
+        usually(self.endpoint.is_some())
             && usually(self.key.is_some())
             && usually(!self.buffer.is_null())
     }
 
-    /// The same, and it names no memory handle, so that one test decides.
+    /// Its length, if it is *plain*: it has all of its arguments, and is a copy that may return null.
+    #[inline(always)]
+    unsafe fn plain_len(self, param: *const RequestParam) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        let plain = unsafe {
+            datatype::plain(self.buffer, self.count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        };
+        plain.filter(|_| self.has_arguments()).map(|it| it.1)
+    }
+
+    /// Whether it is plain, and names no datatype or memory handle, so that one test decides.
     #[inline(always)]
     unsafe fn is_plainest(self, param: *const RequestParam) -> bool {
         // SAFETY: the caller's promise.
-        unsafe {
-            Options::without(param, 0).is_some_and(|it| !it.has(UNUSUAL)) && self.is_plain(param)
-        }
+        unsafe { Options::without(param, 0) }.is_some_and(|it| !it.has(UNUSUAL))
+            && self.has_arguments()
     }
 
     /// With no bytes there needn't be a key.
@@ -143,7 +149,7 @@ impl Call<'_> {
         self.start(endpoint, unsafe { Memory::contiguous(local.buffer, local.length) })
     }
 
-    /// Starts a call that [is plain](Self::is_plain), by any route. The core refuses an impossible count.
+    /// Starts a call that [is plain](Self::plain_len), by any route. The core refuses an impossible count.
     #[inline(always)]
     unsafe fn start_plain(self, param: *const RequestParam) -> Result<StatusPtr> {
         // SAFETY: the caller's promise.
@@ -283,7 +289,10 @@ macro_rules! chain {
             pointer(stringify!($nbx), move || call.start_plain(param))
         });
         link!(#[inline(never)] $unusual, $direction, |call, param| {
-            if call.is_plain(param) { call.jump($bytes, param) } else { call.jump($any, param) }
+            match call.plain_len(param) {
+                Some(count) => Call { count, ..call }.jump($bytes, param),
+                None => call.jump($any, param),
+            }
         });
         link!(#[inline(never)] $any, $direction, |call, param| {
             pointer(stringify!($nbx), move || call.with_request(Options::read(param)?))

@@ -329,7 +329,8 @@ unsafe fn an_iov_is_gathered_and_scattered() {
     let pair = Pair::new(Path::Heap, 8);
     let mailbox = Mailbox::at(&pair.target, UCP_AM_FLAG_PERSISTENT_DATA, UCS_INPROGRESS);
     let iov = typed(UCP_DATATYPE_IOV);
-    for len in [100, HUGE] {
+    // The first makes the connection. The next are joined on the stack, or by the core.
+    for len in [100, 100, 1024, 1025, 5000, 20_000, HUGE] {
         let pieces = |bytes: *mut u8| {
             [(10, len - 10), (0, 0), (0, 10)]
                 .map(|(at, length)| Iov { buffer: bytes.add(at), length })

@@ -198,19 +198,19 @@ impl Engine {
         })
     }
 
-    /// The same for a message with no header. It is complete once it has left.
+    /// The same for a message. It is complete once it has left.
     #[inline(never)]
     pub(crate) fn write_message(
         &mut self,
         conn: ConnId,
         envelope: Envelope,
-        data: View<'_>,
+        parts: (View<'_>, View<'_>),
     ) -> Option<Appended> {
         self.failing_on_panic(conn, |engine| {
             let class = envelope.class();
             let to = engine.endpoints[conn.into()].appendable(None, class == Class::Ordered)?;
-            let Resources { ifaces, requests, .. } = &mut engine.env.res;
-            if !to.association.write_message(envelope, data, ifaces) {
+            let Resources { ifaces, requests, spares, .. } = &mut engine.env.res;
+            if !to.association.write_message(envelope, parts, &mut spares.payload, ifaces) {
                 return None;
             }
             let link = &mut to.association.link;

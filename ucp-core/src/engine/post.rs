@@ -64,7 +64,8 @@ impl Engine {
         keep: Keep,
     ) -> Result<bool, TryError> {
         let ep = &mut self.endpoints[conn.into()];
-        if matches!(keep, Keep::Least | Keep::Copy)
+        let has_windows = ep.paths.association().is_some_and(|it| it.link.has_windows());
+        if (matches!(keep, Keep::Least | Keep::Copy) || (keep == Keep::Memory && has_windows))
             && ep.queued() % POLL_EVERY == 1
             && let Some(iface) =
                 ep.paths.lanes.first().map(|lane| lane.iface()).or(ep.inbound().map(|it| it.0))

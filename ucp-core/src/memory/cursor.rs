@@ -130,6 +130,18 @@ impl Cursor {
         mem::ManuallyDrop::new(self).local()
     }
 
+    /// A copy of all the bytes to send.
+    pub(crate) fn gather(mut self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(self.len());
+        while let piece = self.peek(true)?
+            && let len @ 1.. = piece.len()
+        {
+            piece.append_to(&mut bytes);
+            self.advance(len);
+        }
+        Ok(bytes)
+    }
+
     pub(crate) fn stop_lending(&mut self) {
         self.lending = Lending::Never;
     }

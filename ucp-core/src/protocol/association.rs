@@ -313,15 +313,16 @@ impl Association {
         Ok(count)
     }
 
-    /// Writes a message with no header out of line, if that is the best way for it.
+    /// Writes a message out of line, if that is the best way for it.
     #[inline]
     pub(crate) fn write_message(
         &mut self,
         envelope: Envelope,
-        data: View<'_>,
+        parts: (View<'_>, View<'_>),
+        scratch: &mut Vec<u8>,
         ifaces: &mut Ifaces,
     ) -> bool {
-        self.sender.write_whole(envelope, data, &mut self.link, ifaces)
+        self.sender.write_whole(envelope, parts, scratch, &mut self.link, ifaces)
     }
 
     /// Whether a message of `len` bytes may go whole, now.

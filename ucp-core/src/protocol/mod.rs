@@ -40,7 +40,7 @@ pub(crate) use self::{
     read::Reads,
     rendezvous::{IncomingOffer, offer_withdrawn},
     requester::Awaiter,
-    sender::{Envelope, Outgoing},
+    sender::{Envelope, MAX_GATHERED, Outgoing},
     streams::{Pair, StreamReceive, Streams},
 };
 use crate::{link::Ifaces, memory::Regions, request::Requests, wire::Identity};

@@ -43,6 +43,8 @@ pub(crate) struct Reducing {
 /// The boxes of the last operations that had one, so that steady traffic allocates nothing.
 #[derive(Default)]
 pub(crate) struct Spares {
+    /// For a payload that is joined from parts.
+    pub(crate) payload: Vec<u8>,
     fetch: Option<Box<Fetch>>,
     message: Option<Box<Outgoing>>,
 }

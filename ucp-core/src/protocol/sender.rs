@@ -17,6 +17,9 @@ use crate::{
     wire::{Head, Identity, Kind, MAX_HEADER, MessageHeader, flag},
 };
 
+/// Up to this length, a copy that joins a message's parts costs less than sending them one by one.
+pub(crate) const MAX_GATHERED: usize = 16 << 10;
+
 #[derive(Clone, Copy)]
 pub(crate) enum Envelope {
     Active { id: u16, wants_reply: bool },
@@ -194,19 +197,33 @@ impl Sender {
     pub(super) fn write_whole(
         &mut self,
         envelope: Envelope,
-        data: View<'_>,
+        (header, data): (View<'_>, View<'_>),
+        scratch: &mut Vec<u8>,
         link: &mut Link,
         ifaces: &mut Ifaces,
     ) -> bool {
-        let (head, len) = (envelope.head(0), data.len());
+        let (at, len) =
+            (MessageHeader::room_for(header.len()), header.len().saturating_add(data.len()));
+        if !(link.has_windows()
+            && link.goes_whole(at.saturating_add(data.len()))
+            && (header.is_empty() || len <= MAX_GATHERED)
+            && self.admits(envelope, len))
+        {
+            return false;
+        }
         let head = match envelope {
             Envelope::Tagged(tag) => Head::new(Kind::Tag, flag::TAG_IN_ARG, tag),
-            _ => head,
+            _ => envelope.head(header.len()),
         };
-        let is_written = link.has_windows()
-            && link.goes_whole(len)
-            && self.admits(envelope, len)
-            && link.write(head, data, ifaces) == Ok(true);
+        let mut payload = data;
+        if !header.is_empty() {
+            scratch.clear();
+            header.append_to(scratch);
+            scratch.resize(at, 0);
+            data.append_to(scratch);
+            payload = scratch[..].into();
+        }
+        let is_written = link.write(head, payload, ifaces) == Ok(true);
         if is_written {
             self.count(envelope, len, link);
         }

@@ -10,7 +10,7 @@ use crate::{
     engine::{Appended, Departure, Engine},
     error::{Error, Result, TryError},
     memory::{Cursor, Local, RemoteKey},
-    protocol::{Action, Awaiter, Delivery, Envelope, Fetch, Op, Outgoing, mapped},
+    protocol::{Action, Awaiter, Delivery, Envelope, Fetch, MAX_GATHERED, Op, mapped},
     request::{Kept, Requests, Started},
     runtime::State,
     sync::{Guard, order_mapped_accesses},
@@ -263,8 +263,7 @@ impl Endpoint {
     ) -> Posted {
         check_len(header.len(), Self::MAX_HEADER_LEN, "a message's header")?;
         if !data.is_contiguous() || delivery == Delivery::Offer {
-            let message = Action::Send(Outgoing::new(envelope, delivery, header, data));
-            return self.queue(&mut *self.worker.enter()?, message, None, keep);
+            return self.post_unusual_message(envelope, delivery, header, data, keep);
         }
         let (data, has_request) = (data.into_local(), keep != Keep::CopyIfRoom);
         append_or!(self, None, envelope.record_len(header.len(), data.len()), |engine| {
@@ -272,11 +271,39 @@ impl Endpoint {
             let departure = if has_request { Departure::Awaited } else { Departure::Anytime };
             engine.append_message(self.conn, envelope, parts, departure)
         } or {
-            let may_go_whole = header.is_empty() && has_request;
-            may_go_whole.then(|| engine.write_message(self.conn, envelope, data.memory().view()))?
+            let parts = (header.into(), data.memory().view());
+            has_request.then(|| engine.write_message(self.conn, envelope, parts))?
         } else {
             let message = engine.spares().message(envelope, delivery, header, data.into());
             self.queue(engine, message, None, keep)
+        })
+    }
+
+    /// An offer, or data that aren't contiguous. Few of those are gathered first, and so go whole.
+    #[inline(never)]
+    fn post_unusual_message(
+        &self,
+        envelope: Envelope,
+        delivery: Delivery,
+        header: &[u8],
+        data: Cursor,
+        keep: Keep,
+    ) -> Posted {
+        let queue = |engine: &mut Engine, data| {
+            let message = engine.spares().message(envelope, delivery, header, data);
+            self.queue(engine, message, None, keep)
+        };
+        if delivery == Delivery::Offer || keep != Keep::Memory || data.len() > MAX_GATHERED {
+            return queue(&mut *self.worker.enter()?, data);
+        }
+        let bytes = data.gather()?;
+        let (bytes, parts) = (&bytes, (header.into(), bytes[..].into()));
+        append_or!(self, None, envelope.record_len(header.len(), bytes.len()), |engine| {
+            engine.append_message(self.conn, envelope, parts, Departure::Awaited)
+        } or {
+            engine.write_message(self.conn, envelope, parts)
+        } else {
+            queue(engine, Cursor::owning(bytes.clone()))
         })
     }
 
