@@ -16,7 +16,7 @@ const PACK_STEP: usize = 64 << 10;
 
 /// Data that callbacks pack and unpack, in order. It is dropped when its operation is done with it.
 ///
-/// The methods and the drop run inside the worker, so they must not call it. A thread that
+/// The methods and the drop may run inside the worker, so they must not call it. A thread that
 /// [only serves](crate::WorkerBuilder::serving_thread) runs none of them.
 pub trait Packer: Send {
     /// The length of the data when packed; for a receive, the most that it takes.

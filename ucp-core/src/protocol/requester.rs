@@ -9,7 +9,7 @@ use crate::{
     fifo::Fifo,
     link::{Class, Link},
     memory::{Key, Local},
-    request::{Completion, Fragment, Hook, Outcome, RequestId, Requests},
+    request::{Completion, Hook, Outcome, RequestId, Requests, value_of},
     wire::{Head, Kind, REPLY_WINDOW, SNAPSHOT_LEN, STREAM_FROM, flag, split_record, word_at},
 };
 
@@ -55,10 +55,10 @@ impl Awaiter {
     }
 
     #[inline(always)]
-    fn succeed(self, requests: &mut Requests) {
+    fn succeed(self, value: u64, requests: &mut Requests) {
         match self {
             Self::Nobody => {}
-            Self::Request(request) => requests.settle(request, Ok(())),
+            Self::Request(request) => requests.succeed(request, (value, 0)),
             Self::Completion(it) => requests.callbacks.complete(it, Outcome::default),
         }
     }
@@ -199,19 +199,18 @@ impl Requester {
         let oldest = self.awaited.front().filter(|it| payload.len() <= it.len - self.received);
         let &Awaited { position, len, into, waiter } =
             oldest.ok_or_else(|| Error::broken_protocol("it sent data that wasn't asked for"))?;
+        let mut value = 0;
         self.received += if into.len() > 0 {
             payload.write_to(into.memory().chunk(self.received, usize::MAX), len >= STREAM_FROM)
         } else {
-            if let Some(word) = payload.view() {
-                Fragment { request: waiter.request(), into: None }.deliver(word, requests);
-            }
+            value = payload.view().map_or(0, value_of);
             payload.discard()
         };
         if self.received == len {
             self.received = 0;
             self.awaited.pop();
             self.note_replies(position, link, requests);
-            waiter.succeed(requests);
+            waiter.succeed(value, requests);
         }
         Ok(())
     }
@@ -230,13 +229,17 @@ impl Requester {
             return records;
         }
         while let Some(word) = word_at(records, 0).filter(|&word| Head::is(word, Kind::Data))
-            && let Some((data, rest)) = split_record(word, records).filter(|it| !it.0.is_empty())
-            && let Some(oldest) = self.awaited.pop_if(|it| it.into.len() == data.len())
+            && let Some((data, rest)) = split_record(word, records)
+            && let Some(oldest) = self.awaited.pop_if(|it| it.len == data.len())
         {
             order_records();
             (records, last) = (rest, oldest.position);
-            oldest.into.memory().copy_from(data);
-            oldest.waiter.succeed(requests);
+            let mut value = 0;
+            match oldest.into.len() == data.len() {
+                true => oldest.into.memory().copy_from(data),
+                false => value = value_of(data),
+            }
+            oldest.waiter.succeed(value, requests);
         }
         self.note_replies(last, link, requests);
         records

@@ -522,6 +522,13 @@ pub(crate) struct Fragment {
     pub(crate) into: Option<Local>,
 }
 
+/// A fetched word of either width, in this host's byte order.
+#[inline(always)]
+pub(crate) fn value_of(data: View<'_>) -> u64 {
+    let narrow = || data.to_array().map(u32::from_ne_bytes).map(u64::from);
+    data.to_array().map(u64::from_ne_bytes).or_else(narrow).unwrap_or(0)
+}
+
 #[cold]
 fn deliver_unequal(into: ViewMut<'_>, data: View<'_>) {
     into.chunk(0, data.len()).copy_from(data.chunk(0, into.len()));
@@ -534,11 +541,7 @@ impl Fragment {
         match (&self.into, self.request) {
             (Some(into), _) if into.len() == data.len() => into.memory().copy_from(data),
             (Some(into), _) => deliver_unequal(into.memory(), data),
-            (None, Some(request)) => {
-                let narrow = || data.to_array().map(u32::from_ne_bytes).map(u64::from);
-                let word = data.to_array().map(u64::from_ne_bytes).or_else(narrow);
-                requests.set_value(request, word.unwrap_or(0), 0);
-            }
+            (None, Some(request)) => requests.set_value(request, value_of(data), 0),
             (None, None) => {}
         }
     }
