@@ -4,6 +4,7 @@
 
 mod calling;
 mod calls;
+mod ending;
 mod options;
 mod pool;
 
@@ -14,10 +15,15 @@ use std::{
     sync::atomic::{AtomicI8, Ordering},
 };
 
-use rucx::raw::{Completion, Hook, Outcome, Receipt, Ticket};
+use rucx::raw::{Completion, Hook, Receipt, Ticket};
 
-use self::{calling::Calling, options::Callback};
+use self::{
+    calling::Calling,
+    ending::{end, end_in_turn, mark, translate},
+    options::Callback,
+};
 pub(crate) use self::{
+    ending::deliver_to_self,
     options::{Kind, Options},
     pool::{Pool, Shape},
 };
@@ -131,15 +137,6 @@ impl Header {
         let start = |end: usize| (end - size_of::<Self>()) & !(align_of::<Self>() - 1);
         request.map_addr(start).cast()
     }
-}
-
-/// The status and the details that C is given for an outcome.
-#[inline(always)]
-fn translate(outcome: Outcome) -> (Status, TagInfo) {
-    // SAFETY: both are fields. They were just stored one by one, and one wide load would wait for that.
-    let [tag, len] = [&outcome.tag, &outcome.value].map(|it| unsafe { ptr::read_volatile(it) });
-    let info = TagInfo { sender_tag: tag, length: len as usize };
-    (outcome.error.map_or(UCS_OK, |error| Failure::from(error).report("a request failed")), info)
 }
 
 /// What a call returns for an operation that the core has accepted.
@@ -353,99 +350,4 @@ fn make(
     // SAFETY: the pool, or the caller, has left room for it.
     unsafe { Header::of(request).write(header) };
     Ok(request)
-}
-
-/// Stores the outcome of a marked request.
-///
-/// # Safety
-///
-/// The request is live.
-unsafe fn mark(request: *mut (), outcome: Outcome) -> bool {
-    #[inline(always)]
-    unsafe fn store(request: *mut (), outcome: Outcome) -> bool {
-        let (header, (status, info)) = (Header::of(request.cast()), translate(outcome));
-        // SAFETY: the caller's promise. Nobody reads `info` before the status is final.
-        unsafe {
-            (*header).info = info;
-            // Pairs with the load in `Header::status`. From here on the request may be gone.
-            (*header).status.store(status, Ordering::Release);
-        }
-        true
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe fn store_failure(request: *mut (), outcome: Outcome) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { store(request, outcome) }
-    }
-
-    // SAFETY: the caller's promise.
-    unsafe {
-        if outcome.error.is_none() {
-            store(request, outcome)
-        } else {
-            store_failure(request, outcome)
-        }
-    }
-}
-
-/// As [`end`], with a copy for the commonest case that keeps nothing across the callback.
-unsafe fn end_in_turn(request: *mut (), outcome: Outcome) -> bool {
-    #[inline(never)]
-    unsafe fn end_any(request: *mut (), outcome: Outcome) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { end(request, outcome, true) }
-    }
-
-    // SAFETY: the caller's promise.
-    unsafe {
-        let header = Header::of(request.cast());
-        match outcome.error.is_none() && !(*header).is_shared && (*header).owner != Owner::Returned
-        {
-            true => end(request, outcome, false),
-            false => end_any(request, outcome),
-        }
-    }
-}
-
-/// Ends a running request, and says whether anybody hears of that.
-///
-/// # Safety
-///
-/// The request is live, and its ticket is spent. With no `needs_turn`, this is its worker's turn.
-#[inline(always)]
-unsafe fn end(request: *mut (), outcome: Outcome, needs_turn: bool) -> bool {
-    let request = request.cast::<c_void>();
-    // SAFETY: the caller's promise. The callback may free or reuse the header, so it isn't used after.
-    unsafe {
-        let header = Header::of(request);
-        let worker = (*header).worker;
-        let _turn = needs_turn.then(|| worker.get().serial.turn());
-        let Header { callback, owner, kind, .. } = *header;
-        let is_watched = owner == Owner::Caller && (*header).is_shared && callback.is_some();
-        let _calling = is_watched.then(|| Calling::new(request));
-        let is_heard = callback.is_some() || owner != Owner::Returned;
-        let (status, info) = translate(if is_heard { outcome } else { Outcome::default() });
-        (*header).info = info;
-        // Pairs with the load in `Header::status`. From here on a request of the caller's own may be gone.
-        (*header).status.store(status, Ordering::Release);
-        callback.run(kind, request, status, info);
-        if owner == Owner::Returned {
-            let _turn = worker.get().serial.turn();
-            worker.get().requests.give_back(request);
-        }
-        is_heard
-    }
-}
-
-/// Ends the receive that a message from the worker to itself has matched, within the send, as UCX does.
-#[cold]
-pub(crate) fn deliver_to_self(worker: &Worker, tag: u64) {
-    let _turn = worker.serial.turn();
-    worker.core.raw().serve();
-    worker.core.raw().call_due_hooks(|request, outcome| {
-        // SAFETY: every hook of this worker is a request's, which lasts until it is called.
-        outcome.tag == tag && unsafe { (*Header::of(request.cast())).kind } == Kind::Tagged
-    });
 }

@@ -268,7 +268,10 @@ type Link = unsafe extern "C" fn(
 
 /// Defines the chain of one direction. A word has links of its own, in which its length is a constant.
 macro_rules! chain {
-    ($direction:expr, $nbx:ident, $word:ident, $bytes:ident, $record:ident, $unmapped:ident, $unusual:ident, $any:ident) => {
+    (
+        $direction:expr, $nbx:ident, $word:ident, $bytes:ident, $record:ident, $unmapped:ident,
+        $unusual:ident, $any:ident
+    ) => {
         link!(#[unsafe(no_mangle)] pub(crate) $nbx, $direction, |call, param| match () {
             () if !call.is_plainest(param) => call.jump($unusual, param),
             () if call.count != WORD => call.jump($bytes, param),
@@ -277,13 +280,15 @@ macro_rules! chain {
         });
         link!(#[inline(never)] $word, $direction, |call, param| {
             let call = Call { count: WORD, ..call };
-            attempt(stringify!($nbx), #[inline(always)] move || call.start_now(param)).unwrap_or_else(|| call.jump($unmapped, param))
+            attempt(stringify!($nbx), #[inline(always)] move || call.start_now(param))
+                .unwrap_or_else(|| call.jump($unmapped, param))
         });
         link!(#[inline(never)] $bytes, $direction, |call, param| {
             if call.run_mapped() { ptr::null_mut() } else { call.jump($record, param) }
         });
         link!(#[inline(never)] $record, $direction, |call, param| {
-            attempt(stringify!($nbx), #[inline(always)] move || call.start_now(param)).unwrap_or_else(|| call.jump($unmapped, param))
+            attempt(stringify!($nbx), #[inline(always)] move || call.start_now(param))
+                .unwrap_or_else(|| call.jump($unmapped, param))
         });
         link!(#[inline(never)] $unmapped, $direction, |call, param| {
             pointer(stringify!($nbx), move || call.start_plain(param))

@@ -90,8 +90,8 @@ impl Engine {
         Some(Appended { request: None, note: to.note(Class::Ordered) })
     }
 
-    /// `waiter` is asked once the record has been written, with the reply's number. With an empty `into`, the old value
-    /// is the request's.
+    /// `waiter` is given the reply's number, once the record has been written. With an empty `into`,
+    /// the old value is the request's.
     #[inline(always)]
     pub(crate) fn append_fetch(
         &mut self,

@@ -122,7 +122,10 @@ impl Endpoint {
 /// Tries an append that needs no wait for the lock and no call for room; then one after both, or the
 /// second block; and then the last. A function would build its closures before the first try.
 macro_rules! append_or {
-    ($endpoint:expr, $access_id:expr, $len:expr, |$engine:ident| $append:block $(or $write:block)? else $other:block) => {{
+    (
+        $endpoint:expr, $access_id:expr, $len:expr,
+        |$engine:ident| $append:block $(or $write:block)? else $other:block
+    ) => {{
         if let Some(mut $engine) = $endpoint.worker.enter_if_free()
             && let Some(appended) = $append
         {

@@ -2,21 +2,20 @@
 
 use uct_core::{ErrorKind, View, ViewMut};
 
-use super::{Completion, Delivery, Memory, Posted, Receipt, Ticket, worker::receipt};
+use super::{Delivery, Memory, Posted, Receipt, Ticket, worker::receipt};
 use crate::{
     api::{self, AtomicOp, Word, endpoint::post},
     endpoint::{CloseMode, FlushMode, Keep},
-    engine::Departure,
     error::{Error, Result, TryError},
     memory::{Local, RemoteKey},
-    protocol::{Action, Awaiter, Envelope, Op},
-    request::{Kept, Requests},
+    protocol::{Action, Envelope, Op},
+    request::Kept,
 };
 
 /// The raw calls of an [`Endpoint`](api::Endpoint). None waits, and only [`Delivery::Copied`] is refused
 /// for lack of room.
 #[derive(Clone, Copy, Debug)]
-pub struct Endpoint<'a>(&'a api::Endpoint);
+pub struct Endpoint<'a>(pub(super) &'a api::Endpoint);
 
 impl api::Endpoint {
     /// The calls for runtimes.
@@ -80,138 +79,6 @@ impl Endpoint<'_> {
     #[inline(always)]
     pub fn flush_mapped(self) -> bool {
         self.0.flush_mapped()
-    }
-}
-
-/// Has `completion` hear of a reply, and notes the number of that.
-#[inline(always)]
-fn awaiting(completion: Completion, reply: &mut u32) -> impl FnOnce(&mut Requests, u32) -> Awaiter {
-    #[inline(always)]
-    move |_, number| {
-        *reply = number;
-        Awaiter::Completion(completion)
-    }
-}
-
-/// Operations that are one record, for memory that isn't mapped. Each writes that within the call, with
-/// no wait, or declines as a mapped one does.
-impl Endpoint<'_> {
-    /// A put, which is complete here.
-    ///
-    /// # Safety
-    ///
-    /// As for [`put_mapped`](Self::put_mapped).
-    #[inline(always)]
-    pub unsafe fn put_now(
-        self,
-        data: *const u8,
-        len: usize,
-        key: &RemoteKey,
-        offset: usize,
-    ) -> bool {
-        // SAFETY: the caller's promise.
-        let data = unsafe { View::from_raw(data, len) };
-        self.0.append_now(
-            #[inline(always)]
-            |engine, conn| engine.append_put(conn, data, &key.0, offset),
-        )
-    }
-
-    /// An atomic with no result.
-    #[inline(always)]
-    pub fn atomic_now<T: Word>(self, op: AtomicOp<T>, key: &RemoteKey, offset: usize) -> bool {
-        self.0.append_now(
-            #[inline(always)]
-            |engine, conn| engine.append_atomic(conn, op.untyped(), &key.0, offset),
-        )
-    }
-
-    /// Starts a get. It has no request, so its ticket serves only to [`unmark`](super::Worker::unmark).
-    ///
-    /// # Safety
-    ///
-    /// As for [`Memory::contiguous`].
-    #[inline(always)]
-    pub unsafe fn get_now(
-        self,
-        into: *mut u8,
-        len: usize,
-        key: &RemoteKey,
-        offset: usize,
-        completion: Completion,
-    ) -> Option<Ticket> {
-        // SAFETY: the caller's promise.
-        let (into, mut reply) = (unsafe { Local::lent(into, len) }, 0);
-        let waiter = awaiting(completion, &mut reply);
-        self.0
-            .append_now(
-                #[inline(always)]
-                |engine, conn| engine.append_get(conn, into, &key.0, offset, waiter),
-            )
-            .then(|| Ticket::of_reply(reply, self.0.conn()))
-    }
-
-    /// The same for a [`fetch`](Self::fetch).
-    ///
-    /// # Safety
-    ///
-    /// As for `fetch`.
-    #[inline(always)]
-    pub unsafe fn fetch_now<T: Word>(
-        self,
-        op: AtomicOp<T>,
-        old: *mut T,
-        key: &RemoteKey,
-        offset: usize,
-        completion: Completion,
-    ) -> Option<Ticket> {
-        // SAFETY: the caller's promise.
-        let (into, mut reply) = (unsafe { Local::lent(old.cast(), size_of::<T>()) }, 0);
-        let (fetch, waiter) = ((op.untyped(), into), awaiting(completion, &mut reply));
-        self.0
-            .append_now(
-                #[inline(always)]
-                |engine, conn| engine.append_fetch(conn, fetch, &key.0, offset, waiter),
-            )
-            .then(|| Ticket::of_reply(reply, self.0.conn()))
-    }
-
-    /// An [active message](Self::send), which has left the process.
-    ///
-    /// # Safety
-    ///
-    /// As for [`put_mapped`](Self::put_mapped).
-    #[inline(always)]
-    pub unsafe fn send_now(
-        self,
-        id: u16,
-        header: &[u8],
-        data: *const u8,
-        len: usize,
-        wants_reply: bool,
-    ) -> bool {
-        // SAFETY: the caller's promise.
-        let data = unsafe { View::from_raw(data, len) };
-        self.message_now(Envelope::Active { id, wants_reply }, (header.into(), data))
-    }
-
-    /// The same for a [tagged message](Self::send_tagged).
-    ///
-    /// # Safety
-    ///
-    /// As for [`put_mapped`](Self::put_mapped).
-    #[inline(always)]
-    pub unsafe fn send_tagged_now(self, tag: u64, data: *const u8, len: usize) -> bool {
-        // SAFETY: the caller's promise.
-        self.message_now(Envelope::Tagged(tag), (View::EMPTY, unsafe { View::from_raw(data, len) }))
-    }
-
-    #[inline(always)]
-    fn message_now(self, envelope: Envelope, parts: (View<'_>, View<'_>)) -> bool {
-        self.0.append_now(
-            #[inline(always)]
-            |engine, conn| engine.append_message(conn, envelope, parts, Departure::AtOnce),
-        )
     }
 }
 

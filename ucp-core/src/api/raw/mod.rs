@@ -9,6 +9,7 @@ mod endpoint;
 mod invitation;
 mod key;
 mod lock;
+mod now;
 mod worker;
 
 use std::{fmt, num::NonZeroU32};

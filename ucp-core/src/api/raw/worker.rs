@@ -286,7 +286,8 @@ impl Worker<'_> {
     ///
     /// # Safety
     ///
-    /// The ticket is this worker's, and isn't spent or one with no slot. `hook` is the one that it was given, if any.
+    /// The ticket is this worker's, and isn't spent or one with no slot. `hook` is the one that it was
+    /// given, if any.
     pub unsafe fn cancel(self, ticket: &Ticket, hook: Option<Hook>) -> Option<Outcome> {
         let mut engine = self.shared().enter().ok()?;
         // Once its hook is due, the slot may be another operation's.
