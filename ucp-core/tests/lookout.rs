@@ -344,3 +344,25 @@ fn a_long_stream_is_never_queued_though_its_sender_does_not_poll() {
     }
     assert_eq!((queued(), pair.handled.lock().unwrap().len()), (0, 12_000));
 }
+
+#[test]
+fn writes_stop_waiting_for_long_gets_and_never_overtake_them() {
+    const LEN: usize = 5000;
+    let (pair, mut unqueued) = (Pair::new(), 0);
+    // Enough to spend the quota of copies several times.
+    for round in 0..=u8::MAX {
+        let mut gets = Vec::new();
+        for step in 0..4 {
+            let bytes = vec![round ^ step; LEN];
+            drop(pair.endpoint.start_put(bytes.clone(), &pair.key, 0).unwrap());
+            gets.push((pair.endpoint.start_get(vec![0; LEN], &pair.key, 0).unwrap(), bytes));
+        }
+        let endpoints = pair.origin.snapshot().unwrap().endpoints;
+        unqueued += usize::from(endpoints.iter().all(|it| it.status.queued == 0));
+        pair.flush().unwrap();
+        for (get, expected) in gets {
+            assert!(*get.wait(Duration::ZERO).unwrap() == *expected, "round {round}");
+        }
+    }
+    assert!(unqueued > 240, "{unqueued}");
+}

@@ -96,7 +96,7 @@ impl Fence {
             None => true,
             // The target runs records in order, but reads an open get late, in turn with other gets.
             Some(it) if path == Path::Records => {
-                op.is_get() || it.requester.has_replies_through(self.open_get)
+                op.is_get() || it.requester.lets_write(self.open_get)
             }
             // Sent is not applied: a store or a device would overtake the target's CPU.
             Some(it) => {

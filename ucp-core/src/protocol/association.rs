@@ -264,7 +264,7 @@ impl Association {
     /// The caller then has the requester await its reply, as for a fetch.
     #[inline(always)]
     pub(crate) fn append_get(&mut self, len: usize, offset: usize) {
-        self.link.append_word(Head::new(Kind::Get, 0, offset as u64), len as u64);
+        self.link.append_word(self.requester.get_head(len, offset), len as u64);
     }
 
     #[inline(always)]

@@ -10,8 +10,14 @@ use crate::{
     link::{Class, Link},
     memory::{Key, Local},
     request::{Completion, Hook, Outcome, RequestId, Requests, value_of},
-    wire::{Head, Kind, REPLY_WINDOW, SNAPSHOT_LEN, STREAM_FROM, flag, split_record, word_at},
+    wire::{
+        Head, Kind, REPLY_WINDOW, SNAPSHOT_LEN, SNAPSHOT_QUOTA, STREAM_FROM, flag, split_record,
+        word_at,
+    },
 };
+
+/// Past this length, a copy at the target takes longer than a round trip.
+const LONGEST_SNAPSHOT: usize = 16 << 10;
 
 // So that the numbers of replies may wrap.
 const _: () = assert!(REPLY_WINDOW.is_power_of_two());
@@ -22,6 +28,8 @@ pub(crate) struct Requester {
     awaited: Fifo<Awaited>,
     /// The position after the last get that the target may read late, until its reply has come.
     last_open_get: u64,
+    /// How many bytes of long gets are still to be read at once, since a write has had to wait for one.
+    snapshot_quota: usize,
     /// How many replies have been awaited, ever.
     numbered: u32,
     /// How much of the oldest reply has come.
@@ -116,11 +124,41 @@ impl Requester {
         self.awaited.push(Awaited { position: link.position(), len, into, waiter });
     }
 
-    /// The same for a get.
+    /// Whether every open get up to `position` has been read. If not, a write waits a round trip, so the
+    /// next long gets have their target make a copy instead.
+    pub(crate) fn lets_write(&mut self, position: u64) -> bool {
+        let is_read = self.has_replies_through(position);
+        if !is_read {
+            // None of it is spent until the open get has its reply, and so all that spent the last.
+            self.snapshot_quota = SNAPSHOT_QUOTA;
+        }
+        is_read
+    }
+
+    /// The head of the next get's record.
+    #[inline(always)]
+    pub(super) fn get_head(&self, len: usize, offset: usize) -> Head {
+        Head::new(
+            Kind::Get,
+            if self.asks_for_snapshot(len) { flag::SNAPSHOT } else { 0 },
+            offset as u64,
+        )
+    }
+
+    #[inline(always)]
+    fn asks_for_snapshot(&self, len: usize) -> bool {
+        len > SNAPSHOT_LEN
+            && len <= self.snapshot_quota.min(LONGEST_SNAPSHOT)
+            && !self.has_open_get()
+    }
+
+    /// As [`await_reply`](Self::await_reply), for that get.
     #[inline(always)]
     pub(crate) fn await_get(&mut self, link: &mut Link, into: Local, waiter: Awaiter) {
         link.mark(Class::Ordered, into.len());
-        if into.len() > SNAPSHOT_LEN || self.has_open_get() {
+        if self.asks_for_snapshot(into.len()) {
+            self.snapshot_quota -= into.len();
+        } else if into.len() > SNAPSHOT_LEN || self.has_open_get() {
             self.last_open_get = link.position();
         }
         self.await_reply(link, into.len(), into, waiter);
@@ -150,7 +188,7 @@ impl Requester {
             };
             let (is_written, sent, into) = match &op.action {
                 Action::Get(into) => {
-                    let head = Head::new(Kind::Get, 0, offset as u64);
+                    let head = self.get_head(len, offset);
                     (link.write_words(head, [len as u64], ifaces)?, len, Some(*into))
                 }
                 Action::Atomic(atomic) => (write_atomic(*atomic)?, len, None),

@@ -18,7 +18,9 @@ use crate::{
     link::{Ifaces, Link, MAX_RUN},
     memory::{Hold, Reduction},
     trace,
-    wire::{Head, Kind, REPLY_WINDOW, Refusal, RegionId, SNAPSHOT_LEN, flag, word_at},
+    wire::{
+        Head, Kind, REPLY_WINDOW, Refusal, RegionId, SNAPSHOT_LEN, SNAPSHOT_QUOTA, flag, word_at,
+    },
 };
 
 const DATA: Head = Head::bare(Kind::Data);
@@ -160,7 +162,7 @@ impl Responder {
         if self.reply_now(source.view(), link, ifaces) {
             return Ok(());
         }
-        if len <= SNAPSHOT_LEN && self.open_gets == 0 {
+        if (len <= SNAPSHOT_LEN || head.has(flag::SNAPSHOT)) && self.open_gets == 0 {
             return self.owe_snapshot(source.view());
         }
         // Behind another reply, the origin has that to copy meanwhile.
@@ -234,6 +236,10 @@ impl Responder {
 
     #[inline(never)]
     fn owe_snapshot(&mut self, data: View<'_>) -> Result<(), Refusal> {
+        let kept = self.snapshots.len() - self.snapshots_sent;
+        if kept + data.len() > REPLY_WINDOW * SNAPSHOT_LEN + SNAPSHOT_QUOTA {
+            return Err(Refusal::Malformed);
+        }
         self.owe(Owed::Snapshot { left: data.len() })?;
         data.append_to(&mut self.snapshots);
         Ok(())

@@ -23,6 +23,8 @@ pub(crate) const MAX_BATCH: usize = 64 << 10;
 /// A get of at most this many bytes is read when it arrives. A longer one, and any behind it, is
 /// *open*: it is read as its reply goes out, so later writes can overtake it.
 pub(crate) const SNAPSHOT_LEN: usize = 1 << 10;
+/// The bytes of longer gets that may ask to be read at once as well, and await their replies.
+pub(crate) const SNAPSHOT_QUOTA: usize = 1 << 20;
 /// The gets and fetches that may await replies on one connection.
 pub(crate) const REPLY_WINDOW: usize = 1 << 10;
 /// The offers that may await an answer on one connection.
@@ -130,6 +132,8 @@ impl Kind {
 pub(crate) mod flag {
     /// `Put`: a piece of a transfer that is too large for the cache.
     pub(crate) const STREAMING: u8 = 1;
+    /// `Get`: it is read when it arrives, though it is long.
+    pub(crate) const SNAPSHOT: u8 = 1;
     /// `Atomic`, above its kind.
     pub(crate) const WIDE: u8 = 1 << 3;
     pub(crate) const FETCH: u8 = 1 << 4;
