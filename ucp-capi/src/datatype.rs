@@ -2,7 +2,10 @@
 
 use std::{ffi::c_void, mem::MaybeUninit, ptr, slice};
 
-use rucx::raw::{Memory, Packer};
+use rucx::{
+    raw::{Memory, Packer},
+    transport::View,
+};
 
 use crate::{
     abi::*,
@@ -187,14 +190,24 @@ pub(crate) unsafe fn send_short_list(
     options: Options,
     send: impl FnOnce(*const u8, usize) -> bool,
 ) -> bool {
-    if options.datatype() != Some(UCP_DATATYPE_IOV) || options.imported().is_some() {
-        return false;
-    }
+    // SAFETY: the caller's promise.
+    options.datatype() == Some(UCP_DATATYPE_IOV)
+        && options.imported().is_none()
+        && unsafe { send_joined(buffer, count, send) }
+}
+
+/// Apart, so that other calls don't touch its stack.
+#[inline(never)]
+unsafe fn send_joined(
+    buffer: *const c_void,
+    count: usize,
+    send: impl FnOnce(*const u8, usize) -> bool,
+) -> bool {
     // SAFETY: the caller's promise.
     let Ok(Data::Pieces(pieces)) = (unsafe { Data::new(buffer, count, UCP_DATATYPE_IOV) }) else {
         return false;
     };
-    let (mut joined, mut len) = ([MaybeUninit::<u8>::uninit(); 1024], 0);
+    let (mut joined, mut len) = ([MaybeUninit::<u8>::uninit(); 8 << 10], 0);
     for piece in pieces.iter().filter(|piece| piece.length > 0) {
         let Some(room) = joined[len..].get_mut(..piece.length) else { return false };
         // SAFETY: the caller's promise, and the room is as long.
@@ -293,7 +306,7 @@ impl Packer for Pass {
         unsafe { pack(self.state, offset, into.as_mut_ptr().cast(), into.len()) }
     }
 
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), i32> {
+    fn unpack(&mut self, offset: usize, bytes: View<'_>) -> Result<(), i32> {
         let unpack = self.ops.unpack.ok_or(i32::from(UCS_ERR_INVALID_PARAM))?;
         // SAFETY: see `start`.
         match unsafe { unpack(self.state, offset, bytes.as_ptr().cast(), bytes.len()) } {

@@ -196,6 +196,8 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
         // C programs count on peers being served while they compute, as an adapter would.
         let builder = context.core.worker_builder();
         let core = builder.serving_thread(context.progress_thread.is_none()).build()?;
+        // SAFETY: C programs trust their peers on a host as far, since UCX does the same.
+        unsafe { core.raw().leave_data_in_place() };
         // SAFETY: the caller's promise.
         let user_poller = unsafe { UserPoller::join(params, &core) }?;
         let is_shared =

@@ -9,7 +9,7 @@ use std::{
 use ucp_core::{
     AtomicOp, Context, Endpoint, ErrorKind, FlushMode, Order, Receiving, Region, RemoteKey, Rights,
     Transfer, Worker,
-    raw::{Memory, Packer, Receipt},
+    raw::{InPlace, Memory, Packer, Receipt},
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -46,6 +46,12 @@ impl Pair {
         pair
     }
 
+    #[expect(unsafe_code, reason = "only a raw call does this")]
+    fn leave_data_in_place(&self) {
+        // SAFETY: the only peer is the origin.
+        unsafe { self.target.raw().leave_data_in_place() };
+    }
+
     fn put(&self, word: u64) {
         self.endpoint.try_put(&word.to_ne_bytes(), &self.key, 0).unwrap();
     }
@@ -79,6 +85,7 @@ struct Model {
     memory: Vec<u8>,
     gets: Vec<(Transfer, Vec<u8>)>,
     messages: VecDeque<(Vec<u8>, Vec<u8>)>,
+    sends: Vec<Transfer>,
     receives: Vec<(Receiving, Vec<u8>)>,
 }
 
@@ -110,7 +117,9 @@ impl Model {
             6 => {
                 let tag = random.u64(..3);
                 let receive = random.bool().then(|| pair.target.start_receive(tag, vec![0; len]));
-                drop(pair.endpoint.start_send_tagged(tag, bytes.clone()).unwrap());
+                let start = [Endpoint::start_send_tagged, Endpoint::start_send_tagged_sync];
+                let start = random.choice(start).unwrap();
+                self.sends.push(start(&pair.endpoint, tag, bytes.clone()).unwrap());
                 pair.target.progress();
                 let receive =
                     receive.unwrap_or_else(|| pair.target.start_receive(tag, vec![0; len]));
@@ -137,6 +146,7 @@ impl Model {
         for (mut receive, expected) in self.receives.drain(..) {
             assert_eq!(*receive.wait(Duration::ZERO).unwrap().1, *expected);
         }
+        self.sends.drain(..).for_each(|send| drop(send.wait(Duration::ZERO).unwrap()));
         assert!(pair.handled.lock().unwrap().drain(..).eq(self.messages.drain(..)));
     }
 }
@@ -146,6 +156,9 @@ fn random_traffic_arrives_whole_and_in_order_between_idle_polls() {
     for seed in 0..6 {
         println!("seed {seed}");
         let (pair, mut random) = (Pair::new(), fastrand::Rng::with_seed(seed));
+        if seed % 2 == 1 {
+            pair.leave_data_in_place();
+        }
         let mut model = Model { memory: vec![0; REGION_LEN], ..Model::default() };
         (0..4000).for_each(|_| model.act(&pair, &mut random));
         model.check(&pair);
@@ -161,6 +174,42 @@ fn a_lone_message_is_handled_by_one_progress_all_round_the_ring() {
         let handled = pair.handled.lock().unwrap().pop_front();
         assert_eq!(handled, Some((Vec::new(), serial.to_le_bytes().to_vec())));
         pair.settle();
+    }
+}
+
+#[test]
+fn data_stay_in_place_only_on_request_and_outlive_both_workers() {
+    let (pair, kept) = (Pair::new(), Arc::new(Mutex::new(Vec::new())));
+    let log = kept.clone();
+    pair.target.on_message(MESSAGE, move |message| {
+        let data = InPlace::take(message);
+        assert_eq!((message.header(), message.data().is_empty()), (&b"odd"[..], data.is_some()));
+        log.lock().unwrap().push(data);
+    });
+    for byte in 0..3 {
+        if byte == 1 {
+            pair.leave_data_in_place();
+        }
+        drop(pair.endpoint.start_send(MESSAGE, b"odd", vec![byte; 60_000]).unwrap());
+        pair.flush().unwrap();
+    }
+    drop(pair);
+    let kept = kept.lock().unwrap();
+    let expected = [None, Some(&[1; 60_000][..]), Some(&[2; 60_000][..])];
+    assert!(kept.iter().map(|it| it.as_ref().map(InPlace::bytes)).eq(expected));
+}
+
+#[test]
+fn a_synchronous_send_ends_only_at_its_receive_which_needs_no_more_of_the_sender() {
+    let pair = Pair::new();
+    for len in [0, 1, 2000, 3000, 32_000] {
+        let mut send = pair.endpoint.start_send_tagged_sync(7, vec![9; len]).unwrap();
+        pair.flush().unwrap();
+        assert!(!send.has_ended(), "{len} bytes");
+        let mut receive = pair.target.start_receive(7, vec![0; len]);
+        assert_eq!(*receive.wait(Duration::ZERO).unwrap().1, *vec![9; len]);
+        pair.settle();
+        send.wait(Duration::ZERO).unwrap();
     }
 }
 
@@ -211,7 +260,7 @@ fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
             0
         }
 
-        fn unpack(&mut self, _: usize, _: &[u8]) -> Result<(), i32> {
+        fn unpack(&mut self, _: usize, _: uct_core::View<'_>) -> Result<(), i32> {
             panic!("on purpose")
         }
     }

@@ -1,6 +1,6 @@
 //! What a transport reports from `progress`.
 
-use crate::{ConnId, Consumed, Error, Header, InboundId, Route, Token, View, ViewMut};
+use crate::{ConnId, Consumed, Error, Header, InboundId, Pinned, Route, Token, View, ViewMut};
 
 /// The piece of a message that is still to be delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +75,20 @@ pub trait Events {
         let _ = reply;
         self.message(from, header, payload);
         0
+    }
+
+    /// Stands for [`message_with_answer`](Self::message_with_answer) or [`reply`](Self::reply), unless the
+    /// result is `None`. `pin` keeps the payload where it is, if the transport can spare that place.
+    #[doc(hidden)]
+    fn pinnable(
+        &mut self,
+        route: Route,
+        header: Header,
+        payload: View<'_>,
+        pin: &mut dyn FnMut() -> Option<Pinned>,
+    ) -> Option<u64> {
+        let _ = (route, header, payload, pin);
+        None
     }
 
     /// Records arrived that the peer wrote to a [`Window`](crate::Window), in their order among the

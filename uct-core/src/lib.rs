@@ -27,6 +27,7 @@ mod memory;
 pub mod os;
 mod peer_waker;
 mod pending;
+mod pinned;
 mod reader;
 mod rights;
 mod table;
@@ -57,4 +58,5 @@ pub use window::{Consumed, RECORD_ALIGN, RECORD_MARK, Window};
 pub use {
     feed::{Counter, Feed},
     lookout::{Meaning, Sign},
+    pinned::{Keeper, Pinned},
 };

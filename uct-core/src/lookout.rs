@@ -91,8 +91,8 @@ impl Lookout {
     }
 }
 
-/// For transports with windows, whose words stay valid across `commit`, `acknowledge`, `skip_records`
-/// and `watch_acknowledgement`. Those calls give `progress` no work that no word announces.
+/// For transports with windows, whose words stay valid across `commit`, `acknowledge` and the hidden
+/// methods of `Transport`. Those calls give `progress` no work that no word announces.
 #[doc(hidden)]
 impl Lookout {
     /// Has the core run the records of a route itself. They are looked at after earlier words.

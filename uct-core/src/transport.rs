@@ -278,6 +278,29 @@ pub unsafe trait Transport: Send {
         None
     }
 
+    /// Reports the messages that lie before a feed's next record, as `progress` would, and gives the rest
+    /// of it. After `None` there is more for `progress` to do.
+    #[doc(hidden)]
+    fn drain_messages(&mut self, route: Route, events: &mut dyn Events) -> Option<Feed> {
+        let _ = (route, events);
+        None
+    }
+
+    /// Sends `first`, padded with zeros to a multiple of [`RECORD_ALIGN`](crate::RECORD_ALIGN), and `second`
+    /// as one message or reply that leaves at once, and gives the [window](Self::window) behind it. With
+    /// `None` the message isn't sent, and the route's window is over.
+    #[doc(hidden)]
+    fn send_between_records(
+        &mut self,
+        route: Route,
+        header: Header,
+        first: View<'_>,
+        second: View<'_>,
+    ) -> Option<Window> {
+        let _ = (route, header, first, second);
+        None
+    }
+
     /// As [`await_acknowledgement`](Self::await_acknowledgement), in a transport with windows. It says
     /// whether it has added the count to a lookout that is on duty. The core knows of `seen`.
     #[doc(hidden)]

@@ -139,6 +139,7 @@ unsafe impl Transport for Interface {
         offers.max_message = MAX_PAYLOAD;
         offers.carries_acknowledgements = true;
         offers.loopback = true;
+        offers.bypassable = true;
         offers
     }
 

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The version of addresses, keys and shared files.
-pub(crate) const VERSION: u8 = 4;
+pub(crate) const VERSION: u8 = 5;
 
 /// The most connections with rings that can come in to one worker.
 pub(crate) const MAX_SLOTS: u32 = 1 << 16;
@@ -67,7 +67,7 @@ pub(crate) struct Inbox {
 impl Inbox {
     /// Backs what an idle worker touches.
     pub(crate) fn back(file: &Sealed) -> Result<()> {
-        file.back(0, offset_of!(Self, pool) as u64 + 4096)?;
+        file.back(0, (offset_of!(Self, pool) + Pool::HEAD) as u64)?;
         file.back(offset_of!(Self, claims) as u64, 8)
     }
 

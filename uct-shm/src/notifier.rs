@@ -1,4 +1,4 @@
-//! One of a domain's own workers, as other threads alert it.
+//! One of a domain's own workers, as other threads alert it or let go of its payloads.
 
 use std::{
     sync::{
@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use uct_core::Alarm;
+use uct_core::{Alarm, Keeper, os::Lineage};
 
 use crate::{
     layout::{Call, Inbox},
@@ -25,6 +25,7 @@ pub(crate) struct Notifier {
     /// What the worker sleeps on.
     pub(crate) bell: Pipe,
     alarm: Alarm,
+    lineage: Lineage,
     /// Each side writes one of these two and then reads the other, so a reminder is never lost.
     wants_reminder: AtomicBool,
     has_timer: AtomicBool,
@@ -32,7 +33,8 @@ pub(crate) struct Notifier {
 
 impl Notifier {
     pub(crate) fn new(inbox: Mapped<Inbox>, bell: Pipe, alarm: Alarm) -> Self {
-        Self { inbox, bell, alarm, wants_reminder: false.into(), has_timer: false.into() }
+        let (wants_reminder, has_timer) = Default::default();
+        Self { inbox, bell, alarm, lineage: Lineage::current(), wants_reminder, has_timer }
     }
 
     /// Has the worker review its peers before its next operation.
@@ -57,6 +59,14 @@ impl Notifier {
                     notifier.ask_for_review();
                 }
             });
+        }
+    }
+}
+
+impl Keeper for Notifier {
+    fn unpin(&self, place: u32) {
+        if !self.lineage.is_forked() {
+            self.inbox.pool.unpin(place);
         }
     }
 }

@@ -7,12 +7,18 @@
 //! chunk exactly if nothing more is on its way through it. A stopped sender thus keeps one chunk at
 //! most, and an idle one none.
 //!
+//! The receiver may pin a payload, to read it later. A chunk with a pin is freed as any other, but
+//! nobody keeps a new lease of it. Pins take about half of the chunks at most.
+//!
 //! When the pool is empty a sender uses the spare chunk of its connection, which has memory only
 //! while it is in use. So nobody ever waits for another connection's traffic.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::{
+    cell::Cell,
+    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release},
+};
 
-use uct_core::{Result, View};
+use uct_core::{RECORD_ALIGN, Result, View};
 
 use crate::{
     ring::{Returned, corrupt},
@@ -42,6 +48,9 @@ pub(crate) struct OwnLine(pub(crate) AtomicU64);
 #[cfg_attr(all(test, loom), derive(Default))]
 pub(crate) struct Pool {
     leases: [OwnLine; CHUNKS],
+    /// How many payloads of each chunk are pinned.
+    pins: [AtomicU64; CHUNKS],
+    _aligned: [OwnLine; 0],
     chunks: Bytes<{ CHUNKS * CHUNK / 8 }>,
 }
 
@@ -82,6 +91,40 @@ pub(crate) struct Space<'a> {
 }
 
 impl Pool {
+    /// The bytes before the chunks.
+    #[cfg(not(all(test, loom)))]
+    pub(crate) const HEAD: usize = std::mem::offset_of!(Self, chunks);
+
+    /// Gives up a pin of [`Reader::pin`].
+    #[inline]
+    pub(crate) fn unpin(&self, place: u32) {
+        // Pairs with the load in `is_pinned`.
+        self.pins[place as usize / CHUNK].fetch_sub(1, Release);
+    }
+
+    fn is_pinned(&self, chunk: usize) -> bool {
+        // Pairs with the subtraction in `unpin`.
+        self.pins[chunk].load(Acquire) != 0
+    }
+
+    fn is_free(&self, chunk: usize) -> bool {
+        // Relaxed: only a hint to try.
+        self.leases[chunk].0.load(Relaxed) == FREE && !self.is_pinned(chunk)
+    }
+
+    fn try_lease(&self, chunk: usize, lease: u64) -> bool {
+        let word = &self.leases[chunk].0;
+        if !(self.is_free(chunk) && exchange(word, FREE, lease)) {
+            return false;
+        }
+        // Another sender may have had it since that look.
+        let is_pinned = self.is_pinned(chunk);
+        if is_pinned {
+            exchange(word, lease, FREE);
+        }
+        !is_pinned
+    }
+
     /// Frees every chunk of a sender that has stopped writing, and whose receiver has stopped reading.
     pub(crate) fn free_all(&self, tag: Tag) {
         self.free_where(tag, |_| true);
@@ -116,6 +159,32 @@ fn exchange(lease: &AtomicU64, from: u64, to: u64) -> bool {
     lease.compare_exchange(from, to, AcqRel, Relaxed).is_ok()
 }
 
+/// A payload of two parts, of which the first is padded to [`RECORD_ALIGN`].
+#[derive(Clone, Copy)]
+pub(crate) struct Parts<'a>(pub(crate) View<'a>, pub(crate) View<'a>);
+
+impl<'a> Parts<'a> {
+    #[inline(always)]
+    pub(crate) fn whole(payload: impl Into<View<'a>>) -> Self {
+        Self(View::EMPTY, payload.into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        self.0.len().next_multiple_of(RECORD_ALIGN) + self.1.len()
+    }
+
+    #[inline(always)]
+    fn write<const WORDS: usize>(self, to: &Bytes<WORDS>, at: usize, copier: &mut BulkWriter) {
+        let second = at + self.len() - self.1.len();
+        if !self.0.is_empty() {
+            to.zero(second - RECORD_ALIGN..second);
+            to.write(at, self.0);
+        }
+        to.write_bulk(second, self.1, copier);
+    }
+}
+
 /// The sender's side.
 #[derive(Debug, Default)]
 pub(crate) struct Writer {
@@ -146,7 +215,7 @@ impl Writer {
     pub(crate) fn write(
         &mut self,
         space: Space<'_>,
-        payload: View<'_>,
+        payload: Parts<'_>,
         is_wanted: impl FnOnce() -> bool,
     ) -> Result<Option<u32>> {
         let size = payload.len().next_multiple_of(LINE);
@@ -173,11 +242,11 @@ impl Writer {
         let place = if self.left > 0 {
             let place = (self.chunk + 1) * CHUNK - self.left;
             self.left -= size;
-            space.pool.chunks.write_bulk(place, payload, &mut self.copier);
+            payload.write(&space.pool.chunks, place, &mut self.copier);
             place
         } else {
             let Some(at) = self.reserve_spare(space, size)? else { return Ok(None) };
-            space.spare.write_bulk(at, payload, &mut self.copier);
+            payload.write(space.spare, at, &mut self.copier);
             SPARE * CHUNK + at
         };
         self.sent += size as u64;
@@ -194,17 +263,13 @@ impl Writer {
 
     /// Whether the pool has a free chunk, for the moment.
     pub(crate) fn may_lease(pool: &Pool) -> bool {
-        // Relaxed: only a hint to try.
-        pool.leases.iter().any(|lease| lease.0.load(Relaxed) == FREE)
+        (0..CHUNKS).any(|chunk| pool.is_free(chunk))
     }
 
     fn lease(&mut self, pool: &Pool, lease: u64) -> bool {
         let first = if self.sent < ROTATE_AFTER { 0 } else { self.chunk + 1 };
-        let found = (first..first + CHUNKS).map(|chunk| chunk % CHUNKS).find(|&chunk| {
-            let word = &pool.leases[chunk].0;
-            // Relaxed: the exchange decides.
-            word.load(Relaxed) == FREE && exchange(word, FREE, lease)
-        });
+        let mut chunks = (first..first + CHUNKS).map(|chunk| chunk % CHUNKS);
+        let found = chunks.find(|&chunk| pool.try_lease(chunk, lease));
         found.inspect(|&chunk| self.chunk = chunk).is_some()
     }
 
@@ -247,6 +312,8 @@ pub(crate) struct Reader {
     chunk: Option<usize>,
     /// The spare chunk's lease after its last payload, until it is trimmed.
     spare: Option<u64>,
+    /// Whether that chunk's payloads may be pinned, once that has been asked.
+    may_pin: Cell<Option<bool>>,
 }
 
 impl Reader {
@@ -255,14 +322,14 @@ impl Reader {
         self.received
     }
 
-    /// Lends the next payload, whose `len` is at most a chunk, to `deliver`.
+    /// Lends the next payload, whose `len` is at most a chunk, to `deliver`, which may [pin](Self::pin) it.
     #[inline]
     pub(crate) fn read(
         &mut self,
         space: Space<'_>,
         place: u32,
         len: usize,
-        deliver: impl FnOnce(View<'_>),
+        deliver: impl FnOnce(&Self, View<'_>),
     ) -> Result<()> {
         let (chunk, at) = (place as usize / CHUNK, place as usize % CHUNK);
         let size = len.next_multiple_of(LINE);
@@ -274,13 +341,14 @@ impl Reader {
         }
         if self.chunk != Some(chunk) {
             self.end_lease(space);
+            self.may_pin.set((chunk == SPARE).then_some(false));
         }
         self.received += size as u64;
         if chunk == SPARE {
-            space.spare.read(at, len, deliver);
+            space.spare.read(at, len, |payload| deliver(self, payload));
             self.spare = Some(space.tag.lease(self.received));
         } else {
-            space.pool.chunks.read(place as usize, len, deliver);
+            space.pool.chunks.read(place as usize, len, |payload| deliver(self, payload));
             self.chunk = Some(chunk);
             if at + 2 * size > CHUNK {
                 self.end_lease(space);
@@ -289,6 +357,19 @@ impl Reader {
         // Pairs with the load in `Writer::find_spare`.
         space.returned.bulk.store(self.received, Release);
         Ok(())
+    }
+
+    /// Keeps the payload that is being read from being overwritten, unless its place can't be spared.
+    #[inline]
+    pub(crate) fn pin(&self, pool: &Pool, place: u32) -> bool {
+        let has_enough = || 2 * (0..CHUNKS).filter(|&chunk| pool.is_pinned(chunk)).count() < CHUNKS;
+        let may_pin = self.may_pin.get().unwrap_or_else(has_enough);
+        self.may_pin.set(Some(may_pin));
+        if may_pin {
+            // Relaxed: whatever frees the chunk comes later, and releases.
+            pool.pins[place as usize / CHUNK].fetch_add(1, Relaxed);
+        }
+        may_pin
     }
 
     /// Frees the chunk of the last payload, unless another is on its way through it.

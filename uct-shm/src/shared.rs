@@ -43,8 +43,9 @@ pub(crate) const RETURN_EVERY: usize = 1 << 10;
 pub(crate) const MAX_PAYLOAD: usize = 64 << 10;
 /// How many chunks a pool has.
 pub(crate) const CHUNKS: usize = 32;
-/// No payload in a pool has fewer lines than this, so none is taken from a sender that writes the next.
-const PREFETCHED_LINES: usize = MAX_RECORD / LINE - 2;
+/// About as many as a core fetches at once. No payload in a pool has fewer, so none is taken from a sender
+/// that writes the next.
+const PREFETCHED_LINES: usize = 16;
 /// How many fenced notifications in a row make a sender drop the fence.
 pub(crate) const FENCED_STREAK: u32 = 64;
 /// The words of a doorbell behind each bit of its summary.

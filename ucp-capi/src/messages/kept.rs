@@ -4,7 +4,7 @@ use std::{collections::HashMap, ffi::c_void};
 
 use rucx::{
     Claimed,
-    raw::{Outcome, Receipt},
+    raw::{InPlace, Memory, Outcome, Receipt},
 };
 
 use crate::{
@@ -26,6 +26,7 @@ pub(crate) struct Kept {
 pub(super) enum Item {
     /// The storage, and where the data start in it.
     Bytes(Vec<u8>, usize),
+    InPlace(InPlace),
     /// Its address is that of the box.
     Offer(Box<Claimed>),
 }
@@ -70,6 +71,7 @@ impl Item {
     pub(super) fn address(&mut self) -> *mut u8 {
         match self {
             Self::Bytes(storage, start) => storage.as_mut_ptr().wrapping_add(*start),
+            Self::InPlace(data) => data.as_mut_ptr(),
             Self::Offer(offer) => (&raw mut **offer).cast(),
         }
     }
@@ -78,6 +80,13 @@ impl Item {
 fn take(worker: &Worker, data: *mut u8) -> Result<Item> {
     let item = worker.serial.turn().state().kept.take(data);
     item.ok_or_else(|| Failure::invalid(format!("{data:p} isn't data that this worker is keeping")))
+}
+
+fn receive_here(data: &[u8], into: Memory) -> Result<Receipt> {
+    into.fill(data)?;
+    let mut outcome = Outcome::default();
+    outcome.value = data.len() as u64;
+    Ok(Receipt::Ended(outcome))
 }
 
 #[unsafe(no_mangle)]
@@ -101,26 +110,23 @@ pub(crate) unsafe extern "C" fn ucp_am_recv_data_nbx(
                 );
                 worker.core.raw().receive_claimed(*offer, into)
             }
-            Item::Bytes(storage, start) => {
-                into.fill(&storage[start..])?;
-                let mut outcome = Outcome::default();
-                outcome.value = (storage.len() - start) as u64;
-                Receipt::Ended(outcome)
-            }
+            Item::Bytes(storage, start) => receive_here(&storage[start..], into)?,
+            Item::InPlace(data) => receive_here(data.bytes(), into)?,
         };
         request::hand_over_receive(worker, receipt, Kind::Bytes, options)
     })
 }
 
+fn release(worker: &Worker, data: *mut u8) -> Result<()> {
+    if let Item::Bytes(storage, _) = take(worker, data)? {
+        worker.core.raw().recycle(storage);
+    }
+    Ok(())
+}
+
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_am_data_release(worker: Option<&Worker>, data: *mut u8) {
-    status("ucp_am_data_release", || {
-        let worker = given(worker, "the worker")?;
-        if let Item::Bytes(storage, _) = take(worker, data)? {
-            worker.core.raw().recycle(storage);
-        }
-        Ok(())
-    });
+    status("ucp_am_data_release", || release(given(worker, "the worker")?, data));
 }
 
 #[unsafe(no_mangle)]
@@ -129,6 +135,6 @@ pub(crate) extern "C" fn ucp_stream_data_release(
     data: *mut u8,
 ) {
     status("ucp_stream_data_release", || {
-        take(given(endpoint, "the endpoint")?.worker.get(), data).map(drop)
+        release(given(endpoint, "the endpoint")?.worker.get(), data)
     });
 }

@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, ptr};
 
-use rucx::Message;
+use rucx::{Message, raw::InPlace};
 
 use super::kept::Item;
 use crate::{
@@ -71,7 +71,11 @@ impl Handler {
         let (mut item, flag) = match offered {
             Some(_) => (Item::Offer(Box::new(message.claim())), UCP_AM_RECV_ATTR_FLAG_RNDV),
             None if len > MAX_SHORT_DATA && is_aligned => {
-                (Item::Bytes(message.take_data(), 0), UCP_AM_RECV_ATTR_FLAG_DATA)
+                let item = InPlace::take(message).map(Item::InPlace);
+                (
+                    item.unwrap_or_else(|| Item::Bytes(message.take_data(), 0)),
+                    UCP_AM_RECV_ATTR_FLAG_DATA,
+                )
             }
             None => (Item::aligned_copy(bytes, alignment)?, UCP_AM_RECV_ATTR_FLAG_DATA),
         };
@@ -88,7 +92,7 @@ impl Handler {
                     offer.decline(verdict.as_ref().map_or(UCS_ERR_IO_ERROR, |&it| it).into())
                 }
                 Some(Item::Bytes(storage, _)) => self.worker.get().core.raw().recycle(storage),
-                None => {}
+                Some(Item::InPlace(_)) | None => {}
             }
         }
         verdict.map(drop)

@@ -21,6 +21,7 @@ tests! {
         messages_arrive_whole_and_in_order,
         a_reply_endpoint_leads_back_to_the_sender,
         persistent_data_lasts_until_it_is_released,
+        kept_data_outlast_their_senders_and_hold_up_no_later_message,
         a_rendezvous_is_received_later_or_dropped,
         a_handler_may_receive_a_rendezvous_itself,
         a_message_with_no_handler_is_dropped_and_harms_nothing,
@@ -160,6 +161,29 @@ unsafe fn persistent_data_lasts_until_it_is_released(path: Path) {
         let into = bytes.as_mut_ptr();
         ok(pair.wait(ucp_am_recv_data_nbx(pair.target.worker, arrival.data, into, len, PLAIN)));
         assert!(bytes == *data);
+    }
+}
+
+unsafe fn kept_data_outlast_their_senders_and_hold_up_no_later_message(path: Path) {
+    let pair = Pair::new(path, 8);
+    let mailbox = Mailbox::at(&pair.target, 0, UCS_INPROGRESS);
+    let len_of = |number: usize| 3000 + number * 7919 % 60_000;
+    for first in [0, 100, 200] {
+        let mut sender = Node::new(path);
+        let ep = sender.connect(&pair.target.address());
+        for number in first..first + 100 {
+            let data = pattern(len_of(number), number as u8);
+            ok(wait(&[sender.worker, pair.target.worker], post(ep, b"header", &data, 0)));
+        }
+        sender.destroy_worker();
+        pair.until(|| mailbox.arrivals.borrow().len() == first + 100);
+    }
+    for (number, arrival) in mailbox.arrivals.take().into_iter().enumerate() {
+        let data = slice::from_raw_parts_mut(arrival.data, arrival.len);
+        assert!(*data == pattern(len_of(number), number as u8), "message {number}");
+        // They are the program's to change.
+        data.fill(0);
+        ucp_am_data_release(pair.target.worker, arrival.data);
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{
     engine::Dial,
     error::Result,
     ids::{EndpointId, PeerId},
-    protocol::{self, Body, MessageInfo, Unexpected},
+    protocol::{self, Body, InPlace, MessageInfo, Unexpected},
     runtime::Arrived,
 };
 
@@ -54,6 +54,7 @@ impl<'a> Message<'a> {
     pub fn data(&self) -> &[u8] {
         match (self.info.data(self.bytes), &*self.body) {
             ([], Body::Own(bytes)) => bytes,
+            ([], Body::InPlace(data)) => data.bytes(),
             ([], Body::Call(call)) => &call.1,
             (shared, _) => shared,
         }
@@ -67,10 +68,26 @@ impl<'a> Message<'a> {
                 let header = self.info.header(self.bytes);
                 self.info.data(mem::replace(&mut self.bytes, header)).to_vec()
             }
-            Body::Own(bytes) => mem::take(bytes),
+            Body::Own(bytes) => {
+                let bytes = mem::take(bytes);
+                *self.body = Body::Shared;
+                bytes
+            }
+            Body::InPlace(_) => {
+                self.take_in_place().map_or_else(Vec::new, |it| it.bytes().to_vec())
+            }
             Body::Call(call) => mem::take(&mut call.1),
             Body::Offer(_) | Body::Unpaid(..) => Vec::new(),
         }
+    }
+
+    #[inline]
+    pub(super) fn take_in_place(&mut self) -> Option<InPlace> {
+        match mem::take(self.body) {
+            Body::InPlace(data) => return Some(data),
+            other => *self.body = other,
+        }
+        None
     }
 
     /// The length of the data, if they are still with the sender. Only a handler that

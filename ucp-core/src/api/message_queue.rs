@@ -64,7 +64,9 @@ struct Queued {
 impl Queued {
     fn repay(self) -> OwnedMessage {
         let Self { message, conn, cost, .. } = self;
-        drop(message.worker.enter().map(|mut engine| engine.repay(conn, message.peer, cost)));
+        drop(
+            message.worker.enter_to_post().map(|mut engine| engine.repay(conn, message.peer, cost)),
+        );
         message
     }
 }

@@ -113,7 +113,7 @@ impl Worker {
     /// As [`probe`](Self::probe), but no other receive can take the message afterwards.
     pub fn claim(&self, tags: impl Into<Tags>) -> Option<Claimed> {
         let Tags { tag, mask } = tags.into();
-        let message = self.shared().enter().ok()?.claim(tag, mask)?;
+        let message = self.shared().enter_to_post().ok()?.claim(tag, mask)?;
         Some(Claimed::new(self.shared(), message))
     }
 }
@@ -126,7 +126,7 @@ fn receive_borrowing(
 ) -> Result<Received> {
     // SAFETY: the borrow outlasts `finish_or_recall`.
     let into = unsafe { Local::borrowed(ViewMut::from(into).view()) };
-    let request = post(&mut *worker.enter()?, into.into());
+    let request = post(&mut *worker.enter_to_post()?, into.into());
     let outcome =
         finish_or_recall(worker, request, deadline, &|engine| engine.recall_receive(request))?;
     outcome.error.map_or(Ok(Received::from_parts(outcome.value, outcome.tag)), Err)
@@ -227,7 +227,8 @@ impl Receiving {
         let (start, len) = buffer.raw_parts();
         // SAFETY: this holds the buffer until the request has ended, or hands it to the engine.
         let into = unsafe { Local::lent(start, len) };
-        let request = match worker.enter().map(|mut engine| post(&mut engine, into.into())) {
+        let request = match worker.enter_to_post().map(|mut engine| post(&mut engine, into.into()))
+        {
             Ok(request) => Request::new(worker, conn, Started::Pending(request)),
             Err(error) => Request::failed(error),
         };

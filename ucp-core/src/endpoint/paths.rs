@@ -130,7 +130,7 @@ impl Paths {
 
     /// Whether a connection has come, gone or said something about itself.
     #[inline(always)]
-    pub(super) fn has_news(&self) -> bool {
+    pub(crate) fn has_news(&self) -> bool {
         self.lanes.needs_rewiring()
             || self
                 .association()

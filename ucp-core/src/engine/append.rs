@@ -176,8 +176,8 @@ impl Engine {
         }
     }
 
-    /// A put that is too long for a record, as one message of the transport's.
-    #[inline(never)]
+    /// A put that is no record: to the worker's own memory, or as one message of the transport's.
+    #[inline(always)]
     pub(crate) fn write_put(
         &mut self,
         conn: ConnId,
@@ -185,6 +185,9 @@ impl Engine {
         key: &Key,
         offset: usize,
     ) -> Option<Appended> {
+        if let done @ Some(_) = self.put_own(conn, data, key, offset) {
+            return done;
+        }
         self.failing_on_panic(conn, |engine| {
             let to = engine.endpoints[conn.into()].appendable(Some(key.stream.put), true)?;
             let is_fit = key.info.contains(offset, data.len())
@@ -198,25 +201,48 @@ impl Engine {
         })
     }
 
-    /// The same for a message. It is complete once it has left.
-    #[inline(never)]
+    /// The same for a message, which leaves at once unless it may be awaited.
+    #[inline(always)]
     pub(crate) fn write_message(
         &mut self,
         conn: ConnId,
         envelope: Envelope,
         parts: (View<'_>, View<'_>),
+        departure: Departure,
     ) -> Option<Appended> {
         self.failing_on_panic(conn, |engine| {
-            let class = envelope.class();
+            let (class, lens) = (envelope.class(), (parts.0.len(), parts.1.len()));
             let to = engine.endpoints[conn.into()].appendable(None, class == Class::Ordered)?;
             let Resources { ifaces, requests, spares, .. } = &mut engine.env.res;
-            if !to.association.write_message(envelope, parts, &mut spares.payload, ifaces) {
+            let is_written =
+                to.association.write_message(envelope, lens, |link, head| match departure {
+                    Departure::Awaited => {
+                        link.write_parts(head, parts, &mut spares.payload, ifaces)
+                    }
+                    _ => link.write_between_records(head, parts, ifaces),
+                });
+            if !is_written {
                 return None;
             }
             let link = &mut to.association.link;
+            ifaces.forecast.note_record(link.next_address());
             let has_left = link.leaves_at_once(ifaces);
             let request = (!has_left).then(|| link.open_departure(requests));
             Some(Appended { request, note: to.note_message(class, has_left) })
+        })
+    }
+
+    /// A synchronous send that brings its data. It makes room for itself.
+    pub(crate) fn write_synchronous(
+        &mut self,
+        conn: ConnId,
+        tag: u64,
+        data: View<'_>,
+    ) -> Option<Appended> {
+        self.failing_on_panic(conn, |engine| {
+            let to = engine.endpoints[conn.into()].appendable(None, false)?;
+            let request = to.association.write_synchronous(tag, data, &mut engine.env.res)?;
+            Some(Appended { request: Some(request), note: Some(Class::Unordered) })
         })
     }
 

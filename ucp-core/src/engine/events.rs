@@ -1,13 +1,10 @@
 //! Takes in what transports report. While one does the engine doesn't have them, so none is re-entered.
 //! Records and counts also come by way of `feeds`, and then it has them.
 
-use std::{
-    mem::{self, ManuallyDrop},
-    ops::Range,
-};
+use std::{mem::ManuallyDrop, ops::Range};
 
 use uct_core::{
-    ConnId, Consumed, ErrorKind, Events, FlushScope, Header, InboundId, Part, Route, Token,
+    ConnId, Consumed, ErrorKind, Events, FlushScope, Header, InboundId, Part, Pinned, Route, Token,
     Transport, View, ViewMut,
 };
 
@@ -33,17 +30,33 @@ struct Polling<'a>(Sink<'a>, ManuallyDrop<Vec<Box<dyn Transport>>>);
 impl Drop for Polling<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // What this leaves here is empty, and has no memory.
-        mem::swap(self.0.engine.env.res.ifaces.transports(), &mut self.1);
+        self.0.engine.env.res.ifaces.watched.put_back(&mut self.1);
     }
 }
 
 impl Engine {
+    #[inline(always)]
+    fn polling(&mut self) -> Polling<'_> {
+        let transports = ManuallyDrop::new(self.env.res.ifaces.watched.take_transports());
+        Polling(Sink { engine: self, iface: 0 }, transports)
+    }
+
+    /// Has the transport of a feed report the messages that come before its next record. It says whether
+    /// more has come, or with `None` that only a poll can tell.
+    #[inline(never)]
+    pub(super) fn drain_messages(&mut self, at: usize, conn: ConnId) -> Option<bool> {
+        let Polling(sink, transports) = &mut self.polling();
+        let (iface, route) = sink.engine.env.res.ifaces.watched.pause_feed(at)?;
+        sink.iface = iface;
+        let feed = transports[iface].drain_messages(route, sink)?;
+        Some(sink.engine.env.res.ifaces.watched.resume_feed(at, feed, conn))
+    }
+
     /// Has transports report, and says how much work they did.
     #[inline(always)]
     pub(super) fn gather(&mut self, ifaces: Range<usize>) -> usize {
-        let transports = ManuallyDrop::new(mem::take(self.env.res.ifaces.transports()));
-        let Polling(sink, transports) = &mut Polling(Sink { engine: self, iface: 0 }, transports);
+        self.dismiss_lookout();
+        let Polling(sink, transports) = &mut self.polling();
         let mut work = 0;
         for iface in ifaces {
             let Some(transport) = transports.get_mut(iface) else { break };
@@ -114,7 +127,6 @@ impl Engine {
             || association.owes(&env.res.store);
         if has_work || !ep.take_acknowledgement(has_moved, env) {
             ep.schedule(runnable);
-            env.res.ifaces.watched.dismiss();
         }
         if has_peer && ep.paths.peer().is_none() {
             self.on_hello(conn);
@@ -140,11 +152,10 @@ impl Engine {
         let Some(ep) = self.endpoints.get_mut(conn.into()) else { return };
         let Some(link) = ep.paths.dialled_link(iface) else { return };
         match link.acknowledge_count(count, &mut self.env.res.requests) {
-            Ok(()) if ep.take_acknowledgement(true, &mut self.env) => return,
+            Ok(()) if ep.take_acknowledgement(true, &mut self.env) => {}
             Ok(()) => ep.schedule(&mut self.runnable),
             Err(error) => self.on_lane(iface, conn, |_, _, _| Err(error)),
         }
-        self.dismiss_lookout();
     }
 }
 
@@ -330,6 +341,20 @@ impl Events for Sink<'_> {
         _: &mut dyn FnMut(Header, View<'_>) -> bool,
     ) -> u64 {
         self.on_whole(Route::Incoming(from), header, payload)
+    }
+
+    fn pinnable(
+        &mut self,
+        route: Route,
+        header: Header,
+        payload: View<'_>,
+        pin: &mut dyn FnMut() -> Option<Pinned>,
+    ) -> Option<u64> {
+        let count = self.on_link(route, |association, regions, res| {
+            association.on_pinnable(header, payload, pin, regions, res);
+            association.count()
+        });
+        Some(count.unwrap_or(0))
     }
 
     fn records(&mut self, route: Route, records: View<'_>) -> Consumed {

@@ -1,4 +1,4 @@
-//! A poll that calls no transport: it follows the signs of the lookout.
+//! A poll that follows the signs of the lookout, and so asks no transport what is new.
 
 use std::sync::atomic::{Ordering, fence};
 
@@ -35,26 +35,30 @@ impl Engine {
         loop {
             match self.env.res.ifaces.watched.news(&mut at) {
                 News::Records(records, conn) => {
-                    match word_at(records, 0) {
-                        Some(word) if word & RECORD_MARK != 0 => {
-                            let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
-                            self.begin_work(work);
+                    let Some(word) = word_at(records, 0) else { break };
+                    if word != 0 {
+                        let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
+                        self.begin_work(work);
+                        let has_more = if word & RECORD_MARK != 0 {
                             let len = SLICE * record_size(Head::len_of(word));
                             let consumed = self.on_records(conn, records.chunk(0, len));
                             if consumed.len == 0 {
                                 break;
                             }
-                            (work, slices) = (work + 1, slices + 1);
-                            if self.env.res.ifaces.watched.advance(at, conn, consumed) {
-                                if self.has_callbacks() {
-                                    unread = Unread::Records;
-                                } else if slices < MAX_SLICES {
-                                    continue;
-                                }
-                            }
+                            work += 1;
+                            self.env.res.ifaces.watched.advance(at, conn, consumed)
+                        } else {
+                            work += 1;
+                            let Some(has_more) = self.drain_messages(at, conn) else { break };
+                            has_more
+                        };
+                        self.advance_scheduled();
+                        slices += 1;
+                        if has_more && self.has_callbacks() {
+                            unread = Unread::Records;
+                        } else if has_more && slices < MAX_SLICES {
+                            continue;
                         }
-                        Some(0) => {}
-                        _ => break,
                     }
                     (at, slices) = (at + 1, 0);
                 }
@@ -64,6 +68,7 @@ impl Engine {
                     fence(Ordering::SeqCst);
                     self.begin_work(work);
                     self.on_count(iface, conn, count);
+                    self.advance_scheduled();
                     work += 1;
                 }
                 News::Work => break,

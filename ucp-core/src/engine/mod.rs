@@ -10,6 +10,7 @@ mod connect;
 mod events;
 mod feeds;
 mod flush;
+mod loopback;
 mod peers;
 mod post;
 mod readers;
@@ -212,9 +213,7 @@ impl Engine {
         if self.has_postponed() {
             self.resume_postponed();
         }
-        if !self.runnable.is_empty() {
-            self.advance_runnable();
-        }
+        self.advance_scheduled();
         if self.is_watching() {
             reported += self.check_signals();
             if self.peers.holds_reports() {
@@ -252,12 +251,19 @@ impl Engine {
         self.env.res.requests.ended().wrapping_sub(ended)
     }
 
+    #[inline(always)]
+    fn advance_scheduled(&mut self) {
+        if !self.runnable.is_empty() {
+            self.advance_runnable();
+        }
+    }
+
     #[inline(never)]
     fn advance_runnable(&mut self) {
         // In the order that they were resumed, which is what shares a transport's room fairly.
         let mut index = 0;
         while let Some(&conn) = self.runnable.get(index) {
-            self.advance(conn);
+            self.advance_in_poll(conn);
             index += 1;
         }
         self.runnable.clear();
@@ -265,13 +271,22 @@ impl Engine {
 
     /// Takes an endpoint as far as it can go, and forgets it once nothing needs it.
     fn advance(&mut self, conn: ConnId) {
-        self.dismiss_lookout();
+        self.advance_in_poll(conn);
+        if self.has_callbacks() {
+            self.dismiss_lookout();
+        }
+    }
+
+    /// The same where callbacks are run next. Whatever else it leaves for a poll dismisses the lookout.
+    fn advance_in_poll(&mut self, conn: ConnId) {
         let Some(ep) = self.endpoints.get_mut(conn.into()) else { return };
         ep.advance(&mut self.env);
         if self.env.res.requests.take_missed_call() {
+            self.env.res.ifaces.watched.dismiss();
             self.postponed.insert(conn);
         }
-        if !ep.is_alive() || !self.env.notices.is_empty() {
+        if !ep.is_alive() || !self.env.notices.is_empty() || ep.paths.has_news() {
+            self.dismiss_lookout();
             self.after_change(conn);
         }
     }

@@ -136,6 +136,7 @@ impl Engine {
                 let ep = &mut self.0.endpoints[self.1.into()];
                 ep.abort(Error::new(ErrorKind::Cancelled, "a call on it panicked"));
                 ep.schedule(&mut self.0.runnable);
+                self.0.dismiss_lookout();
             }
         }
 

@@ -110,10 +110,15 @@ impl Engine {
                 let receive = self.new_receive(into);
                 let request = receive.request;
                 receive.deliver(data[..].into(), message.tag, &mut self.env.res.requests);
-                self.env.res.matcher.recycle(data);
+                self.recycle(data);
                 request
             }
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn recycle(&mut self, data: Vec<u8>) {
+        self.env.res.store.buffers.give(data);
     }
 
     /// Runs `act` on a peer's association, if that still exists, and sends what comes of it.
@@ -176,13 +181,13 @@ impl Engine {
     pub(crate) fn after_handling(&mut self, arrivals: &mut Arrivals) {
         while let Some(body) = arrivals.take_spent() {
             match body {
-                Body::Own(bytes) => self.env.res.inbox.give_spare(bytes),
+                Body::Own(bytes) => self.recycle(bytes),
                 Body::Offer(offer) => self.decline_offer(&offer, 0),
                 Body::Call(call) => self.refuse_call(call.0),
                 Body::Unpaid(conn, peer, cost) => {
                     self.with_association(conn, peer, |association, _| association.hold_back(cost))
                 }
-                Body::Shared => {}
+                Body::Shared | Body::InPlace(_) => {}
             }
         }
         if arrivals.clear_if_plain() || arrivals.left() > 0 {

@@ -3,9 +3,14 @@
 //! Whatever hands out a transport dismisses it, and tells the feeds' transports how far the core has read.
 #![expect(unsafe_code, reason = "reads the lookout's words, and its feeds")]
 
-use std::sync::atomic::{Ordering, compiler_fence};
+use std::{
+    mem,
+    sync::atomic::{Ordering, compiler_fence},
+};
 
-use uct_core::{ConnId, Consumed, Feed, Lookout, Meaning, Route, Sign, Transport, View};
+use uct_core::{
+    ConnId, Consumed, Feed, Header, Lookout, Meaning, Route, Sign, Transport, View, Window,
+};
 
 use super::LINE;
 
@@ -63,6 +68,21 @@ impl Watched {
         &mut self.transports
     }
 
+    /// Takes the transports away for a poll. That leaves the lookout as it is.
+    #[inline(always)]
+    pub(crate) fn take_transports(&mut self) -> Vec<Box<dyn Transport>> {
+        if self.has_taken {
+            self.tell_all();
+        }
+        mem::take(&mut self.transports)
+    }
+
+    /// Takes them back. What it leaves in their place is empty, and has no memory.
+    #[inline(always)]
+    pub(crate) fn put_back(&mut self, transports: &mut Vec<Box<dyn Transport>>) {
+        mem::swap(&mut self.transports, transports);
+    }
+
     #[inline(never)]
     fn tell_all(&mut self) {
         self.has_taken = false;
@@ -79,6 +99,17 @@ impl Watched {
         self.transports.get_mut(iface).map(|transport| transport.commit(route, len)).is_some()
     }
 
+    /// Sends a long payload, and gives the window behind it. The lookout stays on duty.
+    #[inline(always)]
+    pub(super) fn send_between_records(
+        &mut self,
+        (iface, route): (usize, Route),
+        header: Header,
+        (first, second): (View<'_>, View<'_>),
+    ) -> Option<Window> {
+        self.transports.get_mut(iface)?.send_between_records(route, header, first, second)
+    }
+
     /// Has a transport with windows report the acknowledgement of all that it has sent.
     #[inline(always)]
     pub(super) fn await_count(&mut self, iface: usize, conn: ConnId, seen: u64) {
@@ -87,7 +118,8 @@ impl Watched {
                 .get_mut(iface)
                 .into_iter()
                 .for_each(|it| it.await_acknowledgement(conn));
-        } else if !self.transports[iface].watch_acknowledgement(conn, seen, self.lookout.of(iface))
+        } else if let Some(transport) = self.transports.get_mut(iface)
+            && !transport.watch_acknowledgement(conn, seen, self.lookout.of(iface))
         {
             self.lookout.dismiss();
         }
@@ -155,10 +187,31 @@ impl Watched {
     }
 
     /// The interface and the route of the feed at a sign.
+    #[inline(always)]
     pub(crate) fn route_at(&mut self, at: usize) -> Option<(usize, Route)> {
         let sign = &self.lookout.signs()[at];
         let Meaning::Records(feed, _) = &sign.meaning else { return None };
         Some((sign.source, feed.route()))
+    }
+
+    /// Gives up the feed at a sign, which its transport is about to move. Until it is
+    /// [resumed](Self::resume_feed), the sign asks for a poll.
+    #[inline(always)]
+    pub(crate) fn pause_feed(&mut self, at: usize) -> Option<(usize, Route)> {
+        debug_assert!(!self.has_taken);
+        let (iface, route) = self.route_at(at)?;
+        let sign = &mut self.lookout.signs()[at];
+        (sign.meaning, sign.calm) = (Meaning::Work, NEVER_CALM);
+        Some((iface, route))
+    }
+
+    /// It says whether the feed's next word isn't zero.
+    #[inline(always)]
+    pub(crate) fn resume_feed(&mut self, at: usize, feed: Feed, conn: ConnId) -> bool {
+        let (sign, word) = (&mut self.lookout.signs()[at], feed.bounds().0.cast());
+        (sign.word, sign.calm, sign.meaning) = (word, 0, Meaning::Records(feed, Some(conn)));
+        // SAFETY: the promise made to `Feed::new`. Relaxed: only a hint to look.
+        unsafe { &*sign.word }.load(Ordering::Relaxed) != 0
     }
 
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether the next

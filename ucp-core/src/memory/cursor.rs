@@ -26,9 +26,9 @@ pub trait Packer: Send {
     /// element needs more room.
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> usize;
 
-    /// Unpacks the bytes from `offset` on. An error ends the receive, with that [code](Error::code); and
+    /// Unpacks the bytes from `offset` on, which may lie in memory that is shared with a peer. An error ends the receive, with that [code](Error::code); and
     /// so does a panic, with none.
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), i32>;
+    fn unpack(&mut self, offset: usize, bytes: View<'_>) -> Result<(), i32>;
 }
 
 /// What is left of the bytes to send, or of the room to fill.
@@ -130,8 +130,13 @@ impl Cursor {
         mem::ManuallyDrop::new(self).local()
     }
 
-    /// A copy of all the bytes to send.
+    /// A copy of all the bytes to send, of which none has been taken.
     pub(crate) fn gather(mut self) -> Result<Vec<u8>> {
+        if let (true, Some(rest)) = (self.peek(true)?.len() == self.len(), self.rest.as_deref_mut())
+            && matches!(rest.source, Source::Packing { .. })
+        {
+            return Ok(mem::take(&mut rest.bytes));
+        }
         let mut bytes = Vec::with_capacity(self.len());
         while let piece = self.peek(true)?
             && let len @ 1.. = piece.len()
@@ -232,9 +237,12 @@ impl Cursor {
         let Some(rest) = self.rest.as_deref_mut().filter(|_| !data.is_empty()) else {
             return Ok(());
         };
-        data.append_to(&mut rest.bytes);
         rest.len = rest.len.saturating_sub(data.len());
-        if may_call { rest.unpack() } else { Ok(()) }
+        if may_call {
+            return rest.unpack().and_then(|()| rest.source.unpack(data));
+        }
+        data.append_to(&mut rest.bytes);
+        Ok(())
     }
 
     /// Room for all of a get, which a packer is given when the cursor is dropped. The memory lasts as
@@ -261,13 +269,20 @@ impl Rest {
     }
 
     fn unpack(&mut self) -> Result<()> {
-        let Source::Unpacking { packer, offset } = &mut self.source else { return Ok(()) };
-        // A panic that left the loop over records would have those before it run again.
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            if self.bytes.is_empty() { Ok(()) } else { packer.unpack(*offset, &self.bytes) }
-        }));
-        *offset += self.bytes.len();
+        let outcome = self.source.unpack(self.bytes[..].into());
         self.bytes.clear();
+        outcome
+    }
+}
+
+impl Source {
+    fn unpack(&mut self, bytes: View<'_>) -> Result<()> {
+        let (Self::Unpacking { packer, offset }, false) = (self, bytes.is_empty()) else {
+            return Ok(());
+        };
+        // A panic that left the loop over records would have those before it run again.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| packer.unpack(*offset, bytes)));
+        *offset += bytes.len();
         let panicked = |_| Error::new(ErrorKind::InvalidInput, "the datatype's unpack panicked");
         outcome.map_err(panicked)?.map_err(|code| {
             Error::with_code(ErrorKind::InvalidInput, "the datatype's unpack failed", code)

@@ -7,15 +7,13 @@ use std::{collections::VecDeque, iter, mem, sync::Arc};
 
 use uct_core::{ConnId, View};
 
-use super::{IncomingCall, IncomingOffer, Peer};
+use super::{InPlace, IncomingCall, IncomingOffer, Peer, buffers::MAX_SPARE_BYTES};
 use crate::{
     fifo::Fifo,
     ids::PeerId,
     wire::{HEAD_LEN, Head, MessageHeader, flag, record_size},
 };
 
-/// The most memory that is kept for later messages.
-pub(super) const MAX_SPARE_BYTES: usize = 4 << 20;
 /// Where the first record starts, so that each payload is aligned as its vector is.
 const FIRST: usize = HEAD_LEN;
 
@@ -133,6 +131,7 @@ pub(crate) enum Body {
     #[default]
     Shared,
     Own(Vec<u8>),
+    InPlace(InPlace),
     Offer(Box<IncomingOffer>),
     /// A call that hasn't been answered, and its data.
     Call(Box<(IncomingCall, Vec<u8>)>),
@@ -145,6 +144,7 @@ impl Body {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Own(bytes) => bytes.len(),
+            Self::InPlace(data) => data.bytes().len(),
             Self::Offer(offer) => offer.len,
             Self::Call(call) => call.1.len(),
             Self::Shared | Self::Unpaid(..) => 0,

@@ -313,16 +313,32 @@ impl Association {
         Ok(count)
     }
 
-    /// Writes a message out of line, if that is the best way for it.
-    #[inline]
+    /// Has `write` send a message out of line, if that is the best way for it.
+    #[inline(always)]
     pub(crate) fn write_message(
         &mut self,
         envelope: Envelope,
-        parts: (View<'_>, View<'_>),
-        scratch: &mut Vec<u8>,
-        ifaces: &mut Ifaces,
+        lens: (usize, usize),
+        write: impl FnOnce(&mut Link, Head) -> bool,
     ) -> bool {
-        self.sender.write_whole(envelope, parts, scratch, &mut self.link, ifaces)
+        self.sender.write_whole(envelope, lens, &mut self.link, write)
+    }
+
+    /// Writes a synchronous send that brings its data, and returns its request; if that is possible now.
+    pub(crate) fn write_synchronous(
+        &mut self,
+        tag: u64,
+        data: View<'_>,
+        res: &mut Resources,
+    ) -> Option<RequestId> {
+        let mut request = None;
+        if self.sender.brings(data.len(), &self.link) {
+            self.sender.write_synchronous((tag, data), &mut self.link, res, |requests| {
+                request = Some(requests.open_begun());
+                request
+            });
+        }
+        request
     }
 
     /// Whether a message of `len` bytes may go whole, now.

@@ -5,6 +5,7 @@
 
 use uct_core::ConnId;
 
+use super::buffers::Buffers;
 use crate::{
     error::{Error, Result},
     link::{Ifaces, Link},
@@ -167,11 +168,13 @@ pub(crate) struct Store {
     budget: u64,
     /// Connections whose senders have been told that it is full.
     starved: Vec<ConnId>,
+    /// For those, and for long active messages.
+    pub(crate) buffers: Buffers,
 }
 
 impl Store {
     pub(crate) fn new(budget: usize) -> Self {
-        Self { used: 0, budget: budget as u64, starved: Vec::new() }
+        Self { used: 0, budget: budget as u64, starved: Vec::new(), buffers: Buffers::default() }
     }
 
     #[inline(always)]

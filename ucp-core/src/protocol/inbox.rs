@@ -4,7 +4,7 @@ use std::{mem, sync::Arc};
 
 use uct_core::{Table, View};
 
-use super::{Arrivals, Body, MessageInfo, Peer, arrivals::MAX_SPARE_BYTES};
+use super::{Arrivals, Body, MessageInfo, Peer};
 use crate::wire::Refusal;
 
 /// Data up to this length share one vector. Longer data have their own, which a handler can keep.
@@ -22,15 +22,14 @@ pub(crate) struct Inbox {
     /// For the ids that have no handler of their own.
     fallback: Option<Takes>,
     arrivals: Box<Arrivals>,
-    /// Vectors kept for reuse, so that steady traffic allocates nothing.
-    spare: Vec<Vec<u8>>,
-    spare_bytes: usize,
+    /// Handlers may be shown data in memory that peers can write.
+    pub(crate) leaves_in_place: bool,
 }
 
 impl Inbox {
     pub(crate) fn new() -> Self {
         let (handlers, arrivals) = Default::default();
-        Self { handlers, fallback: None, arrivals, spare: Vec::new(), spare_bytes: 0 }
+        Self { handlers, fallback: None, arrivals, leaves_in_place: false }
     }
 
     /// With no id, for all that have no handler of their own.
@@ -93,22 +92,5 @@ impl Inbox {
         body: Body,
     ) {
         self.arrivals.push(from, info, header, body);
-    }
-
-    #[inline]
-    pub(super) fn take_spare(&mut self) -> Vec<u8> {
-        let bytes = self.spare.pop().unwrap_or_default();
-        self.spare_bytes -= bytes.capacity();
-        bytes
-    }
-
-    #[inline]
-    pub(crate) fn give_spare(&mut self, mut bytes: Vec<u8>) {
-        let total = self.spare_bytes + bytes.capacity();
-        if bytes.capacity() >= MAX_SHARED && total <= MAX_SPARE_BYTES {
-            bytes.clear();
-            self.spare.push(bytes);
-            self.spare_bytes = total;
-        }
     }
 }

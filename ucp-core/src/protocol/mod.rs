@@ -4,8 +4,10 @@
 
 mod arrivals;
 mod association;
+mod buffers;
 mod calls;
 mod credit;
+mod in_place;
 mod inbox;
 pub(crate) mod mapped;
 mod matching;
@@ -26,7 +28,6 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use uct_core::ConnId;
 
-pub use self::sender::Delivery;
 pub(crate) use self::{
     arrivals::{Arrivals, Body, MessageInfo, Run},
     association::{Association, Left, Peer},
@@ -43,6 +44,7 @@ pub(crate) use self::{
     sender::{Envelope, MAX_GATHERED, Outgoing},
     streams::{Pair, StreamReceive, Streams},
 };
+pub use self::{in_place::InPlace, sender::Delivery};
 use crate::{link::Ifaces, memory::Regions, request::Requests, wire::Identity};
 
 /// A worker's settings, as far as they choose between protocols.

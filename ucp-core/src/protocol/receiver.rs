@@ -3,11 +3,11 @@
 
 use std::{collections::VecDeque, mem, sync::Arc};
 
-use uct_core::View;
+use uct_core::{Pinned, RECORD_ALIGN, View};
 
 use super::{
-    Body, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Receive, Resources, Takes,
-    Unexpected,
+    Body, InPlace, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Receive, Resources,
+    Takes, Unexpected,
     calls::Calls,
     credit::{BILL_FROM, Debt, cost},
     inbox::MAX_SHARED,
@@ -160,6 +160,7 @@ impl Receiver {
         &mut self,
         head: Head,
         payload: View<'_>,
+        pin: &mut dyn FnMut() -> Option<Pinned>,
         from: &Arc<Peer>,
         res: &mut Resources,
     ) -> Result<(), Refusal> {
@@ -173,9 +174,15 @@ impl Receiver {
             self.held.push_back(Held { head, header, body, len });
             return Ok(());
         }
-        let mut bytes = res.inbox.take_spare();
-        data.append_to(&mut bytes);
-        res.inbox.push(from, MessageInfo::of(head), header, Body::Own(bytes));
+        let body = match res.inbox.leaves_in_place.then(pin).flatten() {
+            Some(payload) => Body::InPlace(InPlace(payload.tail(len))),
+            None => {
+                let mut bytes = res.store.buffers.take(len);
+                data.append_to(&mut bytes);
+                Body::Own(bytes)
+            }
+        };
+        res.inbox.push(from, MessageInfo::of(head), header, body);
         self.note_unbilled(self.active.unbilled() + cost(header_len + len), from, res);
         Ok(())
     }
@@ -216,6 +223,27 @@ impl Receiver {
         Ok(())
     }
 
+    pub(super) fn on_synchronous(
+        &mut self,
+        head: Head,
+        payload: View<'_>,
+        from: &Peer,
+        res: &mut Resources,
+    ) -> Result<(), Refusal> {
+        let (tag, data) =
+            word_at(payload, 0).zip(skip(payload, RECORD_ALIGN)).ok_or(Refusal::Malformed)?;
+        self.stored.take_record(data.len())?;
+        let mut offer = self.offers.admit(head.arg, data.len(), from)?;
+        if let Some(receive) = res.matcher.take_receive(tag) {
+            self.offers.decline(&offer, 0);
+            receive.deliver(data, tag, &mut res.requests);
+        } else {
+            offer.brought = data.to_vec();
+            res.matcher.keep(Unexpected { tag, body: Err(Box::new(offer)) }, &mut res.store);
+        }
+        Ok(())
+    }
+
     pub(super) fn on_open(
         &mut self,
         head: Head,
@@ -230,41 +258,28 @@ impl Receiver {
         };
         let (len, mut receive) = (len as usize, None);
         let is_eager = !head.has(flag::OFFER);
-        // A tagged offer's header is its data.
-        let brought = usize::from(MessageHeader::from_arg(head.arg).header_len);
-        let (most_brought, longest) = match is_eager {
-            true => (0, res.settings.max_message),
-            false => (len.min(MAX_HEADER), brought + Inbound::MAX_DESCRIPTION),
-        };
+        let longest = if is_eager { res.settings.max_message } else { Inbound::MAX_DESCRIPTION };
         if head.has(flag::CALL) || head.has(flag::RESPONSE) {
             self.admit_exchange(head, len, res)?;
         } else if !head.has(flag::TAGGED) {
             self.admit(head, len, res)?;
-        } else if head.arg != (MessageHeader { id: 0, header_len: brought as u16 }).arg()
-            || brought > most_brought
-            || len > longest
-        {
+        } else if head.arg != 0 || len > longest {
             return Err(Refusal::Malformed);
         } else if is_eager {
             self.stored.admit()?;
             self.stored.charge(len);
             receive = res.matcher.take_receive(tag);
-        } else if brought > 0 {
-            self.stored.admit()?;
-            self.stored.charge(brought);
         }
         let into = match receive {
             Some(receive) => Destination::Receive(Landing::new(
                 receive.matched(len, tag, &mut res.requests),
                 len,
             )),
-            None if head.flags & !flag::REPLY != 0 => {
-                // What is stored for long has no more room than it needs.
-                let mut data = Vec::new();
-                data.try_reserve_exact(len.min(1 << 20)).map_err(|_| Refusal::NoMemory)?;
+            None => {
+                let header_len = MessageHeader::from_arg(head.arg).header_len.into();
+                let data = res.store.buffers.take(len.saturating_sub(header_len));
                 Destination::Storage { header: Vec::new(), data }
             }
-            None => Destination::Storage { header: Vec::new(), data: res.inbox.take_spare() },
         };
         self.partial = Some(Partial { head, tag, len, into });
         if len == 0 { self.on_more(&mut Payload::arrived(View::EMPTY), from, res) } else { Ok(()) }
@@ -307,19 +322,14 @@ impl Receiver {
             }
             Some(Partial { head, tag, into: Destination::Storage { header, data }, .. }) => {
                 let body = match head.has(flag::OFFER) {
-                    true => Err(Box::new(self.offers.admit(
-                        &data,
-                        from.conn,
-                        from.id,
-                        res.ifaces.list(),
-                    )?)),
+                    true => {
+                        let offer = self.offers.admit_described(&data, from, res.ifaces.list())?;
+                        res.store.buffers.give(data);
+                        Err(Box::new(offer))
+                    }
                     false => Ok(data),
                 };
                 if head.has(flag::TAGGED) {
-                    let body = match body {
-                        Err(offer) if !header.is_empty() => Err(offer.bringing(header)?),
-                        body => body,
-                    };
                     self.match_whole(Unexpected { tag, body }, res);
                     return Ok(());
                 }

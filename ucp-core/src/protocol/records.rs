@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use uct_core::{AtomicKind, Header, Part, RECORD_MARK, View};
+use uct_core::{AtomicKind, Header, Part, Pinned, RECORD_MARK, View};
 
 use super::{
     Association, Left, Pair, Payload, Resources, calls::CALL_MARK, rendezvous::Answer,
@@ -167,6 +167,42 @@ impl Association {
         after
     }
 
+    /// Takes one of the transport's messages that `pin` may keep in its place.
+    #[inline(always)]
+    pub(crate) fn on_pinnable(
+        &mut self,
+        header: Header,
+        payload: View<'_>,
+        pin: &mut dyn FnMut() -> Option<Pinned>,
+        regions: &Regions,
+        res: &mut Resources,
+    ) {
+        order_records();
+        let head = |kind| Head::new(kind, Head::flags_of(header.tag), header.arg);
+        let outcome = match self.peer.as_ref().filter(|_| !self.responder.is_refusing()) {
+            Some(peer) if Head::is(header.tag, Kind::Message) => {
+                self.receiver.on_message(head(Kind::Message), payload, pin, peer, res)
+            }
+            Some(_) if Head::is(header.tag, Kind::Tag) => {
+                self.receiver.on_tag(head(Kind::Tag), payload, res)
+            }
+            _ => {
+                let part = Part { offset: 0, total: payload.len() };
+                return self.on_message(header, part, &mut Payload::arrived(payload), regions, res);
+            }
+        };
+        match outcome {
+            Ok(()) => self.count_message(1),
+            Err(why) => self.stop(why.into()),
+        }
+    }
+
+    #[inline(always)]
+    fn count_message(&mut self, positions: usize) {
+        self.responder.advance_past(positions);
+        self.messages += 1;
+    }
+
     /// Takes all of one of the transport's messages, or a part of it.
     pub(crate) fn on_message(
         &mut self,
@@ -201,8 +237,7 @@ impl Association {
         }
         payload.discard();
         if payload.len() == 0 && !self.responder.is_refusing() {
-            self.responder.advance(usize::from(head.is_none_or(|head| head.kind != Kind::Batch)));
-            self.messages += 1;
+            self.count_message(head.is_none_or(|head| head.kind != Kind::Batch).into());
         }
     }
 
@@ -351,7 +386,11 @@ impl Association {
                     (&mut self.link, ifaces),
                 )?;
             }
-            Kind::Message => self.receiver.on_message(head, payload, peer, res)?,
+            Kind::Message => self.receiver.on_message(head, payload, &mut || None, peer, res)?,
+            Kind::Synchronous => {
+                self.receiver.on_synchronous(head, payload, peer, res)?;
+                self.receiver.offers.send_answers(&mut self.link, &mut res.ifaces)?;
+            }
             Kind::Open => self.receiver.on_open(head, payload, peer, res)?,
             Kind::Ask => self.owes_ack = true,
             Kind::Ack => self.link.acknowledge(word(0)?, requests)?,

@@ -8,7 +8,7 @@ use slab::Slab;
 use uct_core::{ConnId, ErrorKind, Reader};
 
 use super::{
-    Payload, Reads, Receive,
+    Payload, Peer, Reads, Receive,
     payload::Landing,
     read::{self, Exposer, Exposure, Keys, MAX_KEYS_LEN, MAX_READS, READ_FROM, Read},
 };
@@ -16,7 +16,7 @@ use crate::{
     error::{Error, Result},
     ids::PeerId,
     link::{Iface, Ifaces, Lane, Link},
-    memory::Cursor,
+    memory::{Cursor, Local},
     request::{RequestId, Requests},
     wire::{Head, Kind, MAX_OFFERS, Refusal, flag},
 };
@@ -42,13 +42,6 @@ pub(super) enum Answer {
     Pull(u64),
     /// It wants none. The sender succeeds if the code is zero.
     Done(i32),
-}
-
-impl IncomingOffer {
-    pub(super) fn bringing(mut self: Box<Self>, data: Vec<u8>) -> Result<Box<Self>, Refusal> {
-        self.brought = data;
-        if self.brought.len() == self.len { Ok(self) } else { Err(Refusal::Malformed) }
-    }
 }
 
 #[cold]
@@ -101,6 +94,16 @@ impl Outbound {
         self.unanswered.len() < MAX_OFFERS
     }
 
+    pub(super) fn next_id(&self) -> u64 {
+        self.unanswered.vacant_key() as u64
+    }
+
+    /// Takes an offer that has brought its data.
+    pub(super) fn await_answer(&mut self, request: Option<RequestId>) {
+        let (data, exposure) = (Local::EMPTY.into(), Exposure::new());
+        self.unanswered.insert(Offered { request, data, exposure, is_being_read: false });
+    }
+
     /// Returns what tells the receiver of the offer.
     pub(super) fn insert(
         &mut self,
@@ -109,7 +112,7 @@ impl Outbound {
         ifaces: &[Iface],
         requests: &mut Requests,
     ) -> Vec<u8> {
-        let words = [self.unanswered.vacant_key() as u64, data.len() as u64];
+        let words = [self.next_id(), data.len() as u64];
         let mut description = words.map(u64::to_le_bytes).concat();
         let exposure = match self.unanswered.len() < MAX_READS {
             true => self.exposer.expose(&data, &mut description, ifaces),
@@ -247,22 +250,34 @@ impl Inbound {
         self.answers.len()
     }
 
-    pub(super) fn admit(
+    pub(super) fn admit_described(
         &mut self,
         description: &[u8],
-        conn: ConnId,
-        peer: PeerId,
+        from: &Peer,
         ifaces: &[Iface],
     ) -> Result<IncomingOffer, Refusal> {
         let mut reader = Reader::new(description, "offer");
-        let (Ok(id), Ok(len), true) = (reader.u64(), reader.u64(), self.open < MAX_OFFERS) else {
+        let (Ok(id), Ok(len)) = (reader.u64(), reader.u64()) else {
             return Err(Refusal::Malformed);
         };
         let len = isize::try_from(len).map_err(|_| Refusal::Malformed)? as usize;
         let keys =
             read::unpack_keys(&description[16..], len, ifaces).map_err(|_| Refusal::Malformed)?;
+        Ok(IncomingOffer { keys, ..self.admit(id, len, from)? })
+    }
+
+    pub(super) fn admit(
+        &mut self,
+        id: u64,
+        len: usize,
+        from: &Peer,
+    ) -> Result<IncomingOffer, Refusal> {
+        if self.open >= MAX_OFFERS {
+            return Err(Refusal::Malformed);
+        }
         self.open += 1;
-        Ok(IncomingOffer { conn, peer, brought: Vec::new(), id, len, keys })
+        let (brought, keys) = Default::default();
+        Ok(IncomingOffer { conn: from.conn, peer: from.id, brought, id, len, keys })
     }
 
     /// Ends an offer with none of its data. The sender succeeds if `code` is zero.

@@ -6,19 +6,22 @@
 
 use std::mem;
 
-use uct_core::{ErrorKind, View};
+use uct_core::{ErrorKind, RECORD_ALIGN, View};
 
 use super::{Exchange, Resources, credit::Credit, rendezvous::Outbound};
 use crate::{
     error::{Error, Result},
-    link::{Class, Ifaces, Link},
+    link::{Class, Link},
     memory::{Cursor, Local},
-    request::RequestId,
-    wire::{Head, Identity, Kind, MAX_HEADER, MessageHeader, flag},
+    request::{RequestId, Requests},
+    wire::{Head, Identity, Kind, MAX_BATCH, MessageHeader, flag},
 };
 
 /// Up to this length, a copy that joins a message's parts costs less than sending them one by one.
 pub(crate) const MAX_GATHERED: usize = 16 << 10;
+
+/// Up to this length a synchronous send brings its data. A receiver can put such a message together.
+const MAX_BROUGHT: usize = MAX_BATCH / 2;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Envelope {
@@ -156,7 +159,7 @@ impl Sender {
         // From here on, the round trip of an offer is a small part of the transfer.
         let caps = &res.ifaces.list()[link.iface()].caps;
         let in_flight = (caps.bandwidth as f64 * caps.latency.as_secs_f64()) as usize;
-        let by_lane = in_flight.saturating_mul(16).clamp(64 << 10, 512 << 10);
+        let by_lane = in_flight.saturating_mul(16).clamp(128 << 10, 512 << 10);
         let too_long = peer.max_message.saturating_add(1);
         self.offer_active_from = chosen.unwrap_or(usize::MAX).min(too_long);
         self.offer_tagged_from = chosen.unwrap_or(by_lane).min(too_long);
@@ -191,41 +194,59 @@ impl Sender {
         self.count(envelope, header.len() + data.len(), link);
     }
 
-    /// Writes a message out of line, if it is best sent whole and there is room. A transport with no
-    /// windows may deliver it in parts, which only an `Open` record lets the receiver place.
-    #[inline]
+    /// Has `write` send a message out of line, if it is best sent whole. A transport with no windows may
+    /// deliver it in parts, which only an `Open` record lets the receiver place.
+    #[inline(always)]
     pub(super) fn write_whole(
         &mut self,
         envelope: Envelope,
-        (header, data): (View<'_>, View<'_>),
-        scratch: &mut Vec<u8>,
+        (header_len, data_len): (usize, usize),
         link: &mut Link,
-        ifaces: &mut Ifaces,
+        write: impl FnOnce(&mut Link, Head) -> bool,
     ) -> bool {
-        let (at, len) =
-            (MessageHeader::room_for(header.len()), header.len().saturating_add(data.len()));
-        if !(link.has_windows()
-            && link.goes_whole(at.saturating_add(data.len()))
-            && (header.is_empty() || len <= MAX_GATHERED)
-            && self.admits(envelope, len))
-        {
-            return false;
-        }
-        let head = match envelope {
-            Envelope::Tagged(tag) => Head::new(Kind::Tag, flag::TAG_IN_ARG, tag),
-            _ => envelope.head(header.len()),
+        let (len, size) = (
+            header_len.saturating_add(data_len),
+            MessageHeader::room_for(header_len).saturating_add(data_len),
+        );
+        let (head, goes_whole) = match envelope {
+            Envelope::Tagged(tag) => {
+                (Head::new(Kind::Tag, flag::TAG_IN_ARG, tag), link.goes_whole(size))
+            }
+            // Its pieces would have to be copied together for the handler.
+            Envelope::Active { .. } => (envelope.head(header_len), link.is_one_message(size)),
+            Envelope::Bytes { .. } => (envelope.head(0), link.goes_whole(size)),
         };
-        let mut payload = data;
-        if !header.is_empty() {
-            scratch.clear();
-            header.append_to(scratch);
-            scratch.resize(at, 0);
-            data.append_to(scratch);
-            payload = scratch[..].into();
-        }
-        let is_written = link.write(head, payload, ifaces) == Ok(true);
+        let is_written =
+            link.has_windows() && goes_whole && self.admits(envelope, len) && write(link, head);
         if is_written {
             self.count(envelope, len, link);
+        }
+        is_written
+    }
+
+    /// Whether a synchronous send of `len` bytes brings its data, so that its receive needn't wait for them.
+    pub(super) fn brings(&self, len: usize, link: &Link) -> bool {
+        len <= MAX_BROUGHT.min(link.max_message() - RECORD_ALIGN)
+            && self.admits(Envelope::Tagged(0), len)
+            && self.offers.has_room()
+    }
+
+    /// Writes such a message, if there is room. `request` then gives the one that its answer settles a
+    /// piece of. A failure is the link's news.
+    pub(super) fn write_synchronous(
+        &mut self,
+        (tag, data): (u64, View<'_>),
+        link: &mut Link,
+        res: &mut Resources,
+        request: impl FnOnce(&mut Requests) -> Option<RequestId>,
+    ) -> bool {
+        let (head, word) =
+            (Head::new(Kind::Synchronous, 0, self.offers.next_id()), tag.to_le_bytes());
+        let parts = (word[..].into(), data);
+        let is_written = link.write_parts(head, parts, &mut res.spares.payload, &mut res.ifaces);
+        if is_written {
+            self.offers.await_answer(request(&mut res.requests));
+            self.count(Envelope::Tagged(tag), data.len(), link);
         }
         is_written
     }
@@ -269,6 +290,18 @@ impl Sender {
             return Ok((has_room, has_room));
         }
         if message.piece_len == 0 {
+            if let (Envelope::Tagged(tag), Delivery::Offer) = (message.envelope, message.delivery)
+                && message.data.is_contiguous()
+                && self.brings(message.len(), link)
+            {
+                let data = message.data.local();
+                let is_written =
+                    self.write_synchronous((tag, data.memory().view()), link, res, |it| {
+                        it.add_piece(request);
+                        request
+                    });
+                return link.error().cloned().map_or(Ok((is_written, is_written)), Err);
+            }
             if !is_stream && !self.open(message, request, link, res)? {
                 return Ok((false, false));
             }
@@ -352,15 +385,6 @@ impl Sender {
             || !link.reserve(room, &mut res.ifaces)?
         {
             return Ok(false);
-        }
-        // A short synchronous send brings its data as a header, so its receive needn't wait for them.
-        if let (Some(_), Delivery::Offer, 1..=MAX_HEADER) = (tag, message.delivery, len)
-            && message.data.is_contiguous()
-            && self.stored.has_room()
-        {
-            message.header = message.data.peek(false)?.to_vec();
-            head.arg = MessageHeader { id: 0, header_len: len as u16 }.arg();
-            self.stored.charge(len);
         }
         if is_offer {
             head.flags |= flag::OFFER;

@@ -14,7 +14,9 @@ use crate::{
 };
 
 /// Short pieces that wait are joined into chunks of about this length.
-const CHUNK_LEN: usize = 64 << 10;
+const CHUNK_LEN: usize = 4 << 10;
+/// A chunk with this much room is filled before another is begun, however slowly its bytes come.
+const MUCH_ROOM: usize = 64 << 10;
 
 /// Names a pair of endpoints at one of its workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -81,7 +83,11 @@ impl Unread {
     }
 
     fn append(&mut self, payload: &mut Payload<'_>, store: &mut Store) -> Result<(), Refusal> {
-        let mut chunk = self.chunks.pop_back_if(|last| last.len() < CHUNK_LEN).unwrap_or_default();
+        let wanted = payload.len().min(MUCH_ROOM);
+        let last = self
+            .chunks
+            .pop_back_if(|it| it.len() < CHUNK_LEN || it.capacity() - it.len() >= wanted);
+        let mut chunk = last.unwrap_or_else(|| store.buffers.take(payload.len()));
         let appended = payload.append_to(&mut chunk);
         self.chunks.extend(Some(chunk).filter(|chunk| !chunk.is_empty()));
         let len = appended?;
@@ -105,10 +111,19 @@ impl Unread {
     /// Programs count their messages by these, so pieces aren't joined.
     fn take_piece(&mut self, store: &mut Store) -> Option<Vec<u8>> {
         let len = *self.pieces.front()?;
-        let copy = (len < self.chunks.front()?.len())
-            .then(|| self.chunks[0][self.skipped..][..len].to_vec());
+        let copy = (len < self.chunks.front()?.len()).then(|| {
+            let mut copy = store.buffers.take(len);
+            copy.extend_from_slice(&self.chunks[0][self.skipped..][..len]);
+            copy
+        });
         let chunk = self.skip(len, store);
-        copy.or(chunk)
+        match (copy, chunk) {
+            (Some(copy), Some(chunk)) => {
+                store.buffers.give(chunk);
+                Some(copy)
+            }
+            (copy, chunk) => copy.or(chunk),
+        }
     }
 }
 
@@ -128,7 +143,7 @@ impl Stream {
             while let (1.., Some(bytes), Ok(())) = (wanted, self.unread.front(), &outcome) {
                 let len = wanted.min(bytes.len());
                 outcome = receive.take(&mut Payload::arrived(bytes[..len].into()), requests);
-                self.unread.skip(len, store);
+                self.unread.skip(len, store).into_iter().for_each(|it| store.buffers.give(it));
                 wanted -= len;
             }
             if outcome.is_ok() && !receive.is_satisfied() {

@@ -176,7 +176,7 @@ impl Shared {
         Ok(state)
     }
 
-    /// The same for an append, a flush or a receive. Those dismiss the lookout themselves, if they must.
+    /// The same for an operation, a flush or a receive. Those dismiss the lookout themselves, if they must.
     #[inline(always)]
     pub(crate) fn enter_to_post(&self) -> Result<Guard<'_, State>> {
         self.enter_if_free().map_or_else(|| self.enter_the_long_way(), Ok)

@@ -77,7 +77,9 @@ wire_enum! {
         Message,
         /// A whole tagged message. Payload: the tag, then the data.
         Tag,
-        /// Starts either of those. Payload: the length and the tag.
+        /// The same, which is answered as an offer once it is matched. `arg`: that offer's id. The tag is padded.
+        Synchronous,
+        /// Starts a message in pieces. Payload: the length and the tag.
         Open,
         /// The next bytes of the message that is open.
         More,

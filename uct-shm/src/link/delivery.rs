@@ -1,13 +1,15 @@
 //! What one end of a link takes from its ring, on the way to the core.
+#![expect(unsafe_code, reason = "vouches for pinned payloads")]
 
-use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, atomic::Ordering::Release};
 
-use uct_core::{Events, Header, Post, Result, Route, View};
+use uct_core::{Events, Header, Pinned, Post, Result, Route, View};
 
 use super::{Channels, Stage, sender::Sender};
 use crate::{
     layout::Channel,
-    pool::{self, Pool, Tag},
+    notifier::Notifier,
+    pool::{self, Tag},
     ring::{Payload, Sink},
 };
 
@@ -36,28 +38,39 @@ impl Receiver {
     }
 }
 
+/// How much a poll delivers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    /// As for a turn, but no records.
+    Messages,
+    /// Its share, unless the peer has gone.
+    Turn,
+    /// All that can have been there at its start.
+    Last,
+}
+
 /// One poll's way from a ring to the core.
 pub(super) struct Delivery<'a> {
     pub(super) route: Route,
     pub(super) channels: &'a Channels,
-    pub(super) pool: &'a Pool,
+    pub(super) us: &'a Arc<Notifier>,
     pub(super) sender: &'a mut Sender,
     pub(super) receiver: &'a mut Receiver,
     /// The count of bulk bytes at the start.
     pub(super) bulk_start: u64,
-    pub(super) has_ended: bool,
+    pub(super) reach: Reach,
     pub(super) events: &'a mut dyn Events,
     pub(super) applied: u64,
 }
 
 impl Sink for Delivery<'_> {
     #[inline(always)]
-    fn wants_more(&self) -> bool {
+    fn wants_more(&self, is_records: bool) -> bool {
         let delivered = self.receiver.bulk.received() - self.bulk_start;
-        // A last poll delivers all that can have been there at its start.
-        let is_last =
-            || self.has_ended || self.sender.peer.as_ref().is_none_or(|it| it.fate().is_some());
-        !Stage::Abandoned.is_on(self.channels.inward())
+        let has_gone = || self.sender.peer.as_ref().is_none_or(|it| it.fate().is_some());
+        let is_last = || self.reach == Reach::Last || has_gone();
+        !(is_records && self.reach == Reach::Messages)
+            && !Stage::Abandoned.is_on(self.channels.inward())
             && (delivered < BULK_PER_POLL || (delivered <= pool::MAX_IN_FLIGHT && is_last()))
     }
 
@@ -71,9 +84,9 @@ impl Sink for Delivery<'_> {
     #[inline(always)]
     fn message(&mut self, header: Header, payload: Payload<'_>) -> Result<()> {
         // By its parts, so that the loop over records needn't keep all of this in memory.
-        let Self { route, channels, pool, sender, receiver, events, .. } = self;
+        let Self { route, channels, us, sender, receiver, events, .. } = self;
         let applied =
-            deliver((*route, channels, pool), (sender, receiver), *events, header, payload)?;
+            deliver((*route, channels, us), (sender, receiver), *events, header, payload)?;
         self.applied = self.applied.max(applied);
         Ok(())
     }
@@ -88,29 +101,48 @@ impl Sink for Delivery<'_> {
 /// Hands the core a message, and returns the count to acknowledge, or zero.
 #[inline(never)]
 fn deliver(
-    (route, channels, pool): (Route, &Channels, &Pool),
+    (route, channels, us): (Route, &Channels, &Arc<Notifier>),
     (sender, receiver): (&mut Sender, &mut Receiver),
     events: &mut dyn Events,
     header: Header,
     payload: Payload<'_>,
 ) -> Result<u64> {
-    let ((outward, inward), mut applied) = (channels.both(), 0);
-    let mut report = |payload: View<'_>| match route {
-        Route::Outgoing(conn) => events.reply(conn, header, payload),
-        Route::Incoming(id) => {
-            // An error comes back through `Transport::reply`.
-            let reply = &mut |header, payload: View<'_>| {
-                sender.send(outward, header, payload) == Ok(Post::Accepted)
-            };
-            applied = events.message_with_answer(id, header, payload, reply);
+    let (place, len) = match payload {
+        Payload::Inline(bytes) => {
+            return Ok(report((route, channels), sender, events, header, bytes));
         }
+        Payload::Bulk { place, len } => (place, len),
     };
-    match payload {
-        Payload::Inline(bytes) => report(bytes),
-        Payload::Bulk { place, len } => {
-            receiver.bulk.read(inward.space(receiver.tag, pool), place, len, report)?;
-            receiver.announce_room(sender, outward, inward);
+    let ((outward, inward), pool, mut applied) = (channels.both(), &us.inbox.pool, 0);
+    receiver.bulk.read(inward.space(receiver.tag, pool), place, len, |reader, bytes| {
+        // SAFETY: the notifier keeps the pool mapped, and the pin keeps senders from the payload.
+        let pinned = || unsafe { Pinned::new(bytes, place, us.clone()) };
+        applied = events
+            .pinnable(route, header, bytes, &mut || reader.pin(pool, place).then(pinned))
+            .unwrap_or_else(|| report((route, channels), sender, events, header, bytes));
+    })?;
+    receiver.announce_room(sender, outward, inward);
+    Ok(applied)
+}
+
+#[inline(never)]
+fn report(
+    (route, channels): (Route, &Channels),
+    sender: &mut Sender,
+    events: &mut dyn Events,
+    header: Header,
+    payload: View<'_>,
+) -> u64 {
+    match route {
+        Route::Outgoing(conn) => {
+            events.reply(conn, header, payload);
+            0
+        }
+        // An error comes back through `Transport::reply`.
+        Route::Incoming(id) => {
+            events.message_with_answer(id, header, payload, &mut |header, reply| {
+                sender.send(channels.outward(), header, reply) == Ok(Post::Accepted)
+            })
         }
     }
-    Ok(applied)
 }

@@ -14,7 +14,7 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            Ordering::{Acquire, Relaxed, SeqCst},
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
             fence,
         },
     },
@@ -27,15 +27,16 @@ use uct_core::{
 
 pub(crate) use self::stage::Stage;
 use self::{
-    delivery::{Delivery, Receiver},
+    delivery::{Delivery, Reach, Receiver},
     sender::Sender,
 };
 use crate::{
     file::FileInfo,
     layout::{Call, Channel, Slot},
+    notifier::Notifier,
     peer::Peer,
     poll_state::Parking,
-    pool::{self, Pool, Tag},
+    pool::{self, Parts, Pool, Tag},
     ring::{self, Consumer},
     shared::{MAX_RECORD, Mapped, NARROW_RING, RETURN_EVERY},
 };
@@ -168,14 +169,25 @@ impl Link {
         if len > MAX_RECORD {
             return Err(too_long("record", MAX_RECORD, len));
         }
-        let (channel, sender) = (self.channels.outward(), &mut self.sender);
-        sender.has_window = sender.reserve(channel, len.max(1))?;
-        Ok(sender.has_window.then(|| {
-            let room = sender.producer.room();
-            let (word, polling) = channel.poll_state.unfenced();
-            // SAFETY: entries are aligned. The transport drops a link only when its window is over.
-            unsafe { Window::new(channel.ring.entries.view(room.start, room.len()), word, polling) }
-        }))
+        self.sender.has_window = self.sender.reserve(self.channels.outward(), len.max(1))?;
+        Ok(self.sender.has_window.then(|| self.room()))
+    }
+
+    #[inline(always)]
+    fn room(&self) -> Window {
+        let (channel, room) = (self.channels.outward(), self.sender.producer.room());
+        let (word, polling) = channel.poll_state.unfenced();
+        // SAFETY: entries are aligned. The transport drops a link only when its window is over.
+        unsafe { Window::new(channel.ring.entries.view(room.start, room.len()), word, polling) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_between_records(
+        &mut self,
+        header: Header,
+        payload: Parts<'_>,
+    ) -> Option<Window> {
+        self.sender.send_long(self.channels.outward(), header, payload).then(|| self.room())
     }
 
     #[inline]
@@ -312,7 +324,7 @@ impl Link {
 
     /// Reports what came in, then the acknowledgement that followed it.
     #[inline(always)]
-    pub(crate) fn poll(&mut self, pool: &Pool, events: &mut dyn Events) -> Result<Polled> {
+    pub(crate) fn poll(&mut self, us: &Arc<Notifier>, events: &mut dyn Events) -> Result<Polled> {
         // In the reverse of the order in which the peer publishes them.
         let has_ended = !self.is_open();
         let acknowledged = match self.route {
@@ -327,8 +339,9 @@ impl Link {
         // Relaxed: `drain` loads it again.
         let is_only_news = acknowledged.is_some()
             && self.consumer.head(&self.channels.inward().ring).load(Relaxed) == 0;
+        let reach = if has_ended { Reach::Last } else { Reach::Turn };
         let (mut work, applied) =
-            if is_only_news { (0, 0) } else { self.drain(pool, has_ended, events)? };
+            if is_only_news { (0, 0) } else { self.drain(us, reach, events)? };
         if let Some((conn, count)) = acknowledged {
             if count < self.acknowledged {
                 return Err(ring::corrupt("it took an acknowledgement back"));
@@ -346,12 +359,23 @@ impl Link {
         Ok(Polled { work, has_ended, has_acknowledged: applied > 0 })
     }
 
+    /// Reports the messages before the next record. It leaves every error to [`poll`](Self::poll).
+    #[inline(always)]
+    pub(crate) fn drain_messages(
+        &mut self,
+        us: &Arc<Notifier>,
+        events: &mut dyn Events,
+    ) -> Option<Feed> {
+        self.polling = Polling::Busy;
+        matches!(self.drain(us, Reach::Messages, events), Ok((1.., _))).then(|| self.feed())
+    }
+
     /// Returns how many deliveries it made, and the count that it acknowledged.
     #[inline(always)]
     fn drain(
         &mut self,
-        pool: &Pool,
-        has_ended: bool,
+        us: &Arc<Notifier>,
+        reach: Reach,
         events: &mut dyn Events,
     ) -> Result<(usize, u64)> {
         let Self { channels, route, sender, consumer, receiver, .. } = self;
@@ -360,11 +384,11 @@ impl Link {
         let mut delivery = Delivery {
             route,
             channels,
-            pool,
+            us,
             sender,
             receiver,
             bulk_start,
-            has_ended,
+            reach,
             events,
             applied: 0,
         };
@@ -423,8 +447,8 @@ impl Link {
     pub(crate) fn end(self, stage: Stage, pool: &Pool) -> Ended {
         let Self { channels, route, sender, receiver, .. } = self;
         let (outward, inward) = channels.both();
-        // Relaxed: the fence orders these accesses.
-        inward.is_unread.store(1, Relaxed);
+        // Pairs with the peer's load below, after which it frees the chunks that were read or pinned.
+        inward.is_unread.store(1, Release);
         // Pairs with this fence at the peer, and with the one in `Sender::send_bulk`.
         fence(SeqCst);
         inward.space(receiver.tag, pool).free_written();

@@ -15,7 +15,7 @@ use crate::{
     layout::{Call, Channel},
     peer::Peer,
     poll_state::Ringer,
-    pool::{self, Tag},
+    pool::{self, Parts, Tag},
     ring::{self, MAX_INLINE, Payload, Producer, Reserved},
     shared::MAX_PAYLOAD,
 };
@@ -83,20 +83,47 @@ impl Sender {
         } else if len <= MAX_INLINE {
             Some(Payload::Inline(payload))
         } else {
-            self.send_bulk(channel, payload)?.map(|place| Payload::Bulk { place, len })
+            self.send_bulk(channel, Parts::whole(payload))?
+                .map(|place| Payload::Bulk { place, len })
         };
         let Some(entry) = entry else {
             self.refused = (size, if len <= MAX_INLINE { 0 } else { len });
             return Ok(Post::Full);
         };
-        self.producer.write(&channel.ring, header, entry);
-        self.sent += 1;
-        self.notify(channel);
+        self.publish(channel, header, entry);
         Ok(Post::Accepted)
     }
 
+    /// Sends a payload that is too long for the ring, and says whether it did. It leaves every error to
+    /// [`send`](Self::send).
+    #[inline(always)]
+    pub(super) fn send_long(
+        &mut self,
+        channel: &Channel,
+        header: Header,
+        payload: Parts<'_>,
+    ) -> bool {
+        let len = payload.len();
+        self.has_window = (MAX_INLINE + 1..=MAX_PAYLOAD).contains(&len)
+            && self.reserve(channel, ring::message_size(len)) == Ok(true)
+            && self.send_bulk(channel, payload).is_ok_and(|place| {
+                place
+                    .map(|place| self.publish(channel, header, Payload::Bulk { place, len }))
+                    .is_some()
+            });
+        self.has_window
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, channel: &Channel, header: Header, entry: Payload<'_>) {
+        self.producer.write(&channel.ring, header, entry);
+        self.sent += 1;
+        self.notify(channel);
+    }
+
     /// Once the peer has stopped reading this finds no room, and the end of the link is reported soon.
-    fn send_bulk(&mut self, channel: &Channel, payload: View<'_>) -> Result<Option<u32>> {
+    #[inline(always)]
+    fn send_bulk(&mut self, channel: &Channel, payload: Parts<'_>) -> Result<Option<u32>> {
         let Some(peer) = &self.peer else { return Ok(None) };
         self.bulk.write(channel.space(self.tag, &peer.inbox.pool), payload, || {
             // Pairs with the fence in `Link::end`: either it sees the lease, or this sees the end.

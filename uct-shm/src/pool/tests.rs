@@ -26,13 +26,15 @@ fn the_bulk_position_wraps_with_no_payload_overwritten_and_no_chunk_lost() {
     let (mut rng, mut unread) = (fastrand::Rng::with_seed(1), VecDeque::new());
     let mut read = |unread: &mut VecDeque<(u32, Vec<u8>)>, count| {
         for (place, payload) in unread.drain(..count) {
-            reader.read(space, place, payload.len(), |it| assert!(it.to_vec() == payload)).unwrap();
+            reader
+                .read(space, place, payload.len(), |_, it| assert!(it.to_vec() == payload))
+                .unwrap();
         }
         reader.end_lease(space);
     };
     while writer.sent < start + 6 * POOL_BYTES {
         let payload = vec![rng.u8(..); rng.usize(1..=CHUNK)];
-        match writer.write(space, payload[..].into(), || true).unwrap() {
+        match writer.write(space, Parts::whole(&payload[..]), || true).unwrap() {
             Some(place) => unread.push_back((place, payload)),
             None => {
                 assert!(!unread.is_empty(), "it is full with nothing in it");
@@ -51,13 +53,54 @@ fn a_sender_that_stops_within_a_payload_keeps_one_chunk() {
     let (inbox, slot) = (zeroed::<Inbox>(), zeroed::<Slot>());
     let (space, mut writer) = (slot.messages.space(Tag(1), &inbox.pool), Writer::default());
     let payload = vec![7; CHUNK];
-    (0..5).for_each(|_| _ = writer.write(space, payload[..].into(), || true).unwrap().unwrap());
+    (0..5).for_each(|_| {
+        _ = writer.write(space, Parts::whole(&payload[..]), || true).unwrap().unwrap()
+    });
     let while_stopped = || {
         assert_eq!(leased(&inbox.pool), 6);
         space.free_written();
         assert_eq!(leased(&inbox.pool), 1);
         false
     };
-    assert_eq!(writer.write(space, payload[..].into(), while_stopped), Ok(None));
+    assert_eq!(writer.write(space, Parts::whole(&payload[..]), while_stopped), Ok(None));
     assert_eq!(leased(&inbox.pool), 0);
+}
+
+#[test]
+fn pinned_payloads_stay_whole_and_leave_half_of_the_pool_to_senders() {
+    let (inbox, slot) = (zeroed::<Inbox>(), zeroed::<Slot>());
+    let (pool, space) = (&inbox.pool, slot.messages.space(Tag(1), &inbox.pool));
+    let (mut writer, mut reader, mut pinned) = (Writer::default(), Reader::default(), Vec::new());
+    for lap in 0..3 {
+        for byte in 0..=255 {
+            let payload = vec![byte; CHUNK / 3];
+            let place = writer.write(space, Parts::whole(&payload[..]), || true).unwrap().unwrap();
+            assert!((place as usize) < SPARE * CHUNK);
+            let keep = |reader: &Reader, _: View<'_>| {
+                pinned.extend(reader.pin(pool, place).then_some((place, payload)));
+            };
+            reader.read(space, place, CHUNK / 3, keep).unwrap();
+        }
+        reader.end_lease(space);
+        assert_eq!((0..CHUNKS).filter(|&it| pool.is_free(it)).count(), CHUNKS / 2, "lap {lap}");
+        for (place, payload) in pinned.drain(..) {
+            assert!(pool.chunks.read(place as usize, payload.len(), |it| it.to_vec()) == payload);
+            pool.unpin(place);
+        }
+        assert!((0..CHUNKS).all(|chunk| pool.is_free(chunk)));
+    }
+}
+
+#[test]
+fn the_padding_between_a_payloads_parts_shows_nothing_of_earlier_ones() {
+    let (inbox, slot) = (zeroed::<Inbox>(), zeroed::<Slot>());
+    let space = slot.messages.space(Tag(1), &inbox.pool);
+    for len in 0..40 {
+        inbox.pool.chunks.write(0, [0xff; 100][..].into());
+        let parts = Parts([1; 40][..len].into(), [2; 9][..].into());
+        let place = Writer::default().write(space, parts, || true).unwrap().unwrap();
+        let expected = [vec![1; len], vec![0; len.next_multiple_of(16) - len], vec![2; 9]].concat();
+        assert_eq!(inbox.pool.chunks.read(place as usize, parts.len(), |it| it.to_vec()), expected);
+        inbox.pool.free_all(Tag(1));
+    }
 }

@@ -34,6 +34,7 @@ use crate::{
     notifier::Notifier,
     peer::{Handshake, Peer, signal},
     pipe::Pipe,
+    pool::Parts,
     published::Published,
     shared::{MAX_PAYLOAD, MAX_RECORD, Mapped},
     weak_map::WeakMap,
@@ -183,7 +184,7 @@ impl ShmTransport {
             return 0;
         };
         let had_spare = link.spare_mark().is_some();
-        let error = match link.poll(&self.local.inbox.pool, events) {
+        let error = match link.poll(&self.local.notifier, events) {
             Ok(polled) if !polled.has_ended => {
                 if let Some(ticket) = link.take_room() {
                     self.resuming.push((ticket, route));
@@ -379,6 +380,27 @@ unsafe impl Transport for ShmTransport {
 
     fn skip_records(&mut self, route: Route, len: usize) -> Option<Feed> {
         Some(self.links.all.get_mut(route)?.skip_records(len))
+    }
+
+    fn drain_messages(&mut self, route: Route, events: &mut dyn Events) -> Option<Feed> {
+        let link = self.links.all.get_mut(route)?;
+        let had_spare = link.spare_mark().is_some();
+        let feed = link.drain_messages(&self.local.notifier, events);
+        if !had_spare && link.spare_mark().is_some() {
+            self.links.note_spare(route);
+            return None;
+        }
+        feed
+    }
+
+    fn send_between_records(
+        &mut self,
+        route: Route,
+        header: Header,
+        first: View<'_>,
+        second: View<'_>,
+    ) -> Option<Window> {
+        self.links.all.get_mut(route)?.send_between_records(header, Parts(first, second))
     }
 
     fn watch_acknowledgement(&mut self, conn: ConnId, seen: u64, lookout: &mut Lookout) -> bool {

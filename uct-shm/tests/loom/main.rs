@@ -27,7 +27,7 @@ use uct_core::{Header, RECORD_MARK, Result, View};
 use crate::{
     doorbell::Doorbell,
     poll_state::{Parking, PollState, Ringer},
-    pool::{Pool, Reader, Space, Spare, Tag, Usage, Writer},
+    pool::{Parts, Pool, Reader, Space, Spare, Tag, Usage, Writer},
     ring::{Consumer, Payload, Producer, Reserved, Returned, Ring, Sink},
     shared::{AtomicU64, MAX_PAYLOAD},
 };
@@ -128,7 +128,7 @@ struct Checker<F> {
 }
 
 impl<F: FnMut()> Sink for Checker<F> {
-    fn wants_more(&self) -> bool {
+    fn wants_more(&self, _: bool) -> bool {
         true
     }
 
@@ -226,7 +226,9 @@ fn a_chunk_that_is_freed_or_trimmed_never_holds_an_unread_payload() {
                 for (index, len) in lens.into_iter().enumerate() {
                     let bytes = vec![index as u8 + 1; len];
                     let place = loop {
-                        match writer.write(bulk.space(1, pool), bytes[..].into(), || true).unwrap()
+                        match writer
+                            .write(bulk.space(1, pool), Parts::whole(&bytes[..]), || true)
+                            .unwrap()
                         {
                             Some(place) => break place,
                             None => thread::yield_now(),
@@ -244,7 +246,9 @@ fn a_chunk_that_is_freed_or_trimmed_never_holds_an_unread_payload() {
                         place => break place as u32 - 1,
                     }
                 };
-                let check = |got: View<'_>| assert_eq!(got.to_vec(), vec![index as u8 + 1; len]);
+                let check = |_: &Reader, got: View<'_>| {
+                    assert_eq!(got.to_vec(), vec![index as u8 + 1; len])
+                };
                 reader.read(space, place, len, check).unwrap();
                 reader.end_lease(space);
                 reader.trim(space);
@@ -252,7 +256,7 @@ fn a_chunk_that_is_freed_or_trimmed_never_holds_an_unread_payload() {
                     // It overwrites the chunk, if that is free.
                     let noise = [0xff; MAX_PAYLOAD];
                     Writer::default()
-                        .write(rival.space(2, pool), noise[..].into(), || true)
+                        .write(rival.space(2, pool), Parts::whole(&noise[..]), || true)
                         .unwrap();
                 }
             }
@@ -260,6 +264,31 @@ fn a_chunk_that_is_freed_or_trimmed_never_holds_an_unread_payload() {
             assert!(!pool.is_used_by(Tag(1)));
         });
     }
+}
+
+#[test]
+fn no_sender_overwrites_a_payload_while_it_is_pinned() {
+    check(3, || {
+        let shared = Arc::new((Pool::default(), Bulk::default(), Bulk::default()));
+        let theirs = shared.clone();
+        let rival = thread::spawn(move || {
+            let (pool, _, bulk) = &*theirs;
+            let noise = Parts::whole(&[0xff; MAX_PAYLOAD][..]);
+            Writer::default().write(bulk.space(2, pool), noise, || true).unwrap();
+        });
+        let (pool, bulk, _) = &*shared;
+        let (space, payload) = (bulk.space(1, pool), [1; MAX_PAYLOAD]);
+        let place = Writer::default().write(space, Parts::whole(&payload[..]), || true);
+        let (place, mut is_pinned) = (place.unwrap().unwrap(), false);
+        let pin = |reader: &Reader, _: View<'_>| is_pinned = reader.pin(pool, place);
+        Reader::default().read(space, place, MAX_PAYLOAD, pin).unwrap();
+        if is_pinned {
+            let check = |_: &Reader, got: View<'_>| assert_eq!(got.to_vec(), payload);
+            Reader::default().read(space, place, MAX_PAYLOAD, check).unwrap();
+            pool.unpin(place);
+        }
+        rival.join().unwrap();
+    });
 }
 
 #[test]

@@ -23,16 +23,17 @@ const ATOMIC: u64 = kind(2);
 const WIDE_ATOMIC: u64 = ATOMIC | flags(8);
 const REGION: u64 = kind(3);
 const MESSAGE: u64 = kind(6);
-const OPEN: u64 = kind(8);
-const MORE: u64 = kind(9);
-const HELLO: u64 = kind(11);
-const DATA: u64 = kind(13);
-const ACK: u64 = kind(14);
-const REFUSED: u64 = kind(15);
-const CREDIT: u64 = kind(16);
-const PULL: u64 = kind(17);
-const BULK: u64 = kind(18);
-const BATCH: u64 = kind(21);
+const SYNCHRONOUS: u64 = kind(8);
+const OPEN: u64 = kind(9);
+const MORE: u64 = kind(10);
+const HELLO: u64 = kind(12);
+const DATA: u64 = kind(14);
+const ACK: u64 = kind(15);
+const REFUSED: u64 = kind(16);
+const CREDIT: u64 = kind(17);
+const PULL: u64 = kind(18);
+const BULK: u64 = kind(19);
+const BATCH: u64 = kind(22);
 const UNKNOWN: u64 = kind(31);
 // Reasons for a refusal.
 const REVOKED: u64 = 0;
@@ -275,6 +276,7 @@ fn the_target_refuses_a_message_that_makes_no_sense() {
         (ATOMIC, 0, vec![1; 7]),
         (ATOMIC | flags(7), 0, word(1)),
         (MESSAGE, 9 << 16, vec![1; 8]),
+        (SYNCHRONOUS, 0, vec![1; 15]),
         (OPEN, 0, vec![1; 7]),
         (MORE, 0, vec![1; 2]),
         (HELLO, 0, vec![1; 30]),

@@ -163,7 +163,7 @@ impl Endpoint {
     pub fn read_stream(&self, into: &mut [u8], deadline: impl Into<Deadline>) -> Result<usize> {
         // SAFETY: the borrow outlasts `finish`, which ends or recalls the request.
         let into = unsafe { Local::borrowed(ViewMut::from(into).view()) };
-        let started = self.worker.enter()?.receive_bytes(self.conn, into.into(), 1);
+        let started = self.worker.enter_to_post()?.receive_bytes(self.conn, into.into(), 1);
         match self.finish(Ok(Started::Pending(started)), deadline.into()) {
             Err(error) if error.kind() == ErrorKind::PeerClosed => Ok(0),
             read => read.map(|len| len as usize),

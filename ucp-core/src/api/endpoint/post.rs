@@ -119,12 +119,12 @@ impl Endpoint {
     }
 }
 
-/// Tries an append that needs no wait for the lock and no call for room; then one after both, or the
-/// second block; and then the last. A function would build its closures before the first try.
+/// Tries an append that needs no wait for the lock and no call for room; then the second block, or an append
+/// after both; and then the last. A function would build its closures before the first try.
 macro_rules! append_or {
     (
         $endpoint:expr, $access_id:expr, $len:expr,
-        |$engine:ident| $append:block $(or $write:block)? else $other:block
+        |$engine:ident| $append:block or $write:block else $other:block
     ) => {{
         if let Some(mut $engine) = $endpoint.worker.enter_if_free()
             && let Some(appended) = $append
@@ -142,8 +142,13 @@ macro_rules! append_or {
             return Ok(started);
         }
         // Taken apart and put together, so that the first try's result stays out of memory.
-        let attempt = move |$engine: &mut Engine| $append$(.or_else(|| $write))?;
-        match $endpoint.enter_and_post($access_id, $len, attempt, move |$engine| $other)? {
+        let attempt = move |$engine: &mut Engine| {
+            $write.or_else(|| {
+                $engine.make_room($endpoint.conn, $access_id, $len);
+                $append
+            })
+        };
+        match $endpoint.enter_and_post(attempt, move |$engine| $other)? {
             Started::Done(value) => Ok(Started::Done(value)),
             Started::Pending(request) => Ok(Started::Pending(request)),
         }
@@ -173,7 +178,7 @@ fn new_request(requests: &mut Requests, _: u32) -> Awaiter {
 
 /// Keeps the other routes out of a caller's own code, where they would crowd the mapped one.
 #[inline(never)]
-pub(super) fn out_of_line<R>(post: impl FnOnce() -> R) -> R {
+pub(in crate::api) fn out_of_line<R>(post: impl FnOnce() -> R) -> R {
     post()
 }
 
@@ -217,6 +222,8 @@ impl Endpoint {
     pub(in crate::api) fn post_get(&self, into: Local, key: &RemoteKey, offset: usize) -> Posted {
         append_or!(self, Some(key.0.stream.get), 8, |engine| {
             engine.append_get(self.conn, into, &key.0, offset, new_request)
+        } or {
+            engine.get_own(self.conn, into, &key.0, offset)
         } else {
             self.queue(engine, Action::Get(into), Some((key, offset)), Keep::Memory)
         })
@@ -232,6 +239,8 @@ impl Endpoint {
     ) -> Posted {
         append_or!(self, Some(key.0.stream.atomic), 16, |engine| {
             engine.append_atomic(self.conn, atomic, &key.0, offset)
+        } or {
+            engine.atomic_own(self.conn, (atomic, None), &key.0, offset)
         } else {
             self.queue(engine, Action::Atomic(atomic), Some((key, offset)), keep)
         })
@@ -249,6 +258,8 @@ impl Endpoint {
         append_or!(self, Some(key.0.stream.atomic), 16, |engine| {
             let fetch = (atomic, into.unwrap_or(Local::EMPTY));
             engine.append_fetch(self.conn, fetch, &key.0, offset, new_request)
+        } or {
+            engine.atomic_own(self.conn, (atomic, Some(into)), &key.0, offset)
         } else {
             let fetch = engine.spares().fetch(Fetch { atomic, into });
             self.queue(engine, fetch, Some((key, offset)), Keep::Memory)
@@ -268,14 +279,15 @@ impl Endpoint {
         if !data.is_contiguous() || delivery == Delivery::Offer {
             return self.post_unusual_message(envelope, delivery, header, data, keep);
         }
-        let (data, has_request) = (data.into_local(), keep != Keep::CopyIfRoom);
+        let data = data.into_local();
+        let departure =
+            if keep == Keep::CopyIfRoom { Departure::Anytime } else { Departure::Awaited };
         append_or!(self, None, envelope.record_len(header.len(), data.len()), |engine| {
             let parts = (header.into(), data.memory().view());
-            let departure = if has_request { Departure::Awaited } else { Departure::Anytime };
             engine.append_message(self.conn, envelope, parts, departure)
         } or {
             let parts = (header.into(), data.memory().view());
-            has_request.then(|| engine.write_message(self.conn, envelope, parts))?
+            engine.write_message(self.conn, envelope, parts, departure)
         } else {
             let message = engine.spares().message(envelope, delivery, header, data.into());
             self.queue(engine, message, None, keep)
@@ -296,34 +308,37 @@ impl Endpoint {
             let message = engine.spares().message(envelope, delivery, header, data);
             self.queue(engine, message, None, keep)
         };
+        if let (Envelope::Tagged(tag), true) = (envelope, data.is_contiguous()) {
+            let data = data.into_local();
+            let write = |engine: &mut Engine| {
+                engine.write_synchronous(self.conn, tag, data.memory().view())
+            };
+            return self.enter_and_post(write, |engine| queue(engine, data.into()));
+        }
         if delivery == Delivery::Offer || keep != Keep::Memory || data.len() > MAX_GATHERED {
-            return queue(&mut *self.worker.enter()?, data);
+            return queue(&mut *self.worker.enter_to_post()?, data);
         }
         let bytes = data.gather()?;
         let (bytes, parts) = (&bytes, (header.into(), bytes[..].into()));
         append_or!(self, None, envelope.record_len(header.len(), bytes.len()), |engine| {
             engine.append_message(self.conn, envelope, parts, Departure::Awaited)
         } or {
-            engine.write_message(self.conn, envelope, parts)
+            engine.write_message(self.conn, envelope, parts, Departure::Awaited)
         } else {
             queue(engine, Cursor::owning(bytes.clone()))
         })
     }
 
-    /// Enters the engine however long that takes, makes room for a record of `len` bytes, and tries to
-    /// write the operation before it is queued.
+    /// Enters the engine however long that takes, and tries to write the operation before it is queued.
     #[cold]
     #[inline(never)]
     fn enter_and_post(
         &self,
-        access_id: Option<u64>,
-        len: usize,
         attempt: impl Fn(&mut Engine) -> Option<Appended>,
         queue: impl FnOnce(&mut Engine) -> Posted,
     ) -> Posted {
         loop {
-            let mut engine = self.worker.enter()?;
-            engine.make_room(self.conn, access_id, len);
+            let mut engine = self.worker.enter_to_post()?;
             if let Some(appended) = attempt(&mut engine) {
                 return finish(&mut engine, self.conn, appended);
             }
@@ -363,7 +378,7 @@ impl Endpoint {
         keep: Keep,
         kept: Option<Kept>,
     ) -> Posted {
-        self.worker.enter()?.post(self.conn, postings, keep, kept)
+        self.worker.enter_to_post()?.post(self.conn, postings, keep, kept)
     }
 
     pub(in crate::api) fn post_one(
@@ -373,7 +388,7 @@ impl Endpoint {
         offset: usize,
         keep: Keep,
     ) -> Posted {
-        self.queue(&mut *self.worker.enter()?, action, Some((key, offset)), keep)
+        self.queue(&mut *self.worker.enter_to_post()?, action, Some((key, offset)), keep)
     }
 
     #[inline(never)]

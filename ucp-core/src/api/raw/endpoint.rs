@@ -232,7 +232,7 @@ impl Endpoint<'_> {
     /// Takes the oldest bytes that wait in the stream, all from one write. An error says why no more
     /// will come.
     pub fn take_stream_bytes(self) -> Result<Option<Vec<u8>>> {
-        self.0.shared().enter()?.take_bytes(self.0.conn())
+        self.0.shared().enter_to_post()?.take_bytes(self.0.conn())
     }
 
     /// Starts a [flush](api::Endpoint::start_flush).

@@ -24,6 +24,7 @@ pub use self::{
     worker::{Progress, Worker},
 };
 use crate::{
+    api::Message,
     engine::Engine,
     error::Result,
     memory::{Cursor, Local},
@@ -32,7 +33,7 @@ use crate::{
 };
 pub use crate::{
     memory::Packer,
-    protocol::Delivery,
+    protocol::{Delivery, InPlace},
     request::{Completion, Hook, Outcome},
 };
 
@@ -41,6 +42,14 @@ pub fn filter_address(address: &[u8], keep: impl Fn(&str) -> bool) -> Result<Vec
     let mut address = Address::unpack(address)?;
     address.entries.retain(|entry| keep(entry.transport));
     address.pack()
+}
+
+impl InPlace {
+    /// Takes a message's data, if they are in place, and leaves none.
+    #[inline]
+    pub fn take(message: &mut Message<'_>) -> Option<Self> {
+        message.take_in_place()
+    }
 }
 
 /// An operation that is running, or whose outcome nobody has taken. Only its own [`Worker`] may be

@@ -4,7 +4,7 @@ use uct_core::View;
 
 use super::{Completion, Endpoint, Ticket};
 use crate::{
-    api::{AtomicOp, Word},
+    api::{AtomicOp, Word, endpoint::post::out_of_line},
     engine::Departure,
     memory::{Local, RemoteKey},
     protocol::{Awaiter, Envelope},
@@ -42,7 +42,9 @@ impl Endpoint<'_> {
         self.0.append_now(
             #[inline(always)]
             |engine, conn| engine.append_put(conn, data, &key.0, offset),
-        )
+        ) || out_of_line(move || {
+            self.0.append_now(|engine, conn| engine.write_put(conn, data, &key.0, offset))
+        })
     }
 
     /// An atomic with no result.
@@ -139,6 +141,10 @@ impl Endpoint<'_> {
         self.0.append_now(
             #[inline(always)]
             |engine, conn| engine.append_message(conn, envelope, parts, Departure::AtOnce),
-        )
+        ) || out_of_line(move || {
+            self.0.append_now(|engine, conn| {
+                engine.write_message(conn, envelope, parts, Departure::AtOnce)
+            })
+        })
     }
 }

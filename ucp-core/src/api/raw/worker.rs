@@ -154,10 +154,21 @@ impl<'a> Worker<'a> {
         self.0.set_handler(None, Takes::OffersToo, handler);
     }
 
-    /// Takes back what [`Message::take_data`] gave, so that a later message needs no allocation.
+    /// Spares long active messages a copy: from now on, a handler may see their data where a process on
+    /// this host has put them. It can keep those as an [`InPlace`](super::InPlace). While handlers keep
+    /// much, later data are copied.
+    ///
+    /// # Safety
+    ///
+    /// No peer on this host writes to the memory that it shares with this worker, but through rucx.
+    pub unsafe fn leave_data_in_place(self) {
+        drop(self.shared().peek().map(|mut engine| engine.inbox().leaves_in_place = true));
+    }
+
+    /// Takes back the data of a message or a stream, so that a later message needs no allocation.
     #[inline]
     pub fn recycle(self, data: Vec<u8>) {
-        drop(self.shared().peek().map(|mut engine| engine.inbox().give_spare(data)));
+        drop(self.shared().peek().map(|mut engine| engine.recycle(data)));
     }
 
     /// An endpoint whose stream has received bytes since it was last named here, and still has some.

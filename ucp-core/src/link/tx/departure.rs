@@ -131,10 +131,11 @@ impl Link {
     /// `true` it has left, and nothing waits for that.
     #[inline(always)]
     pub(crate) fn leaves_at_once(&mut self, ifaces: &mut Ifaces) -> bool {
-        debug_assert!(self.has_unpushed && self.room.written().is_empty());
-        let transport = ifaces.transport(self.iface);
-        if let Some(transport) =
-            transport.filter(|_| self.has_windows && self.departures.is_empty())
+        debug_assert!(self.room.written().is_empty());
+        if self.has_unpushed
+            && self.has_windows
+            && self.departures.is_empty()
+            && let Some(transport) = ifaces.transport(self.iface)
         {
             transport.push(self.route);
             self.has_unpushed = !transport.has_left(self.route);

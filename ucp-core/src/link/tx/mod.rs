@@ -71,6 +71,7 @@ pub(crate) struct Link {
     error: Option<Error>,
     has_windows: bool,
     is_loopback: bool,
+    is_bypassable: bool,
     carries_acknowledgements: bool,
     max_message: usize,
     min_piece: usize,
@@ -115,6 +116,7 @@ impl Link {
             error: None,
             has_windows,
             is_loopback: caps.loopback,
+            is_bypassable: caps.loopback && caps.bypassable,
             carries_acknowledgements: caps.carries_acknowledgements,
             max_message,
             min_piece: if caps.min_piece == 0 { max_message } else { caps.min_piece },
@@ -152,6 +154,12 @@ impl Link {
     #[inline(always)]
     pub(crate) fn has_windows(&self) -> bool {
         self.has_windows
+    }
+
+    /// Whether the peer is this worker, and RMA needs no record.
+    #[inline(always)]
+    pub(crate) fn is_bypassable(&self) -> bool {
+        self.is_bypassable
     }
 
     /// Whether what is written reaches the peer with nothing more for this worker to do.
@@ -424,7 +432,73 @@ impl Link {
         self.write(head, words.map(u64::to_le_bytes).as_flattened().into(), ifaces)
     }
 
+    /// The short way out of line, for a payload whose first part is padded. The message has left, and a
+    /// window is open behind it. After `false` nothing has been written.
+    #[inline(always)]
+    pub(crate) fn write_between_records(
+        &mut self,
+        head: Head,
+        parts: (View<'_>, View<'_>),
+        ifaces: &mut Ifaces,
+    ) -> bool {
+        if !self.has_windows || self.is_stalled() || self.has_unpushed {
+            return false;
+        }
+        self.commit(ifaces);
+        if !self.room.written().is_empty() {
+            return false;
+        }
+        let window = ifaces.send_between_records((self.iface, self.route), head.header(), parts);
+        self.room.close(window.is_some().into());
+        window.inspect(|window| self.room.open_window(window)).is_some()
+    }
+
+    /// As [`write`](Self::write), for such a payload. If it must, it joins the parts in `scratch`. A failure
+    /// is the link's news.
+    #[inline(never)]
+    pub(crate) fn write_parts(
+        &mut self,
+        head: Head,
+        (first, second): (View<'_>, View<'_>),
+        scratch: &mut Vec<u8>,
+        ifaces: &mut Ifaces,
+    ) -> bool {
+        let at = first.len().next_multiple_of(RECORD_ALIGN);
+        if at + second.len() <= self.max_payload {
+            let has_room = self.reserve(at + second.len(), ifaces) == Ok(true);
+            if has_room {
+                self.append_behind(head, first, at, second);
+            }
+            return has_room;
+        }
+        if self.write_between_records(head, (first, second), ifaces) {
+            return true;
+        }
+        if self.is_stalled() {
+            return false;
+        }
+        let mut payload = second;
+        if at > 0 {
+            scratch.clear();
+            first.append_to(scratch);
+            scratch.resize(at, 0);
+            second.append_to(scratch);
+            payload = scratch[..].into();
+        }
+        self.send_out_of_line(head, payload, ifaces) == Ok(true)
+    }
+
     fn write_out_of_line(
+        &mut self,
+        head: Head,
+        payload: View<'_>,
+        ifaces: &mut Ifaces,
+    ) -> Result<bool> {
+        Ok(self.write_between_records(head, (View::EMPTY, payload), ifaces)
+            || self.send_out_of_line(head, payload, ifaces)?)
+    }
+
+    fn send_out_of_line(
         &mut self,
         head: Head,
         payload: View<'_>,

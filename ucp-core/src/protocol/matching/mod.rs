@@ -17,9 +17,6 @@ use crate::{fifo::Fifo, ids::PeerId, memory::Local, request::RequestId};
 
 /// What is empty keeps no more room than this.
 const KEPT_SLOTS: usize = 4096;
-/// Messages up to this long wait in vectors that are used again.
-const SHORT: usize = 64;
-const MAX_SPARES: usize = 1024;
 
 #[inline(always)]
 fn give_back_room<T>(queue: &mut Fifo<T>) {
@@ -57,7 +54,6 @@ pub(crate) enum Stored {
 pub(crate) struct Matcher {
     posted: Receives,
     unexpected: Messages,
-    spares: Vec<Vec<u8>>,
 }
 
 impl Matcher {
@@ -105,19 +101,9 @@ impl Matcher {
 
     #[inline(always)]
     pub(super) fn keep_copy(&mut self, tag: u64, data: View<'_>, store: &mut Store) {
-        let spare = if data.len() <= SHORT { self.spares.pop() } else { None };
-        let mut bytes = spare.unwrap_or_else(|| Vec::with_capacity(data.len().max(SHORT)));
+        let mut bytes = store.buffers.take(data.len());
         data.append_to(&mut bytes);
         self.keep(Unexpected { tag, body: Ok(bytes) }, store);
-    }
-
-    /// Takes back the data of a message that has been received.
-    #[inline(always)]
-    pub(crate) fn recycle(&mut self, mut bytes: Vec<u8>) {
-        if bytes.capacity() == SHORT && self.spares.len() < MAX_SPARES {
-            bytes.clear();
-            self.spares.push(bytes);
-        }
     }
 
     #[inline(always)]
@@ -160,7 +146,7 @@ impl Matcher {
         let len = data.len();
         into.chunk(0, len).copy_from(data[..].into());
         store.remove(cost(len));
-        self.recycle(data);
+        store.buffers.give(data);
         Stored::Copied { tag, len }
     }
 

@@ -43,7 +43,7 @@ impl Packer for Elements {
         len
     }
 
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), i32> {
+    fn unpack(&mut self, offset: usize, bytes: uct_core::View<'_>) -> Result<(), i32> {
         // SAFETY: as above.
         unsafe { self.next(offset, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) };
         Ok(())

@@ -1,0 +1,85 @@
+//! Puts, gets and atomics of an endpoint to its own worker, which need no record.
+//!
+//! As with an append, each does all of its operation or nothing, and leaves every error to the general way.
+
+use std::sync::atomic::{Ordering, fence};
+
+use uct_core::{Atomic, ConnId, Rights, View, ViewMut};
+
+use super::{Appended, Engine};
+use crate::{
+    memory::{Key, Local},
+    request::Fragment,
+};
+
+const DONE: Appended = Appended { request: None, note: None };
+
+impl Engine {
+    /// Runs `access` on the bytes that a record would name, if no earlier operation is unapplied.
+    #[inline(always)]
+    fn access_own<R>(
+        &mut self,
+        conn: ConnId,
+        (key, access_id, right): (&Key, u64, Rights),
+        (offset, len): (usize, usize),
+        access: impl FnOnce(ViewMut<'_>) -> Option<R>,
+    ) -> Option<R> {
+        let it = self.endpoints[conn.into()].appendable(Some(access_id), true)?.association;
+        let is_own = it.link.is_bypassable() && key.info.owner == self.domains.id;
+        if !(is_own && it.is_settled() && key.info.contains_some(offset, len)) {
+            return None;
+        }
+        let result = access(self.regions.hold().find(key.info.region, right, offset, len).ok()?)?;
+        it.link.count_bytes(if right == Rights::ATOMIC { 0 } else { len });
+        // It leaves a flush or a fence nothing to do.
+        fence(Ordering::SeqCst);
+        Some(result)
+    }
+
+    #[inline]
+    pub(crate) fn put_own(
+        &mut self,
+        conn: ConnId,
+        data: View<'_>,
+        key: &Key,
+        offset: usize,
+    ) -> Option<Appended> {
+        self.access_own(conn, (key, key.stream.put, Rights::WRITE), (offset, data.len()), |into| {
+            into.copy_from(data);
+            Some(DONE)
+        })
+    }
+
+    #[inline]
+    pub(crate) fn get_own(
+        &mut self,
+        conn: ConnId,
+        into: Local,
+        key: &Key,
+        offset: usize,
+    ) -> Option<Appended> {
+        self.access_own(conn, (key, key.stream.get, Rights::READ), (offset, into.len()), |from| {
+            into.memory().copy_from(from.view());
+            Some(DONE)
+        })
+    }
+
+    /// The old value, if it is wanted, goes to the memory that `fetch` names, or else is the request's.
+    #[inline]
+    pub(crate) fn atomic_own(
+        &mut self,
+        conn: ConnId,
+        (atomic, fetch): (Atomic, Option<Option<Local>>),
+        key: &Key,
+        offset: usize,
+    ) -> Option<Appended> {
+        let (right, size) = ((key, key.stream.atomic, Rights::ATOMIC), atomic.width.bytes());
+        let old = self.access_own(conn, right, (offset, size), |word| word.atomic(0, atomic))?;
+        let Some(into) = fetch else { return Some(DONE) };
+        let requests = &mut self.env.res.requests;
+        let request = Some(requests.open_begun());
+        Fragment { request, into }.deliver_word(old, size, requests);
+        requests.settle(request, Ok(()));
+        Some(Appended { request, note: None })
+    }
+}
