@@ -69,7 +69,7 @@ impl Sink for Delivery<'_> {
         let delivered = self.receiver.bulk.received() - self.bulk_start;
         let has_gone = || self.sender.peer.as_ref().is_none_or(|it| it.fate().is_some());
         let is_last = || self.reach == Reach::Last || has_gone();
-        !(is_records && self.reach == Reach::Messages)
+        (!is_records || self.reach != Reach::Messages)
             && !Stage::Abandoned.is_on(self.channels.inward())
             && (delivered < BULK_PER_POLL || (delivered <= pool::MAX_IN_FLIGHT && is_last()))
     }
