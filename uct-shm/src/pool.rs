@@ -8,15 +8,12 @@
 //! most, and an idle one none.
 //!
 //! The receiver may pin a payload, to read it later. A chunk with a pin is freed as any other, but
-//! nobody keeps a new lease of it. Pins take about half of the chunks at most.
+//! nobody keeps a new lease of it. Pins take half of the chunks at most.
 //!
 //! When the pool is empty a sender uses the spare chunk of its connection, which has memory only
 //! while it is in use. So nobody ever waits for another connection's traffic.
 
-use std::{
-    cell::Cell,
-    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release},
-};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use uct_core::{RECORD_ALIGN, Result, View};
 
@@ -95,7 +92,19 @@ impl Pool {
     #[cfg(not(all(test, loom)))]
     pub(crate) const HEAD: usize = std::mem::offset_of!(Self, chunks);
 
-    /// Gives up a pin of [`Reader::pin`].
+    /// Keeps the payload that is being [read](Reader::read) from being overwritten, unless its place can't be spared.
+    #[inline]
+    pub(crate) fn pin(&self, place: u32) -> bool {
+        let chunk = place as usize / CHUNK;
+        // Relaxed: only the receiver adds pins, and whatever frees the chunk comes later, and releases.
+        let pinned = || self.pins.iter().filter(|pins| pins.load(Relaxed) != 0).count();
+        let may_pin = chunk < SPARE && (self.is_pinned(chunk) || 2 * pinned() < CHUNKS);
+        if may_pin {
+            self.pins[chunk].fetch_add(1, Relaxed);
+        }
+        may_pin
+    }
+
     #[inline]
     pub(crate) fn unpin(&self, place: u32) {
         // Pairs with the load in `is_pinned`.
@@ -294,7 +303,11 @@ impl Writer {
         if !exchange(&space.usage.spare_lease, lease, space.tag.lease(sent)) {
             return Ok(None);
         }
-        let (backed, end) = (if lease == FREE { 0 } else { self.spare.backed }, at + size);
+        if lease == FREE {
+            // It was trimmed, and stays so if backing fails.
+            self.spare.backed = 0;
+        }
+        let (backed, end) = (self.spare.backed, at + size);
         if end > backed {
             space.spare.back(backed..end)?;
         }
@@ -312,8 +325,6 @@ pub(crate) struct Reader {
     chunk: Option<usize>,
     /// The spare chunk's lease after its last payload, until it is trimmed.
     spare: Option<u64>,
-    /// Whether that chunk's payloads may be pinned, once that has been asked.
-    may_pin: Cell<Option<bool>>,
 }
 
 impl Reader {
@@ -322,14 +333,14 @@ impl Reader {
         self.received
     }
 
-    /// Lends the next payload, whose `len` is at most a chunk, to `deliver`, which may [pin](Self::pin) it.
+    /// Lends the next payload, whose `len` is at most a chunk, to `deliver`, which may [pin](Pool::pin) it.
     #[inline]
     pub(crate) fn read(
         &mut self,
         space: Space<'_>,
         place: u32,
         len: usize,
-        deliver: impl FnOnce(&Self, View<'_>),
+        deliver: impl FnOnce(View<'_>),
     ) -> Result<()> {
         let (chunk, at) = (place as usize / CHUNK, place as usize % CHUNK);
         let size = len.next_multiple_of(LINE);
@@ -341,14 +352,13 @@ impl Reader {
         }
         if self.chunk != Some(chunk) {
             self.end_lease(space);
-            self.may_pin.set((chunk == SPARE).then_some(false));
         }
         self.received += size as u64;
         if chunk == SPARE {
-            space.spare.read(at, len, |payload| deliver(self, payload));
+            space.spare.read(at, len, deliver);
             self.spare = Some(space.tag.lease(self.received));
         } else {
-            space.pool.chunks.read(place as usize, len, |payload| deliver(self, payload));
+            space.pool.chunks.read(place as usize, len, deliver);
             self.chunk = Some(chunk);
             if at + 2 * size > CHUNK {
                 self.end_lease(space);
@@ -357,19 +367,6 @@ impl Reader {
         // Pairs with the load in `Writer::find_spare`.
         space.returned.bulk.store(self.received, Release);
         Ok(())
-    }
-
-    /// Keeps the payload that is being read from being overwritten, unless its place can't be spared.
-    #[inline]
-    pub(crate) fn pin(&self, pool: &Pool, place: u32) -> bool {
-        let has_enough = || 2 * (0..CHUNKS).filter(|&chunk| pool.is_pinned(chunk)).count() < CHUNKS;
-        let may_pin = self.may_pin.get().unwrap_or_else(has_enough);
-        self.may_pin.set(Some(may_pin));
-        if may_pin {
-            // Relaxed: whatever frees the chunk comes later, and releases.
-            pool.pins[place as usize / CHUNK].fetch_add(1, Relaxed);
-        }
-        may_pin
     }
 
     /// Frees the chunk of the last payload, unless another is on its way through it.

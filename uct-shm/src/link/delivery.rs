@@ -114,11 +114,11 @@ fn deliver(
         Payload::Bulk { place, len } => (place, len),
     };
     let ((outward, inward), pool, mut applied) = (channels.both(), &us.inbox.pool, 0);
-    receiver.bulk.read(inward.space(receiver.tag, pool), place, len, |reader, bytes| {
+    receiver.bulk.read(inward.space(receiver.tag, pool), place, len, |bytes| {
         // SAFETY: the notifier keeps the pool mapped, and the pin keeps senders from the payload.
         let pinned = || unsafe { Pinned::new(bytes, place, us.clone()) };
         applied = events
-            .pinnable(route, header, bytes, &mut || reader.pin(pool, place).then(pinned))
+            .pinnable(route, header, bytes, &mut || pool.pin(place).then(pinned))
             .unwrap_or_else(|| report((route, channels), sender, events, header, bytes));
     })?;
     receiver.announce_room(sender, outward, inward);

@@ -26,9 +26,7 @@ fn the_bulk_position_wraps_with_no_payload_overwritten_and_no_chunk_lost() {
     let (mut rng, mut unread) = (fastrand::Rng::with_seed(1), VecDeque::new());
     let mut read = |unread: &mut VecDeque<(u32, Vec<u8>)>, count| {
         for (place, payload) in unread.drain(..count) {
-            reader
-                .read(space, place, payload.len(), |_, it| assert!(it.to_vec() == payload))
-                .unwrap();
+            reader.read(space, place, payload.len(), |it| assert!(it.to_vec() == payload)).unwrap();
         }
         reader.end_lease(space);
     };
@@ -76,8 +74,8 @@ fn pinned_payloads_stay_whole_and_leave_half_of_the_pool_to_senders() {
             let payload = vec![byte; CHUNK / 3];
             let place = writer.write(space, Parts::whole(&payload[..]), || true).unwrap().unwrap();
             assert!((place as usize) < SPARE * CHUNK);
-            let keep = |reader: &Reader, _: View<'_>| {
-                pinned.extend(reader.pin(pool, place).then_some((place, payload)));
+            let keep = |_: View<'_>| {
+                pinned.extend(pool.pin(place).then_some((place, payload)));
             };
             reader.read(space, place, CHUNK / 3, keep).unwrap();
         }
@@ -103,4 +101,26 @@ fn the_padding_between_a_payloads_parts_shows_nothing_of_earlier_ones() {
         assert_eq!(inbox.pool.chunks.read(place as usize, parts.len(), |it| it.to_vec()), expected);
         inbox.pool.free_all(Tag(1));
     }
+}
+
+#[test]
+fn many_senders_pin_half_of_the_pool_however_their_pins_come_and_go() {
+    let inbox = zeroed::<Inbox>();
+    let pool = &inbox.pool;
+    let mut links: Vec<_> =
+        (0..CHUNKS).map(|_| (zeroed::<Slot>(), Writer::default(), Reader::default())).collect();
+    for keeps in [false, true] {
+        for ((slot, writer, reader), tag) in links.iter_mut().zip(1..) {
+            let space = slot.messages.space(Tag(tag), pool);
+            let place =
+                writer.write(space, Parts::whole(&[7; 3000][..]), || true).unwrap().unwrap();
+            let handle = |_: View<'_>| {
+                if pool.pin(place) && !keeps {
+                    pool.unpin(place);
+                }
+            };
+            reader.read(space, place, 3000, handle).unwrap();
+        }
+    }
+    assert_eq!((0..CHUNKS).filter(|&chunk| pool.is_pinned(chunk)).count(), CHUNKS / 2);
 }

@@ -246,9 +246,7 @@ fn a_chunk_that_is_freed_or_trimmed_never_holds_an_unread_payload() {
                         place => break place as u32 - 1,
                     }
                 };
-                let check = |_: &Reader, got: View<'_>| {
-                    assert_eq!(got.to_vec(), vec![index as u8 + 1; len])
-                };
+                let check = |got: View<'_>| assert_eq!(got.to_vec(), vec![index as u8 + 1; len]);
                 reader.read(space, place, len, check).unwrap();
                 reader.end_lease(space);
                 reader.trim(space);
@@ -280,10 +278,10 @@ fn no_sender_overwrites_a_payload_while_it_is_pinned() {
         let (space, payload) = (bulk.space(1, pool), [1; MAX_PAYLOAD]);
         let place = Writer::default().write(space, Parts::whole(&payload[..]), || true);
         let (place, mut is_pinned) = (place.unwrap().unwrap(), false);
-        let pin = |reader: &Reader, _: View<'_>| is_pinned = reader.pin(pool, place);
+        let pin = |_: View<'_>| is_pinned = pool.pin(place);
         Reader::default().read(space, place, MAX_PAYLOAD, pin).unwrap();
         if is_pinned {
-            let check = |_: &Reader, got: View<'_>| assert_eq!(got.to_vec(), payload);
+            let check = |got: View<'_>| assert_eq!(got.to_vec(), payload);
             Reader::default().read(space, place, MAX_PAYLOAD, check).unwrap();
             pool.unpin(place);
         }
