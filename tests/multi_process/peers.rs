@@ -112,3 +112,12 @@ fn nothing_of_a_peer_is_applied_once_it_is_gone(path: Path) {
         assert!(worker.snapshot().unwrap().endpoints.iter().all(|it| it.peer.is_none()));
     }
 }
+
+#[test]
+fn a_worker_that_has_evicted_itself_applies_no_more_of_its_puts() {
+    let pair = Pair::connected(Path::Loopback, 8);
+    assert!(pair.worker.evict(pair.worker.peers()[0].id));
+    let put = pair.endpoint.put(&[1; 8], &pair.area.key, 0, PATIENCE);
+    put.and_then(|()| pair.endpoint.flush(PATIENCE)).unwrap_err();
+    pair.assert_holds(0, &[0; 8]);
+}

@@ -9,7 +9,7 @@ use std::{
 use ucp_core::{
     AtomicOp, Context, Endpoint, ErrorKind, FlushMode, Order, Receiving, Region, RemoteKey, Rights,
     Transfer, Worker,
-    raw::{InPlace, Memory, Packer, Receipt},
+    raw::{Delivery, InPlace, Memory, Packer, Receipt},
 };
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -276,6 +276,38 @@ fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
     // SAFETY: the ticket is this worker's, and new.
     let outcome = unsafe { pair.target.raw().test(&ticket) }.unwrap();
     assert!(outcome.error.unwrap().to_string().contains("panicked"));
+}
+
+#[test]
+fn a_send_goes_on_after_a_poll_in_which_its_packer_panicked() {
+    struct PanicsOnce(bool);
+
+    impl Packer for PanicsOnce {
+        fn packed_len(&self) -> usize {
+            1 << 20
+        }
+
+        fn pack(&mut self, _: usize, into: &mut [u8]) -> usize {
+            assert!(std::mem::replace(&mut self.0, true), "this panic is meant");
+            into.fill(9);
+            into.len()
+        }
+
+        fn unpack(&mut self, _: usize, _: uct_core::View<'_>) -> Result<(), i32> {
+            Err(1)
+        }
+    }
+
+    let pair = Pair::new();
+    let data = Memory::packing(Box::new(PanicsOnce(false)));
+    assert!(pair.endpoint.raw().send_tagged(7, data, Delivery::Offer).unwrap().is_some());
+    pair.flush().unwrap();
+    let mut receiving = pair.target.start_receive(7, vec![0; 1 << 20]);
+    pair.target.progress();
+    let progress = std::panic::AssertUnwindSafe(|| pair.origin.progress());
+    assert!(std::panic::catch_unwind(progress).is_err());
+    pair.until(|| receiving.has_ended());
+    assert!(*receiving.wait(Duration::ZERO).unwrap().1 == *vec![9; 1 << 20]);
 }
 
 #[test]

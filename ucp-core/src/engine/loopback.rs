@@ -29,6 +29,8 @@ impl Engine {
         if !(is_own && it.is_settled() && key.info.contains_some(offset, len)) {
             return None;
         }
+        // Earlier accesses may have been to mapped memory, which no barrier has followed.
+        fence(Ordering::SeqCst);
         let result = access(self.regions.hold().find(key.info.region, right, offset, len).ok()?)?;
         it.link.count_bytes(if right == Rights::ATOMIC { 0 } else { len });
         // It leaves a flush or a fence nothing to do.

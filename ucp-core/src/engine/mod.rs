@@ -263,7 +263,7 @@ impl Engine {
         // In the order that they were resumed, which is what shares a transport's room fairly.
         let mut index = 0;
         while let Some(&conn) = self.runnable.get(index) {
-            self.advance_in_poll(conn);
+            self.mending_on_panic(|engine| engine.advance_in_poll(conn), |_| {});
             index += 1;
         }
         self.runnable.clear();

@@ -18,6 +18,7 @@ use crate::{
     endpoint::{FailureHook, Notice},
     error::Error,
     ids::{EndpointId, PeerId},
+    link::Link,
     protocol::Pair,
     request::Requests,
     wire::{Identity, WorkerId},
@@ -253,9 +254,16 @@ impl Engine {
 
     /// Drops a peer's connection, and says whether it had one.
     pub(crate) fn evict(&mut self, peer: PeerId) -> bool {
-        let conn = self.peers.by_id.get(&peer).copied();
-        let reason = || Error::new(ErrorKind::Refused, "this worker has evicted the peer");
-        conn.map(|conn| self.drop_connection(conn, reason())).is_some()
+        let Some(conn) = self.peers.by_id.get(&peer).copied() else { return false };
+        let link = self.endpoints[conn.into()].paths.association().map(|it| &it.link);
+        let own = link.filter(|link| link.is_bypassable()).map(Link::iface);
+        self.drop_connection(
+            conn,
+            Error::new(ErrorKind::Refused, "this worker has evicted the peer"),
+        );
+        // The other end sends nothing that could fail, so it has to hear now.
+        own.into_iter().for_each(|iface| _ = self.poll_one(iface));
+        true
     }
 
     /// Whether an entry still has this connection.

@@ -128,19 +128,31 @@ impl Engine {
         conn: ConnId,
         call: impl FnOnce(&mut Self) -> R,
     ) -> R {
-        struct Unwinding<'a>(&'a mut Engine, ConnId);
+        self.mending_on_panic(call, |engine| {
+            let ep = &mut engine.endpoints[conn.into()];
+            ep.abort(Error::new(ErrorKind::Cancelled, "a call on it panicked"));
+            ep.schedule(&mut engine.runnable);
+        })
+    }
 
-        impl Drop for Unwinding<'_> {
+    /// Runs `mend` if `call` panics, and has the next poll look at everything.
+    #[inline(always)]
+    pub(super) fn mending_on_panic<R>(
+        &mut self,
+        call: impl FnOnce(&mut Self) -> R,
+        mend: impl Fn(&mut Self),
+    ) -> R {
+        struct Unwinding<'a, F: Fn(&mut Engine)>(&'a mut Engine, F);
+
+        impl<F: Fn(&mut Engine)> Drop for Unwinding<'_, F> {
             #[cold]
             fn drop(&mut self) {
-                let ep = &mut self.0.endpoints[self.1.into()];
-                ep.abort(Error::new(ErrorKind::Cancelled, "a call on it panicked"));
-                ep.schedule(&mut self.0.runnable);
+                self.1(self.0);
                 self.0.dismiss_lookout();
             }
         }
 
-        let unwinding = Unwinding(self, conn);
+        let unwinding = Unwinding(self, mend);
         let result = call(unwinding.0);
         mem::forget(unwinding);
         result

@@ -26,8 +26,8 @@ pub trait Packer: Send {
     /// element needs more room.
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> usize;
 
-    /// Unpacks the bytes from `offset` on, which may lie in memory that is shared with a peer. An error ends the receive, with that [code](Error::code); and
-    /// so does a panic, with none.
+    /// Unpacks the bytes from `offset` on, which may lie in memory that is shared with a peer. An error
+    /// ends the receive, with that [code](Error::code); and so does a panic, with none.
     fn unpack(&mut self, offset: usize, bytes: View<'_>) -> Result<(), i32>;
 }
 
