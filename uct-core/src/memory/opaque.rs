@@ -14,7 +14,7 @@ use crate::{Atomic, AtomicKind, Width};
 pub(super) const STREAM_FROM: usize = 12 << 20;
 /// From about this size on, the C library copies with `rep movsb`.
 const LONG_FROM: usize = 2 << 10;
-/// Up to this size, `rep movsb` gains little even where it does best.
+/// Up to this size, a slow `rep movsb` gains little even where it does best.
 const MOST_BY_VECTORS: usize = 64 << 10;
 
 /// Defines a function that copies `size..=2 * size` bytes as one word or two overlapping ones.
@@ -145,14 +145,36 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         if len >= STREAM_FROM {
             stream(from, to, len);
-        } else if len > MOST_BY_VECTORS && (from.addr() ^ to.addr()).is_multiple_of(64) {
-            memmove(from, to, len);
-        } else {
-            // On AMD processors, `rep movsb` can run at half speed when its bytes come from another
-            // core or from memory: if it is short, or its ranges are aligned differently.
+        } else if has_slow_string_moves()
+            && (len <= MOST_BY_VECTORS || !(from.addr() ^ to.addr()).is_multiple_of(64))
+        {
             copy_vectors::<false>(from, to, len);
+        } else {
+            memmove(from, to, len);
         }
     }
+}
+
+/// On AMD processors before Zen 5, `rep movsb` can run at half speed when its bytes come from another
+/// core or from memory: if it is short, or its ranges are aligned differently. On Zen 5 it is up to twice
+/// as fast as a loop of vectors.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn has_slow_string_moves() -> bool {
+    use std::{arch::x86_64::__cpuid, sync::LazyLock};
+
+    const ZEN_5: u32 = 0x1a;
+    static ARE_SLOW: LazyLock<bool> = LazyLock::new(|| {
+        let (vendor, signature) = (__cpuid(0).ebx, __cpuid(1).eax);
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        vendor.to_le_bytes() == *b"Auth" && family < ZEN_5
+    });
+    *ARE_SLOW
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn has_slow_string_moves() -> bool {
+    false
 }
 
 /// As [`copy`], with non-temporal stores where the processor has them.
@@ -253,7 +275,7 @@ mod tests {
 
     #[test]
     fn copies_match_memmove_at_every_small_size_and_overlap() {
-        for copier in [copy, stream] {
+        for copier in [copy, stream, copy_vectors::<false>] {
             for len in (0..40).chain([255, 256, 257, 383, 384, 1000, 2047, 2048, 2300]) {
                 for (from, to) in [(0, 2432), (0, 2400), (1, 2463), (5, 8), (8, 5), (3, 3)] {
                     let mut ours: Vec<u8> = (0..4800).map(|i| (i % 251) as u8).collect();
