@@ -134,7 +134,7 @@ impl<T: Word> Atomic<'_, T> {
 
     /// Starts it as one record, if that is possible now.
     #[inline(always)]
-    fn start_now(self, options: Options) -> Option<StatusPtr> {
+    fn start_now<const IS_SHARED: bool>(self, options: Options) -> Option<StatusPtr> {
         let Self { endpoint, op, result, key, offset } = self;
         let core = endpoint.core.raw();
         if result.is_null() {
@@ -142,7 +142,7 @@ impl<T: Word> Atomic<'_, T> {
         }
         let worker = Some(endpoint.worker.get()).filter(|_| !endpoint.is_loop)?;
         // SAFETY: the promise made to `Target::with`.
-        request::start_with(
+        request::start_with::<IS_SHARED>(
             worker,
             Kind::Send,
             options,
@@ -209,10 +209,10 @@ pub(crate) unsafe extern "C" fn ucp_atomic_op_nbx(
                     by_any_route
                 }
                 (Some(WIDE), true) => on_mapped_memory::<u64>,
-                (Some(WIDE), false) if result.is_none() => as_record::<u64, false>,
-                (Some(WIDE), false) => as_record::<u64, true>,
+                (Some(WIDE), false) if result.is_none() => as_record::<u64, false, false>,
+                (Some(WIDE), false) => as_record::<u64, true, false>,
                 (Some(NARROW), true) => on_mapped_memory::<u32>,
-                (Some(NARROW), false) => as_record::<u32, true>,
+                (Some(NARROW), false) => as_record::<u32, true, false>,
                 _ => by_any_route,
             };
             return next(endpoint, opcode, operand, param, offset, key);
@@ -255,7 +255,7 @@ unsafe extern "C" fn on_mapped_memory<T: Word>(
 }
 
 #[inline(never)]
-unsafe extern "C" fn as_record<T: Word, const MAY_FETCH: bool>(
+unsafe extern "C" fn as_record<T: Word, const MAY_FETCH: bool, const IS_SHARED: bool>(
     endpoint: &Endpoint,
     opcode: c_uint,
     operand: *const c_void,
@@ -273,10 +273,14 @@ unsafe extern "C" fn as_record<T: Word, const MAY_FETCH: bool>(
                 let result =
                     options.reply_buffer().filter(|_| MAY_FETCH).unwrap_or_default().cast();
                 let op = decode(opcode, operand.cast::<T>().read_unaligned(), result)?;
-                Atomic { endpoint, op, result, key, offset }.start_now(options)
+                Atomic { endpoint, op, result, key, offset }.start_now::<IS_SHARED>(options)
             },
         )
-        .unwrap_or_else(|| by_any_route(endpoint, opcode, operand, param, offset, key))
+        .unwrap_or_else(|| {
+            let next =
+                if MAY_FETCH && !IS_SHARED { as_record::<T, true, true> } else { by_any_route };
+            next(endpoint, opcode, operand, param, offset, key)
+        })
     }
 }
 

@@ -49,6 +49,18 @@ impl<T> Serial<T> {
         Turn { value: &self.value, _guard: guard }
     }
 
+    /// The same, if that takes no wait and no call, and `IS_SHARED` says whether there is a lock. So a
+    /// short path is compiled for each kind of worker, and keeps no register for a lock that it lacks.
+    #[inline(always)]
+    pub(crate) fn turn_if_free<const IS_SHARED: bool>(&self) -> Option<Turn<'_, T>> {
+        let guard = match (&self.lock, IS_SHARED) {
+            (Some(lock), true) => Some(lock.enter_if_free()?),
+            (None, false) => None,
+            _ => return None,
+        };
+        Some(Turn { value: &self.value, _guard: guard })
+    }
+
     #[inline(always)]
     pub(crate) fn is_forked(&self) -> bool {
         self.lineage.is_forked()

@@ -137,32 +137,29 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     ) -> StatusPtr {
         // SAFETY: the caller's promise.
         pointer("ucp_tag_recv_nbx", move || unsafe {
-            receive(worker, (buffer, count), Tags::masked(tag, mask), param)
+            let tags = Tags::masked(tag, mask);
+            receive_now::<true>(worker, (buffer, count), tags, param)
+                .map_or_else(|| receive(worker, (buffer, count), tags, param), Ok)
         })
     }
 
     // SAFETY: the caller's promise.
     unsafe {
-        if let Some(worker) = worker
-            && let Some((options, len)) = datatype::plain(buffer, count, param, 0)
-            && let Some(result) = attempt(
-                "ucp_tag_recv_nbx",
-                #[inline(always)]
-                move || receive_now(worker, (buffer, len), Tags::masked(tag, mask), options),
-            )
-        {
-            return result;
-        }
-        rest(worker, buffer, count, tag, mask, param)
+        attempt(
+            "ucp_tag_recv_nbx",
+            #[inline(always)]
+            move || receive_now::<false>(worker, (buffer, count), Tags::masked(tag, mask), param),
+        )
+        .unwrap_or_else(|| rest(worker, buffer, count, tag, mask, param))
     }
 }
 
 #[inline(always)]
-unsafe fn receive_now(
-    worker: &Worker,
-    (buffer, len): (*mut c_void, usize),
+unsafe fn receive_now<const IS_SHARED: bool>(
+    worker: Option<&Worker>,
+    (buffer, count): (*mut c_void, usize),
     tags: Tags,
-    options: Options,
+    param: *const RequestParam,
 ) -> Option<StatusPtr> {
     #[inline(never)]
     fn ended(worker: &Worker, outcome: Outcome, options: Options) -> StatusPtr {
@@ -171,9 +168,11 @@ unsafe fn receive_now(
         })
     }
 
-    let mut outcome = None;
+    let (worker, mut outcome) = (worker.filter(|it| it.serial.is_locked() == IS_SHARED)?, None);
     // SAFETY: the caller's promise.
-    let running = request::start_with(
+    let (options, len) = unsafe { datatype::plain(buffer, count, param, 0) }?;
+    // SAFETY: the caller's promise.
+    let running = request::start_with::<IS_SHARED>(
         worker,
         Kind::Tagged,
         options,

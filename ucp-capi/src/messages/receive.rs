@@ -43,6 +43,20 @@ pub(crate) fn drop_unhandled(worker: &Worker) {
 }
 
 impl Handler {
+    fn install<const IS_SHARED: bool>(self, id: u16) {
+        let (worker, function) = (self.worker, self.function);
+        let deliver = move |message: &mut Message<'_>| {
+            status("an active message is dropped", || {
+                let _turn = IS_SHARED.then(|| self.worker.get().serial.turn());
+                self.deliver(message)
+            });
+        };
+        match function {
+            Function::Current(_) => worker.get().core.on_message_or_offer(id, deliver),
+            Function::Old(_) => worker.get().core.on_message(id, deliver),
+        }
+    }
+
     /// Short data are lent where they lie. That is apart from the rest, so that it needs few registers.
     #[inline(always)]
     fn deliver(&self, message: &mut Message<'_>) -> Result<()> {
@@ -149,21 +163,21 @@ fn set_handler(
         return Ok(());
     };
     let wants_persistent_data = flags & UCP_AM_FLAG_PERSISTENT_DATA != 0;
-    let needs_more = wants_persistent_data || worker.serial.is_locked();
     let handler = Handler {
         // SAFETY: the worker is freed only after its core, which holds the handler.
         worker: unsafe { WorkerRef::new(worker) },
         function,
         arg,
         wants_persistent_data,
-        unfit_bits: if needs_more { usize::MAX } else { turn.state().kept.alignment - 1 },
+        unfit_bits: if wants_persistent_data {
+            usize::MAX
+        } else {
+            turn.state().kept.alignment - 1
+        },
     };
-    let deliver = move |message: &mut Message<'_>| {
-        status("an active message is dropped", || handler.deliver(message));
-    };
-    match function {
-        Function::Current(_) => core.on_message_or_offer(id, deliver),
-        Function::Old(_) => core.on_message(id, deliver),
+    match worker.serial.is_locked() {
+        true => handler.install::<true>(id),
+        false => handler.install::<false>(id),
     }
     Ok(())
 }

@@ -19,21 +19,14 @@ use crate::{
 ///
 /// For each function, the header is live.
 impl Header {
-    /// The header, if its worker needs no lock: then every call is the worker's turn. For the
-    /// functions below, which make no call of their own, and leave anything unusual to `check` and
-    /// `give_back`.
-    #[inline(always)]
-    unsafe fn if_unshared(request: *mut c_void) -> Option<*mut Self> {
-        let header = Self::of(ptr::NonNull::new(request)?.as_ptr());
-        // SAFETY: the caller's promise.
-        unsafe { (!(*header).is_shared).then_some(header) }
-    }
-
+    /// The status, if no thread can be in a callback that has to end first. As the functions below, it
+    /// makes no call, and leaves anything unusual to `check` and `give_back`.
     #[inline(always)]
     unsafe fn check_if_plain(this: *mut Self) -> Option<Status> {
         // SAFETY: the caller's promise. While it runs, its worker is there and its ticket isn't spent.
         unsafe {
             match Self::status(this) {
+                _ if (*this).is_shared && (*this).way != Way::Marked => None,
                 UCS_INPROGRESS if (*this).way == Way::Tested => None,
                 UCS_INPROGRESS if (*this).worker.get().serial.is_forked() => None,
                 status => Some(status),
@@ -43,11 +36,14 @@ impl Header {
 
     /// The same for one that the core has to be asked about.
     #[inline(always)]
-    unsafe fn test_if_plain(this: *mut Self) -> Option<Status> {
-        // SAFETY: as in `check_if_plain`.
+    unsafe fn test_if_plain<const IS_SHARED: bool>(this: *mut Self) -> Option<Status> {
+        // SAFETY: as in `check_if_plain`. Such a request is the pool's, so it doesn't outlive its worker.
         unsafe {
-            let ticket = (*this).ticket.as_ref().filter(|_| (*this).way == Way::Tested)?;
-            if let Some(outcome) = (*this).worker.get().core.raw().test_if_plain(ticket)? {
+            let worker = ((*this).way == Way::Tested).then(|| (*this).worker.get())?;
+            let _turn = worker.serial.turn_if_free::<IS_SHARED>()?;
+            if let (UCS_INPROGRESS, Some(ticket)) = (Self::status(this), &(*this).ticket)
+                && let Some(outcome) = worker.core.raw().test_if_plain(ticket)?
+            {
                 (*this).info = TagInfo { sender_tag: outcome.tag, length: outcome.value as usize };
                 (*this).status = UCS_OK.into();
             }
@@ -57,14 +53,18 @@ impl Header {
 
     /// `is_over` says whether the core has nothing more to do with it.
     #[inline(always)]
-    unsafe fn give_back_if(
+    unsafe fn give_back_if<const IS_SHARED: bool>(
         this: *mut Self,
         request: *mut c_void,
         is_over: impl FnOnce() -> bool,
     ) -> bool {
         // SAFETY: the caller's promise. A request of the pool's doesn't outlive its worker.
         unsafe {
-            let is_back = (*this).owner == Owner::Lent && is_over();
+            let worker = ((*this).owner == Owner::Lent).then(|| (*this).worker.get());
+            let Some(_turn) = worker.and_then(|it| it.serial.turn_if_free::<IS_SHARED>()) else {
+                return false;
+            };
+            let is_back = is_over();
             if is_back {
                 (*this).owner = Owner::Returned;
                 (*this).worker.get().requests.give_back(request);
@@ -197,17 +197,23 @@ pub(crate) unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -
     }
 
     #[inline(never)]
-    unsafe extern "C" fn test(request: *mut c_void) -> Status {
-        // SAFETY: the caller's promise, and it runs.
-        unsafe { Header::test_if_plain(Header::of(request)).unwrap_or_else(|| rest(request)) }
+    unsafe extern "C" fn test<const IS_SHARED: bool>(request: *mut c_void) -> Status {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Header::test_if_plain::<IS_SHARED>(Header::of(request)).unwrap_or_else(|| rest(request))
+        }
     }
 
     // SAFETY: the caller's promise.
     unsafe {
-        match Header::if_unshared(request) {
-            Some(header) => Header::check_if_plain(header).unwrap_or_else(|| test(request)),
-            None => rest(request),
+        if request.is_null() {
+            return rest(request);
         }
+        let header = Header::of(request);
+        Header::check_if_plain(header).unwrap_or_else(|| match (*header).is_shared {
+            true => test::<true>(request),
+            false => test::<false>(request),
+        })
     }
 }
 
@@ -285,11 +291,14 @@ pub(crate) unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     }
 
     #[inline(never)]
-    unsafe extern "C" fn running(request: *mut c_void) {
+    unsafe extern "C" fn maybe_running<const IS_SHARED: bool>(request: *mut c_void) {
         let header = Header::of(request);
-        // SAFETY: the caller's promise, and its worker needs no lock.
+        // SAFETY: the caller's promise.
         unsafe {
-            if !Header::give_back_if(header, request, || Header::unmark_if_plain(header, request)) {
+            let is_over = || {
+                Header::status(header) != UCS_INPROGRESS || Header::unmark_if_plain(header, request)
+            };
+            if !Header::give_back_if::<IS_SHARED>(header, request, is_over) {
                 rest(request);
             }
         }
@@ -297,9 +306,12 @@ pub(crate) unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
 
     // SAFETY: the caller's promise.
     unsafe {
-        match Header::if_unshared(request) {
-            Some(header) if Header::status(header) == UCS_INPROGRESS => running(request),
-            Some(header) if Header::give_back_if(header, request, || true) => {}
+        match (!request.is_null()).then(|| Header::of(request)) {
+            Some(header) if (*header).is_shared => maybe_running::<true>(request),
+            Some(header) if Header::status(header) == UCS_INPROGRESS => {
+                maybe_running::<false>(request)
+            }
+            Some(header) if Header::give_back_if::<false>(header, request, || true) => {}
             _ => rest(request),
         }
     }

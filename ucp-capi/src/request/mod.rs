@@ -213,50 +213,51 @@ fn ended(
     Ok(request)
 }
 
-/// The memory for a request, if that takes no lock and no call.
+/// The memory for a request, if that takes no call.
 #[inline(always)]
-fn place_if_free(worker: &Worker, options: Options) -> Option<(StatusPtr, Owner)> {
+fn place_if_free(
+    worker: &Worker,
+    _: &Turn<'_, State>,
+    options: Options,
+) -> Option<(StatusPtr, Owner)> {
     match options.callers_request() {
-        _ if worker.serial.is_locked() => None,
         Some(request) => (!request.is_null()).then_some((request, Owner::Caller)),
         None => Some((worker.requests.take_if_free()?, Owner::Lent)),
     }
 }
 
 /// Makes the request of an operation on contiguous memory before that starts, so that the call enters
-/// the worker only once. It declines if that takes a lock or a call, or if `start` declines.
+/// the worker only once. It declines as [`turn_if_free`](crate::serial::Serial::turn_if_free) does, if it
+/// would take a call, or if `start` declines.
 #[inline(always)]
-pub(crate) fn start_with(
+pub(crate) fn start_with<const IS_SHARED: bool>(
     worker: &Worker,
     kind: Kind,
     options: Options,
     start: impl FnOnce(Completion) -> Option<Ticket>,
 ) -> Option<StatusPtr> {
+    let turn = worker.serial.turn_if_free::<IS_SHARED>()?;
     match options.are_none() {
         // With no options, most of it is constant.
-        true => make_and_start(worker, kind, Options::NONE, start),
-        false => make_and_start(worker, kind, options, start),
+        true => make_and_start(worker, &turn, kind, Options::NONE, start),
+        false => make_and_start(worker, &turn, kind, options, start),
     }
 }
 
 #[inline(always)]
 fn make_and_start(
     worker: &Worker,
+    turn: &Turn<'_, State>,
     kind: Kind,
     options: Options,
     start: impl FnOnce(Completion) -> Option<Ticket>,
 ) -> Option<StatusPtr> {
-    let ((request, owner), callback) = (place_if_free(worker, options)?, options.callback());
+    let ((request, owner), callback) = (place_if_free(worker, turn, options)?, options.callback());
     let (way, header) =
         (if callback.is_some() { Way::Hooked } else { Way::Marked }, Header::of(request));
     // SAFETY: the pool, or the caller, has left room for it. A mark doesn't touch the ticket.
     unsafe {
-        header.write(Header {
-            way,
-            callback,
-            is_shared: false,
-            ..Header::new(worker, owner, kind)
-        });
+        header.write(Header { way, callback, ..Header::new(worker, owner, kind) });
         let completion = match way {
             Way::Marked => Completion::AtOnce(way.hook(request)?),
             _ => Completion::InOrder(way.hook(request)?),
@@ -275,10 +276,12 @@ fn make_and_start(
 
 #[inline(always)]
 fn running(worker: &Worker, ticket: Ticket, kind: Kind, options: Options) -> Result<StatusPtr> {
-    match place_if_free(worker, options) {
-        Some(place) => Ok(start(worker, place, ticket, kind, options)),
-        None => running_in_turn(worker, ticket, kind, options),
+    if let Some(turn) = worker.serial.turn_if_free::<false>()
+        && let Some(place) = place_if_free(worker, &turn, options)
+    {
+        return Ok(start(worker, place, ticket, kind, options));
     }
+    running_in_turn(worker, ticket, kind, options)
 }
 
 #[inline(never)]

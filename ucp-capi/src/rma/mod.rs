@@ -76,7 +76,10 @@ impl Call<'_> {
 
     /// Starts a call that [is plain](Self::plain_len) as one record, if that is possible now.
     #[inline(always)]
-    unsafe fn start_now(self, param: *const RequestParam) -> Option<StatusPtr> {
+    unsafe fn start_now<const IS_SHARED: bool>(
+        self,
+        param: *const RequestParam,
+    ) -> Option<StatusPtr> {
         // SAFETY: the caller's promise.
         unsafe {
             let (endpoint, key) = (self.endpoint.unwrap_unchecked(), self.key.unwrap_unchecked());
@@ -87,7 +90,7 @@ impl Call<'_> {
             }
             let options = Options::without(param, 0).unwrap_unchecked();
             let worker = Some(endpoint.worker.get()).filter(|_| !endpoint.is_loop)?;
-            request::start_with(
+            request::start_with::<IS_SHARED>(
                 worker,
                 Kind::Send,
                 options,
@@ -280,18 +283,21 @@ macro_rules! chain {
         });
         link!(#[inline(never)] $word, $direction, |call, param| {
             let call = Call { count: WORD, ..call };
-            attempt(stringify!($nbx), #[inline(always)] move || call.start_now(param))
+            attempt(stringify!($nbx), #[inline(always)] move || call.start_now::<false>(param))
                 .unwrap_or_else(|| call.jump($unmapped, param))
         });
         link!(#[inline(never)] $bytes, $direction, |call, param| {
             if call.run_mapped() { ptr::null_mut() } else { call.jump($record, param) }
         });
         link!(#[inline(never)] $record, $direction, |call, param| {
-            attempt(stringify!($nbx), #[inline(always)] move || call.start_now(param))
+            attempt(stringify!($nbx), #[inline(always)] move || call.start_now::<false>(param))
                 .unwrap_or_else(|| call.jump($unmapped, param))
         });
         link!(#[inline(never)] $unmapped, $direction, |call, param| {
-            pointer(stringify!($nbx), move || call.start_plain(param))
+            pointer(stringify!($nbx), move || {
+                let shared = ($direction == Direction::Get).then(|| call.start_now::<true>(param));
+                shared.flatten().map_or_else(|| call.start_plain(param), Ok)
+            })
         });
         link!(#[inline(never)] $unusual, $direction, |call, param| {
             match call.plain_len(param) {
