@@ -81,6 +81,8 @@ fn a_flood_of_requests_that_nobody_takes_holds_few_descriptors_and_loses_none() 
 fn without_descriptors_a_client_names_the_limit_and_a_listener_waits_without_spinning() {
     alone(|| {
         let (worker, listener) = (idle_worker("self"), listener());
+        // A thread that is starting holds a descriptor for a moment, which the hoard would miss.
+        assert_idle();
         let limit = Rlimit { current: Some(100), ..process::getrlimit(Resource::Nofile) };
         process::setrlimit(Resource::Nofile, limit).unwrap();
         let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
