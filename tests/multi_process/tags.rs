@@ -158,3 +158,31 @@ fn messages_past_the_budget_wait_at_their_sender_in_order(path: Path) {
     assert!(snapshot.stored_bytes < (COUNT * LEN * 3 / 4) as u64, "{snapshot}");
     (0..COUNT).for_each(|tag| assert_receives(&pair, Tags::ANY, tag, LEN));
 }
+
+#[test]
+fn a_workers_messages_to_itself_keep_their_order_and_its_budget() {
+    const LENS: [usize; 5] = [0, 8, 3000, 40_000, 600_000];
+    const BUDGET: usize = 1 << 20;
+    let path = Path::Loopback;
+    let worker = path.context().worker_builder().unexpected_budget(BUDGET).build().unwrap();
+    let (endpoint, mut random) =
+        (worker.connect(worker.address()).unwrap(), fastrand::Rng::with_seed(1));
+    for count in [1, 3, 10, 30, 1000] {
+        let lens: Vec<_> = (0..count).map(|_| *random.choice(&LENS).unwrap()).collect();
+        let receive = |&len: &usize| worker.start_receive(Tags::ANY, vec![0; len]);
+        let (early, late) = lens.split_at(random.usize(..=count.min(20)));
+        let receives: Vec<_> = early.iter().map(receive).collect();
+        let send = |(tag, &len)| endpoint.start_send_tagged(tag as u64, pattern(tag, len)).unwrap();
+        let sends: Vec<_> = lens.iter().enumerate().map(send).collect();
+        endpoint.flush(PATIENCE).unwrap();
+        assert!(worker.snapshot().unwrap().stored_bytes < 4 * BUDGET as u64);
+        for (tag, mut receive) in receives.into_iter().chain(late.iter().map(receive)).enumerate() {
+            let (received, data) = receive.wait(PATIENCE).unwrap();
+            assert!(
+                received.tag == tag as u64 && *data == pattern(tag, lens[tag]),
+                "message {tag}"
+            );
+        }
+        sends.into_iter().for_each(|send| drop(send.wait(PATIENCE).unwrap()));
+    }
+}

@@ -72,8 +72,10 @@ impl From<rucx::Error> for Failure {
         let code = error.code().and_then(|code| Status::try_from(code).ok());
         let code = code.filter(|code| (UCS_ERR_LAST..UCS_OK).contains(code));
         let status = code.unwrap_or_else(|| status_of(error.kind()));
-        // A listener or a handler has chosen this, so it is nobody's mistake.
-        if error.kind() == ErrorKind::Refused {
+        // A listener, a handler or the program has chosen this, so it is nobody's mistake.
+        if error.kind() == ErrorKind::Refused
+            || (status == UCS_ERR_CANCELED && error.was_taken_back())
+        {
             tracing::info!(target: "libucp", "{error}");
             return Self::expected(status);
         }

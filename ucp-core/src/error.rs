@@ -159,10 +159,12 @@ impl Error {
     #[cold]
     pub(crate) fn taken_back(kind: ErrorKind) -> Self {
         let message = match kind {
-            ErrorKind::TimedOut => "the deadline passed before the operation could start",
-            _ => "the operation was cancelled before it started",
+            ErrorKind::TimedOut => {
+                "the deadline passed before the operation could start; nothing was sent"
+            }
+            _ => "the operation was cancelled before it started; nothing was sent",
         };
-        let mut error = Self::new(kind, format!("{message}; nothing was sent"));
+        let mut error = Self::new(kind, message);
         Arc::make_mut(&mut error.0).taken_back = true;
         error
     }

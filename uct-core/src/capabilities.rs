@@ -53,6 +53,6 @@ pub struct Capabilities {
     pub costly_connections: bool,
     /// The peer is this very worker, so the core delivers each message before its call returns.
     pub loopback: bool,
-    /// With `loopback`: the core may run a put, get or atomic itself, with no message.
+    /// With `loopback`: the core may run a put, get, atomic or tagged send itself, with no message.
     pub bypassable: bool,
 }

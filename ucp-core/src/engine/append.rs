@@ -211,6 +211,11 @@ impl Engine {
         departure: Departure,
     ) -> Option<Appended> {
         self.failing_on_panic(conn, |engine| {
+            if let Envelope::Tagged(tag) = envelope
+                && let done @ Some(_) = engine.tagged_own(conn, tag, parts.1)
+            {
+                return done;
+            }
             let (class, lens) = (envelope.class(), (parts.0.len(), parts.1.len()));
             let to = engine.endpoints[conn.into()].appendable(None, class == Class::Ordered)?;
             let Resources { ifaces, requests, spares, .. } = &mut engine.env.res;

@@ -1,4 +1,4 @@
-//! Puts, gets and atomics of an endpoint to its own worker, which need no record.
+//! Puts, gets, atomics and tagged messages of an endpoint to its own worker, which need no record.
 //!
 //! As with an append, each does all of its operation or nothing, and leaves every error to the general way.
 
@@ -9,6 +9,7 @@ use uct_core::{Atomic, ConnId, Rights, View, ViewMut};
 use super::{Appended, Engine};
 use crate::{
     memory::{Key, Local},
+    protocol::{Envelope, Resources},
     request::Fragment,
 };
 
@@ -83,5 +84,32 @@ impl Engine {
         Fragment { request, into }.deliver_word(old, size, requests);
         requests.settle(request, Ok(()));
         Some(Appended { request, note: None })
+    }
+
+    /// Copies a message to its receive, however long it is; or stores it, if a record would be.
+    #[inline]
+    pub(super) fn tagged_own(
+        &mut self,
+        conn: ConnId,
+        tag: u64,
+        data: View<'_>,
+    ) -> Option<Appended> {
+        let it = self.endpoints[conn.into()].appendable(None, false)?.association;
+        if !(it.link.is_bypassable() && it.is_settled()) {
+            return None;
+        }
+        let Resources { matcher, store, requests, .. } = &mut self.env.res;
+        match matcher.take_receive(tag) {
+            Some(receive) => receive.deliver(data, tag, requests),
+            None if it.admits(Envelope::Tagged(tag), data.len()) && store.has_room() => {
+                matcher.keep_copy(tag, data, store)
+            }
+            None => return None,
+        }
+        it.link.count_bytes(data.len());
+        if self.has_callbacks() {
+            self.dismiss_lookout();
+        }
+        Some(DONE)
     }
 }

@@ -105,7 +105,11 @@ impl Engine {
     #[inline]
     pub(crate) fn receive_claimed(&mut self, message: Unexpected, into: Cursor) -> RequestId {
         match message.body {
-            Err(offer) => self.take_offer(&offer, message.tag, into),
+            Err(offer) => {
+                let request = self.take_offer(&offer, message.tag, into);
+                self.recycle(offer.brought);
+                request
+            }
             Ok(data) => {
                 let receive = self.new_receive(into);
                 let request = receive.request;
@@ -140,12 +144,7 @@ impl Engine {
         }
     }
 
-    pub(crate) fn take_offer(
-        &mut self,
-        offer: &IncomingOffer,
-        tag: u64,
-        into: Cursor,
-    ) -> RequestId {
+    fn take_offer(&mut self, offer: &IncomingOffer, tag: u64, into: Cursor) -> RequestId {
         let receive = self.new_receive(into);
         let (request, mut receive) = (receive.request, Some(receive));
         self.with_association(offer.conn, offer.peer, |association, res| {

@@ -178,7 +178,7 @@ impl Store {
     }
 
     #[inline(always)]
-    fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         self.used <= self.budget
     }
 

@@ -238,7 +238,8 @@ impl Receiver {
             self.offers.decline(&offer, 0);
             receive.deliver(data, tag, &mut res.requests);
         } else {
-            offer.brought = data.to_vec();
+            offer.brought = res.store.buffers.take(data.len());
+            data.append_to(&mut offer.brought);
             res.matcher.keep(Unexpected { tag, body: Err(Box::new(offer)) }, &mut res.store);
         }
         Ok(())

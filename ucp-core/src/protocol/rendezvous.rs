@@ -27,7 +27,7 @@ pub(crate) struct IncomingOffer {
     pub(crate) conn: ConnId,
     pub(crate) peer: PeerId,
     /// All its data, or none.
-    pub(super) brought: Vec<u8>,
+    pub(crate) brought: Vec<u8>,
     id: u64,
     pub(crate) len: usize,
     keys: Keys,

@@ -69,7 +69,7 @@ impl Matcher {
 
     /// Takes the oldest receive that a message matches.
     #[inline(always)]
-    pub(super) fn take_receive(&mut self, tag: u64) -> Option<Receive> {
+    pub(crate) fn take_receive(&mut self, tag: u64) -> Option<Receive> {
         self.posted.take(tag)
     }
 
@@ -100,7 +100,7 @@ impl Matcher {
     }
 
     #[inline(always)]
-    pub(super) fn keep_copy(&mut self, tag: u64, data: View<'_>, store: &mut Store) {
+    pub(crate) fn keep_copy(&mut self, tag: u64, data: View<'_>, store: &mut Store) {
         let mut bytes = store.buffers.take(data.len());
         data.append_to(&mut bytes);
         self.keep(Unexpected { tag, body: Ok(bytes) }, store);
