@@ -3,6 +3,7 @@
 use std::{
     ffi::{c_int, c_void},
     ptr,
+    sync::atomic::Ordering,
 };
 
 use super::{Callback, Calling, Header, Kind, Owner, Way, end};
@@ -23,12 +24,18 @@ impl Header {
     /// makes no call, and leaves anything unusual to `check` and `give_back`.
     #[inline(always)]
     unsafe fn check_if_plain(this: *mut Self) -> Option<Status> {
-        // SAFETY: the caller's promise. While it runs, its worker is there and its ticket isn't spent.
+        // SAFETY: the caller's promise. While one of the pool's runs, its worker is there and its ticket isn't spent.
         unsafe {
             match Self::status(this) {
                 _ if (*this).is_shared && (*this).way != Way::Marked => None,
                 UCS_INPROGRESS if (*this).way == Way::Tested => None,
-                UCS_INPROGRESS if (*this).worker.get().serial.is_forked() => None,
+                // Another thread may be destroying the worker of one that is the caller's own.
+                UCS_INPROGRESS
+                    if (*this).owner != Owner::Caller
+                        && (*this).worker.get().serial.is_forked() =>
+                {
+                    None
+                }
                 status => Some(status),
             }
         }
@@ -45,7 +52,8 @@ impl Header {
                 && let Some(outcome) = worker.core.raw().test_if_plain(ticket)?
             {
                 (*this).info = TagInfo { sender_tag: outcome.tag, length: outcome.value as usize };
-                (*this).status = UCS_OK.into();
+                // Pairs with the load in `Header::status`.
+                (*this).status.store(UCS_OK, Ordering::Release);
             }
             Some(Self::status(this))
         }

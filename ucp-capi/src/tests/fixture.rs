@@ -52,6 +52,7 @@ macro_rules! tests {
     ($(every: [$($every:ident),* $(,)?],)? served: [$($served:ident),* $(,)?],) => {
         tests!(@ mapped (super::Path::Mapped) $($($every)*)?);
         tests!(@ heap (super::Path::Heap) $($($every)*)? $($served)*);
+        tests!(@ locked (super::Path::Locked) $($($every)*)? $($served)*);
         tests!(@ tcp (super::Path::Tcp) $($($every)*)? $($served)*);
     };
     (every: $every:tt,) => { tests!(every: $every, served: [],); };
@@ -91,6 +92,8 @@ pub(super) enum Path {
     Mapped,
     /// Shared memory, to the program's own memory. The target serves it.
     Heap,
+    /// The same between workers that threads may share, which have short paths of their own.
+    Locked,
     Tcp,
 }
 
@@ -291,12 +294,9 @@ impl From<Path> for Setup {
     fn from(path: Path) -> Self {
         let context =
             unsafe { c!(Params { field_mask: UCP_PARAM_FIELD_FEATURES, features: FEATURES }) };
-        Self {
-            path,
-            context,
-            worker: unsafe { mem::zeroed() },
-            settings: &[("RUCX_PROGRESS_THREAD", "off")],
-        }
+        let settings = &[("RUCX_PROGRESS_THREAD", "off")];
+        let setup = Self { path, context, worker: unsafe { mem::zeroed() }, settings };
+        if path == Path::Locked { setup.thread_mode(UCS_THREAD_MODE_MULTI) } else { setup }
     }
 }
 

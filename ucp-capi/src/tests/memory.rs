@@ -140,7 +140,7 @@ unsafe fn an_empty_region_has_a_key(path: Path) {
 }
 
 unsafe fn stack_and_static_memory_can_be_targets(path: Path) {
-    static mut STATIC: [[u64; 2]; 3] = [[0; 2]; 3];
+    static mut STATIC: [[u64; 2]; 4] = [[0; 2]; 4];
     let (pair, mut stack) = (Pair::new(path, 8), [0_u64; 2]);
     for start in [room_of(&mut stack), (&raw mut STATIC[path as usize]).cast()] {
         // Neither end is at a word's edge, and the word inside is aligned all the same.

@@ -1,11 +1,13 @@
 //! Thread modes.
 
 use std::{
+    ffi::c_void,
     sync::{
         Mutex,
         atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
     thread,
+    time::Duration,
 };
 
 use super::fixture::*;
@@ -19,6 +21,7 @@ tests! {
     ],
     served: [
         callbacks_exclude_each_other_in_multi_mode,
+        requests_and_handlers_stay_apart_as_a_worker_passes_between_threads,
         a_progress_thread_serves_a_target_that_never_calls_progress,
         by_default_a_thread_serves_peers_and_runs_no_callback,
     ],
@@ -118,6 +121,59 @@ unsafe fn callbacks_exclude_each_other_in_multi_mode(path: Path) {
         (pair.memory.word(0), total.1.into_inner()),
         (THREADS * ROUNDS, 2 * THREADS * ROUNDS)
     );
+}
+
+/// Each burst is long enough for its thread to win the locks' bias, and the next takes that from it.
+unsafe fn requests_and_handlers_stay_apart_as_a_worker_passes_between_threads(path: Path) {
+    const BURSTS: u64 = 3;
+    const BURST: u64 = 500;
+    /// It would lose counts if two ran at once.
+    unsafe extern "C" fn count(
+        count: Handle,
+        _: *const c_void,
+        _: usize,
+        _: Handle,
+        _: usize,
+        _: *const AmRecvParam,
+    ) -> Status {
+        let count = &*count.cast::<AtomicU64>();
+        count.store(count.load(SeqCst) + 1, SeqCst);
+        UCS_OK
+    }
+    let pair = Pair::new(Setup::from(path).thread_mode(UCS_THREAD_MODE_MULTI), 8);
+    let (back, handled) = (Shared(pair.target.connect(&pair.origin.address())), AtomicU64::new(0));
+    let field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID
+        | UCP_AM_HANDLER_PARAM_FIELD_CB
+        | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+    let handler =
+        c!(AmHandlerParam { field_mask, cb: Some(count), arg: bytes_of(&handled) as Handle });
+    ok(ucp_worker_set_am_recv_handler(pair.origin.worker, &handler));
+    on_threads(&pair, |pair, tag| {
+        let (workers, back) = ([pair.origin.worker, pair.target.worker], *back.get());
+        let mut unheeded = 0_u64;
+        for serial in 0..BURSTS * BURST {
+            let (mut word, mut old) = (0_u64, 0_u64);
+            let requests = [
+                ucp_tag_recv_nbx(workers[0], room_of(&mut word), 8, tag, u64::MAX, PLAIN),
+                increment(pair, pair.ep, &fetching(8, room_of(&mut old))),
+                ucp_tag_send_nbx(back, bytes_of(&serial), 8, tag, PLAIN),
+                ucp_am_send_nbx(back, 0, null(), 0, bytes_of(&serial), 8, PLAIN),
+            ];
+            let get = ucp_get_nbx(pair.ep, room_of(&mut unheeded), 8, pair.at(0), pair.key, PLAIN);
+            if !get.is_null() {
+                ucp_request_free(get);
+            }
+            assert_eq!(requests.map(|request| wait(&workers, request)), [UCS_OK; 4]);
+            assert!(word == serial && old >= serial);
+            if serial % BURST == 0 {
+                thread::sleep(Duration::from_millis(5 * tag));
+            }
+        }
+        ok(ucp_ep_flush(pair.ep));
+    });
+    let total = THREADS * BURSTS * BURST;
+    pair.until(|| handled.load(SeqCst) == total);
+    assert_eq!(pair.memory.word(0), total);
 }
 
 unsafe fn threads_take_turns_in_serialized_mode(path: Path) {
