@@ -120,4 +120,5 @@ fn a_worker_that_has_evicted_itself_applies_no_more_of_its_puts() {
     let put = pair.endpoint.put(&[1; 8], &pair.area.key, 0, PATIENCE);
     put.and_then(|()| pair.endpoint.flush(PATIENCE)).unwrap_err();
     pair.assert_holds(0, &[0; 8]);
+    pair.endpoint.send_tagged(1, &[1; 8], PATIENCE).unwrap_err();
 }

@@ -1,5 +1,14 @@
 //! Tagged messages: matching, rendezvous, probes, and what ends a receive early.
 
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    task::{self, Wake, Waker},
+};
+
 use rucx::{ErrorKind, FlushMode, Tags};
 
 use crate::{
@@ -185,4 +194,29 @@ fn a_workers_messages_to_itself_keep_their_order_and_its_budget() {
         }
         sends.into_iter().for_each(|send| drop(send.wait(PATIENCE).unwrap()));
     }
+}
+
+#[test]
+fn a_message_to_the_own_worker_wakes_or_fails_its_receive_as_any_other() {
+    struct Woken(AtomicBool);
+
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+        }
+    }
+
+    let (pair, woken) = (Pair::connected(Path::Loopback, 8), Arc::new(Woken(false.into())));
+    let (_driver, waker) = (pair.worker.promise_progress(), Waker::from(woken.clone()));
+    let mut receive = pin!(pair.worker.start_receive(1, vec![0; 8]));
+    assert!(receive.as_mut().poll(&mut task::Context::from_waker(&waker)).is_pending());
+    (0..100).for_each(|_| _ = pair.worker.progress());
+    drop(pair.endpoint.start_send_tagged(1, vec![7; 8]).unwrap());
+    pair.worker.progress();
+    assert!(woken.0.load(SeqCst));
+    assert_eq!(*receive.wait(PATIENCE).unwrap().1, [7; 8]);
+
+    let mut receive = pair.worker.start_receive(2, vec![0; 7]);
+    pair.endpoint.send_tagged(2, &[7; 8], PATIENCE).unwrap();
+    assert_eq!(kind(receive.wait(PATIENCE)), ErrorKind::Truncated);
 }

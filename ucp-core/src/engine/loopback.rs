@@ -13,6 +13,8 @@ use crate::{
     request::Fragment,
 };
 
+/// Longer data go in pieces, between which other threads may enter, and a lack of memory is an error.
+const LONGEST: usize = 4 << 20;
 const DONE: Appended = Appended { request: None, note: None };
 
 impl Engine {
@@ -27,7 +29,7 @@ impl Engine {
     ) -> Option<R> {
         let it = self.endpoints[conn.into()].appendable(Some(access_id), true)?.association;
         let is_own = it.link.is_bypassable() && key.info.owner == self.domains.id;
-        if !(is_own && it.is_settled() && key.info.contains_some(offset, len)) {
+        if !(is_own && len <= LONGEST && it.is_settled() && key.info.contains_some(offset, len)) {
             return None;
         }
         // Earlier accesses may have been to mapped memory, which no barrier has followed.
@@ -86,7 +88,7 @@ impl Engine {
         Some(Appended { request, note: None })
     }
 
-    /// Copies a message to its receive, however long it is; or stores it, if a record would be.
+    /// Copies a message to its receive; or stores it, if a record would be.
     #[inline]
     pub(super) fn tagged_own(
         &mut self,
@@ -95,7 +97,7 @@ impl Engine {
         data: View<'_>,
     ) -> Option<Appended> {
         let it = self.endpoints[conn.into()].appendable(None, false)?.association;
-        if !(it.link.is_bypassable() && it.is_settled()) {
+        if !(it.link.is_bypassable() && data.len() <= LONGEST && it.is_settled()) {
             return None;
         }
         let Resources { matcher, store, requests, .. } = &mut self.env.res;
