@@ -6,6 +6,7 @@
 //! Inside, each of these layers imports only from those after it: `api`, `runtime`, `engine`,
 //! `endpoint`, `protocol`, `link`, `request`, `memory`, `wire`, `sync`.
 
+mod allowance;
 mod api;
 mod endpoint;
 mod engine;

@@ -2,10 +2,23 @@
 
 use std::{fs, path::Path};
 
-/// From the top. The last four are single files, which every folder may use.
-const LAYERS: [&str; 14] = [
-    "api", "runtime", "engine", "endpoint", "protocol", "link", "request", "memory", "wire",
-    "sync", "trace", "error", "ids", "fifo",
+/// From the top. The last five are single files, which every folder may use.
+const LAYERS: [&str; 15] = [
+    "api",
+    "runtime",
+    "engine",
+    "endpoint",
+    "protocol",
+    "link",
+    "request",
+    "memory",
+    "wire",
+    "sync",
+    "trace",
+    "error",
+    "ids",
+    "fifo",
+    "allowance",
 ];
 
 /// The words and punctuation of some source, without its comments.

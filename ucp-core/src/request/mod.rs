@@ -11,6 +11,7 @@ pub(crate) use self::callbacks::{Callback, Callbacks};
 pub use self::callbacks::{Completion, Hook, Outcome};
 pub(crate) use self::losses::Losses;
 use crate::{
+    allowance::Allowance,
     error::{Error, Result},
     memory::{Cursor, Local},
     sync::WorkerFlags,
@@ -51,6 +52,7 @@ pub(crate) enum Started {
 
 pub(crate) struct Requests {
     slots: Vec<Slot>,
+    room: Allowance,
     /// The first of a chain of free slots, which are as new but for `next_free`.
     free: Option<RequestId>,
     taken: usize,
@@ -115,6 +117,7 @@ impl Requests {
     pub(crate) fn new(flags: Arc<WorkerFlags>) -> Self {
         Self {
             slots: Vec::new(),
+            room: Allowance::default(),
             free: None,
             taken: 0,
             ended: 0,
@@ -367,9 +370,8 @@ impl Requests {
 
     #[inline(always)]
     fn count_free(&mut self) {
-        const KEPT_SLOTS: usize = 4096;
         self.taken -= 1;
-        if self.slots.len() > KEPT_SLOTS && self.taken == 0 {
+        if self.room.renews(self.slots.len(), || self.taken == 0) {
             self.shrink();
         }
     }

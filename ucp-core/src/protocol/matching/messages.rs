@@ -4,7 +4,7 @@ use std::mem;
 
 use slab::Slab;
 
-use super::{IncomingOffer, KEPT_SLOTS, chains::Chains, give_back_room};
+use super::{Allowance, IncomingOffer, chains::Chains, give_back_room};
 use crate::fifo::Fifo;
 
 /// The masks by which the messages are indexed at one time.
@@ -30,6 +30,8 @@ pub(super) struct Messages {
     places: u64,
     /// For each of the last masks that receives had: all that have been passed, by masked tag.
     indexes: Vec<(u64, Chains)>,
+    queue_room: Allowance,
+    passed_room: Allowance,
 }
 
 /// Where a search has found a message.
@@ -69,7 +71,7 @@ impl Messages {
             self.places += 1;
             self.passed.insert((self.places, other));
         }
-        give_back_room(&mut self.queue);
+        give_back_room(&mut self.queue, &mut self.queue_room);
         (!self.queue.is_empty()).then_some(Found::InFront)
     }
 
@@ -105,7 +107,9 @@ impl Messages {
     pub(super) fn take(&mut self, found: Found) -> Option<Unexpected> {
         match found {
             Found::Passed(number) => Some(self.remove_passed(number)),
-            Found::InFront => self.queue.pop().inspect(|_| give_back_room(&mut self.queue)),
+            Found::InFront => {
+                self.queue.pop().inspect(|_| give_back_room(&mut self.queue, &mut self.queue_room))
+            }
         }
     }
 
@@ -113,7 +117,7 @@ impl Messages {
     fn remove_passed(&mut self, number: usize) -> Unexpected {
         self.indexes.iter_mut().for_each(|(_, index)| index.remove(number));
         let (_, message) = self.passed.remove(number);
-        if self.passed.is_empty() && self.passed.capacity() > KEPT_SLOTS {
+        if self.passed_room.renews(self.passed.capacity(), || self.passed.is_empty()) {
             (self.passed, self.indexes) = Default::default();
         }
         message

@@ -13,23 +13,17 @@ use uct_core::{View, ViewMut};
 use self::{messages::Messages, receives::Receives};
 pub(crate) use self::{messages::Unexpected, receives::Posted};
 use super::{IncomingOffer, Receive, Store, credit::cost};
-use crate::{fifo::Fifo, ids::PeerId, memory::Local, request::RequestId};
-
-/// What is empty keeps no more room than this.
-const KEPT_SLOTS: usize = 4096;
+use crate::{allowance::Allowance, fifo::Fifo, ids::PeerId, memory::Local, request::RequestId};
 
 #[inline(always)]
-fn give_back_room<T>(queue: &mut Fifo<T>) {
+fn give_back_room<T>(queue: &mut Fifo<T>, allowance: &mut Allowance) {
     #[cold]
     fn renew<T>(queue: &mut Fifo<T>) {
         *queue = Fifo::default();
     }
 
-    if queue.capacity() > KEPT_SLOTS {
-        std::hint::cold_path();
-        if queue.is_empty() {
-            renew(queue);
-        }
+    if allowance.renews(queue.capacity(), || queue.is_empty()) {
+        renew(queue);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{iter, mem};
 
-use super::{KEPT_SLOTS, Receive, chains::Chains, give_back_room};
+use super::{Allowance, Receive, chains::Chains, give_back_room};
 use crate::{fifo::Fifo, request::RequestId};
 
 pub(crate) struct Posted {
@@ -22,6 +22,7 @@ impl Posted {
 pub(super) struct Receives {
     /// Oldest first, and all younger than those that have been passed.
     queue: Fifo<Posted>,
+    queue_room: Allowance,
     passed: Passed,
 }
 
@@ -31,6 +32,7 @@ struct Passed {
     /// By request, each with its place in the order of posting.
     receives: Vec<Option<(u64, Posted)>>,
     places: u64,
+    room: Allowance,
     /// The requests, by [`key`].
     index: Chains,
     /// Each mask, and how many have it.
@@ -64,7 +66,7 @@ impl Receives {
             return None;
         }
         let first = self.queue.pop_if(|first| first.matches(tag) && is_wanted(&first.receive))?;
-        give_back_room(&mut self.queue);
+        give_back_room(&mut self.queue, &mut self.queue_room);
         Some(first.receive)
     }
 
@@ -78,7 +80,7 @@ impl Receives {
         }
         loop {
             let oldest = self.queue.pop()?;
-            give_back_room(&mut self.queue);
+            give_back_room(&mut self.queue, &mut self.queue_room);
             if oldest.matches(tag) {
                 return Some(oldest.receive);
             }
@@ -89,14 +91,14 @@ impl Receives {
     pub(super) fn cancel(&mut self, request: RequestId) -> Option<Receive> {
         self.passed.remove(request.index()).or_else(|| {
             let posted = self.queue.remove(|it| it.receive.request == request)?;
-            give_back_room(&mut self.queue);
+            give_back_room(&mut self.queue, &mut self.queue_room);
             Some(posted.receive)
         })
     }
 
     /// Oldest first.
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Receive> + use<> {
-        let Self { mut queue, passed } = mem::take(self);
+        let Self { mut queue, passed, .. } = mem::take(self);
         let mut passed: Vec<_> = passed.receives.into_iter().flatten().collect();
         passed.sort_unstable_by_key(|it| it.0);
         passed
@@ -143,8 +145,8 @@ impl Passed {
         self.masks[at].1 -= 1;
         if self.masks[at].1 == 0 {
             self.masks.swap_remove(at);
-            if self.masks.is_empty() && self.receives.len() > KEPT_SLOTS {
-                *self = Self::default();
+            if self.room.renews(self.receives.len(), || self.masks.is_empty()) {
+                *self = Self { room: mem::take(&mut self.room), ..Self::default() };
             }
         }
         Some(receive)
