@@ -9,13 +9,19 @@ use uct_core::{Atomic, ConnId, Rights, View, ViewMut};
 use super::{Appended, Engine};
 use crate::{
     memory::{Key, Local},
-    protocol::{Envelope, Resources},
+    protocol::{Association, Envelope, Resources},
     request::Fragment,
 };
 
 /// Longer data go in pieces, between which other threads may enter, and a lack of memory is an error.
 const LONGEST: usize = 4 << 20;
 const DONE: Appended = Appended { request: None, note: None };
+
+/// Whether the peer is this worker, and `len` bytes that skip the link would pass nothing on it.
+#[inline(always)]
+fn may_bypass(it: &Association, len: usize) -> bool {
+    it.link.is_bypassable() && len <= LONGEST && it.is_settled()
+}
 
 impl Engine {
     /// Runs `access` on the bytes that a record would name, if no earlier operation is unapplied.
@@ -28,8 +34,8 @@ impl Engine {
         access: impl FnOnce(ViewMut<'_>) -> Option<R>,
     ) -> Option<R> {
         let it = self.endpoints[conn.into()].appendable(Some(access_id), true)?.association;
-        let is_own = it.link.is_bypassable() && key.info.owner == self.domains.id;
-        if !(is_own && len <= LONGEST && it.is_settled() && key.info.contains_some(offset, len)) {
+        let is_own = may_bypass(it, len) && key.info.owner == self.domains.id;
+        if !(is_own && key.info.contains_some(offset, len)) {
             return None;
         }
         // Earlier accesses may have been to mapped memory, which no barrier has followed.
@@ -97,7 +103,7 @@ impl Engine {
         data: View<'_>,
     ) -> Option<Appended> {
         let it = self.endpoints[conn.into()].appendable(None, false)?.association;
-        if !(it.link.is_bypassable() && data.len() <= LONGEST && it.is_settled()) {
+        if !may_bypass(it, data.len()) {
             return None;
         }
         let Resources { matcher, store, requests, .. } = &mut self.env.res;

@@ -104,13 +104,15 @@ impl Sender {
         payload: Parts<'_>,
     ) -> bool {
         let len = payload.len();
-        self.has_window = (MAX_INLINE + 1..=MAX_PAYLOAD).contains(&len)
+        self.has_window = if (MAX_INLINE + 1..=MAX_PAYLOAD).contains(&len)
             && self.reserve(channel, ring::message_size(len)) == Ok(true)
-            && self.send_bulk(channel, payload).is_ok_and(|place| {
-                place
-                    .map(|place| self.publish(channel, header, Payload::Bulk { place, len }))
-                    .is_some()
-            });
+            && let Ok(Some(place)) = self.send_bulk(channel, payload)
+        {
+            self.publish(channel, header, Payload::Bulk { place, len });
+            true
+        } else {
+            false
+        };
         self.has_window
     }
 
