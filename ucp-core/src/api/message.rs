@@ -60,7 +60,8 @@ impl<'a> Message<'a> {
         }
     }
 
-    /// Takes the data, with no copy if they are longer than 1 KiB, and leaves none.
+    /// Takes the data, and leaves none. Those of more than 1 KiB need no copy, unless they were
+    /// [left in place](crate::raw::Worker::leave_data_in_place).
     #[inline]
     pub fn take_data(&mut self) -> Vec<u8> {
         match self.body {

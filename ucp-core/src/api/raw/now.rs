@@ -1,4 +1,4 @@
-//! An endpoint's raw calls that append one record, or decline.
+//! An endpoint's raw calls that write an operation with no wait, or decline.
 
 use uct_core::View;
 
@@ -21,8 +21,8 @@ fn awaiting(completion: Completion, reply: &mut u32) -> impl FnOnce(&mut Request
     }
 }
 
-/// Operations that are one record, for memory that isn't mapped. Each writes that within the call, with
-/// no wait, or declines as a mapped one does.
+/// Operations that are one record, or for a put or a send one message, on memory that isn't mapped. Each
+/// writes that within the call, with no wait, or declines as a mapped one does.
 impl Endpoint<'_> {
     /// A put, which is complete here.
     ///

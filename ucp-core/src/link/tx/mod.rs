@@ -156,7 +156,7 @@ impl Link {
         self.has_windows
     }
 
-    /// Whether the peer is this worker, and RMA needs no record.
+    /// Whether the peer is this worker, and RMA and tagged messages need no record.
     #[inline(always)]
     pub(crate) fn is_bypassable(&self) -> bool {
         self.is_bypassable
