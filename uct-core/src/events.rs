@@ -1,6 +1,8 @@
 //! What a transport reports from `progress`.
 
-use crate::{ConnId, Consumed, Error, Header, InboundId, Pinned, Route, Token, View, ViewMut};
+use std::sync::Arc;
+
+use crate::{ConnId, Consumed, Error, Header, InboundId, Route, Shelf, Token, View, ViewMut};
 
 /// The piece of a message that is still to be delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,18 +79,10 @@ pub trait Events {
         0
     }
 
-    /// Stands for [`message_with_answer`](Self::message_with_answer) or [`reply`](Self::reply), unless the
-    /// result is `None`. `pin` keeps the payload where it is, if the transport can spare that place.
+    /// Gives the shelf of a route, before any of its records.
     #[doc(hidden)]
-    fn pinnable(
-        &mut self,
-        route: Route,
-        header: Header,
-        payload: View<'_>,
-        pin: &mut dyn FnMut() -> Option<Pinned>,
-    ) -> Option<u64> {
-        let _ = (route, header, payload, pin);
-        None
+    fn shelf(&mut self, route: Route, shelf: Arc<dyn Shelf>) {
+        let _ = (route, shelf);
     }
 
     /// Records arrived that the peer wrote to a [`Window`](crate::Window), in their order among the

@@ -27,9 +27,9 @@ mod memory;
 pub mod os;
 mod peer_waker;
 mod pending;
-mod pinned;
 mod reader;
 mod rights;
+mod shelf;
 mod table;
 mod transport;
 mod window;
@@ -58,5 +58,5 @@ pub use window::{Consumed, RECORD_ALIGN, RECORD_MARK, Window};
 pub use {
     feed::{Counter, Feed},
     lookout::{Meaning, Sign},
-    pinned::{Keeper, Pinned},
+    shelf::{Pinned, Shelf},
 };

@@ -278,26 +278,12 @@ pub unsafe trait Transport: Send {
         None
     }
 
-    /// Reports the messages that lie before a feed's next record, as `progress` would, and gives the rest
-    /// of it. After `None` there is more for `progress` to do.
+    /// Copies `first`, padded with zeros to a multiple of [`RECORD_ALIGN`](crate::RECORD_ALIGN), and `second`
+    /// to the peer's [`Shelf`](crate::Shelf) as one payload, and gives its place; or does nothing. The window
+    /// stays open, and the core's next record there names the payload.
     #[doc(hidden)]
-    fn drain_messages(&mut self, route: Route, events: &mut dyn Events) -> Option<Feed> {
-        let _ = (route, events);
-        None
-    }
-
-    /// Sends `first`, padded with zeros to a multiple of [`RECORD_ALIGN`](crate::RECORD_ALIGN), and `second`
-    /// as one message or reply that leaves at once, and gives the [window](Self::window) behind it. With
-    /// `None` the message isn't sent, and the route's window is over.
-    #[doc(hidden)]
-    fn send_between_records(
-        &mut self,
-        route: Route,
-        header: Header,
-        first: View<'_>,
-        second: View<'_>,
-    ) -> Option<Window> {
-        let _ = (route, header, first, second);
+    fn shelve(&mut self, route: Route, first: View<'_>, second: View<'_>) -> Option<u32> {
+        let _ = (route, first, second);
         None
     }
 

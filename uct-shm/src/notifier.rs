@@ -1,4 +1,4 @@
-//! One of a domain's own workers, as other threads alert it or let go of its payloads.
+//! One of a domain's own workers, as other threads alert it.
 
 use std::{
     sync::{
@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use uct_core::{Alarm, Keeper, os::Lineage};
+use uct_core::Alarm;
 
 use crate::{
     layout::{Call, Inbox},
@@ -25,7 +25,6 @@ pub(crate) struct Notifier {
     /// What the worker sleeps on.
     pub(crate) bell: Pipe,
     alarm: Alarm,
-    lineage: Lineage,
     /// Each side writes one of these two and then reads the other, so a reminder is never lost.
     wants_reminder: AtomicBool,
     has_timer: AtomicBool,
@@ -34,7 +33,7 @@ pub(crate) struct Notifier {
 impl Notifier {
     pub(crate) fn new(inbox: Mapped<Inbox>, bell: Pipe, alarm: Alarm) -> Self {
         let (wants_reminder, has_timer) = Default::default();
-        Self { inbox, bell, alarm, lineage: Lineage::current(), wants_reminder, has_timer }
+        Self { inbox, bell, alarm, wants_reminder, has_timer }
     }
 
     /// Has the worker review its peers before its next operation.
@@ -59,14 +58,6 @@ impl Notifier {
                     notifier.ask_for_review();
                 }
             });
-        }
-    }
-}
-
-impl Keeper for Notifier {
-    fn unpin(&self, place: u32) {
-        if !self.lineage.is_forked() {
-            self.inbox.pool.unpin(place);
         }
     }
 }

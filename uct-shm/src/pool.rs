@@ -13,7 +13,10 @@
 //! When the pool is empty a sender uses the spare chunk of its connection, which has memory only
 //! while it is in use. So nobody ever waits for another connection's traffic.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{
+    self,
+    Ordering::{AcqRel, Acquire, Relaxed, Release},
+};
 
 use uct_core::{RECORD_ALIGN, Result, View};
 
@@ -92,7 +95,14 @@ impl Pool {
     #[cfg(not(all(test, loom)))]
     pub(crate) const HEAD: usize = std::mem::offset_of!(Self, chunks);
 
-    /// Keeps the payload that is being [read](Reader::read) from being overwritten, unless its place can't be spared.
+    /// The chunks.
+    #[cfg(not(all(test, loom)))]
+    #[inline]
+    pub(crate) fn memory(&self) -> View<'_> {
+        self.chunks.view(0, CHUNKS * CHUNK).view()
+    }
+
+    /// Keeps a payload that hasn't been released from being overwritten, unless its place can't be spared.
     #[inline]
     pub(crate) fn pin(&self, place: u32) -> bool {
         let chunk = place as usize / CHUNK;
@@ -156,7 +166,7 @@ impl Pool {
 impl Space<'_> {
     /// For a receiver that has stopped reading: frees all but a chunk that is being written.
     pub(crate) fn free_written(self) {
-        // Pairs with the store in `Writer::write`.
+        // Pairs with the store in `Writer::count`.
         let written = self.usage.written.load(Acquire) as u32;
         self.pool
             .free_where(self.tag, |lease| written.wrapping_sub(lease as u32).cast_signed() >= 0);
@@ -220,8 +230,31 @@ impl Writer {
     /// Copies a payload in, and returns its place. `None` if there is no room.
     ///
     /// `is_wanted` is asked after a chunk is leased. `false` gives the chunk back.
-    #[inline]
     pub(crate) fn write(
+        &mut self,
+        space: Space<'_>,
+        payload: Parts<'_>,
+        is_wanted: impl FnOnce() -> bool,
+    ) -> Result<Option<u32>> {
+        let mut is_refused = false;
+        let is_wanted = || {
+            is_refused = !is_wanted();
+            !is_refused
+        };
+        let place = self.write_to_pool(space, payload, is_wanted)?;
+        if place.is_some() || is_refused {
+            return Ok(place);
+        }
+        let size = payload.len().next_multiple_of(LINE);
+        let Some(at) = self.reserve_spare(space, size)? else { return Ok(None) };
+        payload.write(space.spare, at, &mut self.copier);
+        self.count(space, size);
+        Ok(Some((SPARE * CHUNK + at) as u32))
+    }
+
+    /// The same, but never to the spare chunk.
+    #[inline(always)]
+    pub(crate) fn write_to_pool(
         &mut self,
         space: Space<'_>,
         payload: Parts<'_>,
@@ -229,39 +262,49 @@ impl Writer {
     ) -> Result<Option<u32>> {
         let size = payload.len().next_multiple_of(LINE);
         let (old, new) = (space.tag.lease(self.sent), space.tag.lease(self.sent + size as u64));
-        if size > self.left || !exchange(&space.pool.leases[self.chunk].0, old, new) {
-            self.left = 0;
-            if self.lease(space.pool, new) {
-                let chunk = self.chunk;
-                let give_back = || _ = exchange(&space.pool.leases[chunk].0, new, FREE);
-                if !is_wanted() {
-                    give_back();
-                    return Ok(None);
-                }
-                let bytes = chunk * CHUNK..(chunk + 1) * CHUNK;
-                if self.backed & 1 << chunk == 0 {
-                    space.pool.chunks.back(bytes).inspect_err(|_| give_back())?;
-                    self.backed |= 1 << chunk;
-                } else {
-                    space.pool.chunks.calibrate(bytes, &mut self.copier);
-                }
-                self.left = CHUNK;
-            }
+        let is_reserved = size <= self.left && exchange(&space.pool.leases[self.chunk].0, old, new);
+        if !(is_reserved || self.change_chunk(space.pool, new, is_wanted)?) {
+            return Ok(None);
         }
-        let place = if self.left > 0 {
-            let place = (self.chunk + 1) * CHUNK - self.left;
-            self.left -= size;
-            payload.write(&space.pool.chunks, place, &mut self.copier);
-            place
-        } else {
-            let Some(at) = self.reserve_spare(space, size)? else { return Ok(None) };
-            payload.write(space.spare, at, &mut self.copier);
-            SPARE * CHUNK + at
-        };
+        let place = (self.chunk + 1) * CHUNK - self.left;
+        self.left -= size;
+        payload.write(&space.pool.chunks, place, &mut self.copier);
+        self.count(space, size);
+        Ok(Some(place as u32))
+    }
+
+    #[inline(always)]
+    fn count(&mut self, space: Space<'_>, size: usize) {
         self.sent += size as u64;
         // Pairs with the load in `Space::free_written`.
         space.usage.written.store(self.sent, Release);
-        Ok(Some(place as u32))
+    }
+
+    #[inline(never)]
+    fn change_chunk(
+        &mut self,
+        pool: &Pool,
+        lease: u64,
+        is_wanted: impl FnOnce() -> bool,
+    ) -> Result<bool> {
+        self.left = 0;
+        let first = if self.sent < ROTATE_AFTER { 0 } else { self.chunk + 1 };
+        let mut chunks = (first..first + CHUNKS).map(|chunk| chunk % CHUNKS);
+        let Some(chunk) = chunks.find(|&it| pool.try_lease(it, lease)) else { return Ok(false) };
+        let give_back = || _ = exchange(&pool.leases[chunk].0, lease, FREE);
+        if !is_wanted() {
+            give_back();
+            return Ok(false);
+        }
+        let bytes = chunk * CHUNK..(chunk + 1) * CHUNK;
+        if self.backed & 1 << chunk == 0 {
+            pool.chunks.back(bytes).inspect_err(|_| give_back())?;
+            self.backed |= 1 << chunk;
+        } else {
+            pool.chunks.calibrate(bytes, &mut self.copier);
+        }
+        (self.chunk, self.left) = (chunk, CHUNK);
+        Ok(true)
     }
 
     /// Whether a payload of `len` bytes is sure to fit. If not, the receiver has some still to read
@@ -273,13 +316,6 @@ impl Writer {
     /// Whether the pool has a free chunk, for the moment.
     pub(crate) fn may_lease(pool: &Pool) -> bool {
         (0..CHUNKS).any(|chunk| pool.is_free(chunk))
-    }
-
-    fn lease(&mut self, pool: &Pool, lease: u64) -> bool {
-        let first = if self.sent < ROTATE_AFTER { 0 } else { self.chunk + 1 };
-        let mut chunks = (first..first + CHUNKS).map(|chunk| chunk % CHUNKS);
-        let found = chunks.find(|&chunk| pool.try_lease(chunk, lease));
-        found.inspect(|&chunk| self.chunk = chunk).is_some()
     }
 
     /// The spare chunk's lease, and the offset at which it takes `size` bytes.
@@ -316,78 +352,92 @@ impl Writer {
     }
 }
 
-/// The receiver's side.
-#[derive(Debug, Default)]
+/// The receiver's side. The transport and the core share it, and take turns: so its own words are `Relaxed`.
+#[derive(Debug)]
 pub(crate) struct Reader {
+    tag: Tag,
     /// As `Writer::sent`.
-    received: u64,
-    /// The pool's chunk of the last payload, if it may still be leased.
-    chunk: Option<usize>,
-    /// The spare chunk's lease after its last payload, until it is trimmed.
-    spare: Option<u64>,
+    received: atomic::AtomicU64,
+    /// The pool's chunk of the last payload if that may still be leased, and otherwise [`SPARE`].
+    chunk: atomic::AtomicUsize,
+    /// The spare chunk's lease after its last payload, or [`FREE`] once it is trimmed.
+    spare: atomic::AtomicU64,
 }
 
 impl Reader {
-    #[inline]
-    pub(crate) fn received(&self) -> u64 {
-        self.received
+    pub(crate) fn new(tag: Tag) -> Self {
+        Self { tag, received: 0.into(), chunk: SPARE.into(), spare: FREE.into() }
     }
 
-    /// Lends the next payload, whose `len` is at most a chunk, to `deliver`, which may [pin](Pool::pin) it.
     #[inline]
+    pub(crate) fn tag(&self) -> Tag {
+        self.tag
+    }
+
+    #[inline]
+    pub(crate) fn received(&self) -> u64 {
+        self.received.load(Relaxed)
+    }
+
+    /// Lends the next payload, whose `len` is at most a chunk, to `deliver`.
     pub(crate) fn read(
-        &mut self,
+        &self,
         space: Space<'_>,
         place: u32,
         len: usize,
         deliver: impl FnOnce(View<'_>),
     ) -> Result<()> {
         let (chunk, at) = (place as usize / CHUNK, place as usize % CHUNK);
-        let size = len.next_multiple_of(LINE);
-        if chunk > SPARE || at + size > CHUNK {
+        if chunk > SPARE || at + len > CHUNK {
             return Err(corrupt("a payload lies outside the pool"));
         }
-        if chunk < SPARE {
-            space.pool.chunks.prefetch(place as usize);
+        match chunk {
+            SPARE => space.spare.read(at, len, deliver),
+            _ => space.pool.chunks.read(place as usize, len, deliver),
         }
-        if self.chunk != Some(chunk) {
-            self.end_lease(space);
-        }
-        self.received += size as u64;
+        self.release(space.pool, place, len);
         if chunk == SPARE {
-            space.spare.read(at, len, deliver);
-            self.spare = Some(space.tag.lease(self.received));
-        } else {
-            space.pool.chunks.read(place as usize, len, deliver);
-            self.chunk = Some(chunk);
-            if at + 2 * size > CHUNK {
-                self.end_lease(space);
-            }
+            self.spare.store(self.tag.lease(self.received()), Relaxed);
         }
         // Pairs with the load in `Writer::find_spare`.
-        space.returned.bulk.store(self.received, Release);
+        space.returned.bulk.store(self.received(), Release);
         Ok(())
+    }
+
+    /// Counts the next payload as read, and frees the chunks that its sender has left or is about to.
+    #[inline]
+    pub(crate) fn release(&self, pool: &Pool, place: u32, len: usize) {
+        let (chunk, size) = (place as usize / CHUNK, len.next_multiple_of(LINE));
+        if self.chunk.load(Relaxed) != chunk {
+            self.end_lease(pool);
+            self.chunk.store(chunk, Relaxed);
+        }
+        self.received.store(self.received() + size as u64, Relaxed);
+        if place as usize % CHUNK + 2 * size > CHUNK {
+            self.end_lease(pool);
+        }
     }
 
     /// Frees the chunk of the last payload, unless another is on its way through it.
     #[inline]
-    pub(crate) fn end_lease(&mut self, space: Space<'_>) {
-        if let Some(chunk) = self.chunk.take() {
-            exchange(&space.pool.leases[chunk].0, space.tag.lease(self.received), FREE);
+    pub(crate) fn end_lease(&self, pool: &Pool) {
+        if let Some(OwnLine(lease)) = pool.leases.get(self.chunk.load(Relaxed)) {
+            self.chunk.store(SPARE, Relaxed);
+            exchange(lease, self.tag.lease(self.received()), FREE);
         }
     }
 
     /// Whether the spare chunk may have memory.
     #[inline]
     pub(crate) fn holds_spare(&self) -> bool {
-        self.spare.is_some()
+        self.spare.load(Relaxed) != FREE
     }
 
     /// Gives the spare chunk's memory back, unless a payload is on its way through it. After `true`
     /// the sender may have been refused meanwhile.
-    pub(crate) fn trim(&mut self, space: Space<'_>) -> bool {
-        let lease = &space.usage.spare_lease;
-        let is_idle = self.spare.take().is_some_and(|last| exchange(lease, last, TRIMMING));
+    pub(crate) fn trim(&self, space: Space<'_>) -> bool {
+        let (lease, last) = (&space.usage.spare_lease, self.spare.swap(FREE, Relaxed));
+        let is_idle = last != FREE && exchange(lease, last, TRIMMING);
         if is_idle {
             space.spare.discard(0..CHUNK);
             // Pairs with the exchange in `Writer::reserve_spare`.

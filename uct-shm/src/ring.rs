@@ -270,8 +270,8 @@ impl Producer {
 
 /// What a [`Consumer`] hands its entries to.
 pub(crate) trait Sink {
-    /// Whether to go on to the next entry, which is records or else the ring's own.
-    fn wants_more(&self, is_records: bool) -> bool;
+    /// Whether to go on to the next entry.
+    fn wants_more(&self) -> bool;
 
     /// Runs the records at the start of the view, and returns how many bytes those took.
     fn records(&mut self, records: View<'_>) -> usize;
@@ -326,14 +326,13 @@ impl Consumer {
         let (end, mut count) = (self.next + LAP_STRIDE, 0);
         loop {
             let first = self.peek(ring);
-            let is_records = first & RECORD_MARK != 0;
-            if first == 0 || self.next >= end || !sink.wants_more(is_records) {
+            if first == 0 || self.next >= end || !sink.wants_more() {
                 return Ok(count);
             }
             count += 1;
             let Range { start: at, end: reach } = self.ahead();
             let left = reach - at;
-            let size = if is_records {
+            let size = if first & RECORD_MARK != 0 {
                 ring.entries.read(at, left, |records| sink.records(records))
             } else if first == WRAP {
                 // All of it, so that the next lap meets nothing of this one.

@@ -16,7 +16,7 @@ use rustix::{
     mm::{self, MapFlags, MremapFlags, ProtFlags},
     thread::{MembarrierCommand, membarrier},
 };
-use uct_core::{Error, Lookout, Pages, Placement, Result, View, ViewMut};
+use uct_core::{Error, Pages, Placement, Result, View, ViewMut};
 
 pub(crate) use crate::bulk::BulkWriter;
 use crate::{file::Sealed, paging};
@@ -43,9 +43,6 @@ pub(crate) const RETURN_EVERY: usize = 1 << 10;
 pub(crate) const MAX_PAYLOAD: usize = 64 << 10;
 /// How many chunks a pool has.
 pub(crate) const CHUNKS: usize = 32;
-/// About as many as a core fetches at once. No payload in a pool has fewer, so none is taken from a sender
-/// that writes the next.
-const PREFETCHED_LINES: usize = 16;
 /// How many fenced notifications in a row make a sender drop the fence.
 pub(crate) const FENCED_STREAK: u32 = 64;
 /// The words of a doorbell behind each bit of its summary.
@@ -143,13 +140,6 @@ impl<const WORDS: usize> Bytes<WORDS> {
     #[inline(always)]
     pub(crate) fn calibrate(&self, bytes: Range<usize>, writer: &mut BulkWriter) {
         writer.calibrate(self.view(bytes.start, bytes.len()));
-    }
-
-    /// Starts to fetch the first lines of a payload, which then arrive while the core finds its place.
-    #[inline(always)]
-    pub(crate) fn prefetch(&self, offset: usize) {
-        let start = self.0.as_ptr().addr() + offset;
-        (0..PREFETCHED_LINES).for_each(|line| Lookout::fetch(start + line * LINE));
     }
 
     /// Lends `len` bytes to `reader`.

@@ -152,10 +152,4 @@ impl Appending<'_> {
     pub(crate) fn note(&self, class: Class) -> Option<Class> {
         (*self.noted < class as u8 || self.association.link.needs_send_off()).then_some(class)
     }
-
-    /// The same for a message of the transport's.
-    #[inline(always)]
-    pub(crate) fn note_message(&self, class: Class, has_left: bool) -> Option<Class> {
-        (*self.noted < class as u8 || !has_left).then_some(class)
-    }
 }

@@ -196,8 +196,7 @@ impl Engine {
             if !(is_fit && to.association.write_put(data, key, offset, ifaces)) {
                 return None;
             }
-            let has_left = to.association.link.leaves_at_once(ifaces);
-            Some(Appended { request: None, note: to.note_message(Class::Ordered, has_left) })
+            Some(Appended { request: None, note: to.note(Class::Ordered) })
         })
     }
 
@@ -224,16 +223,16 @@ impl Engine {
                     Departure::Awaited => {
                         link.write_parts(head, parts, &mut spares.payload, ifaces)
                     }
-                    _ => link.write_between_records(head, parts, ifaces),
+                    _ => link.shelve(head, parts, ifaces),
                 });
             if !is_written {
                 return None;
             }
             let link = &mut to.association.link;
             ifaces.forecast.note_record(link.next_address());
-            let has_left = link.leaves_at_once(ifaces);
-            let request = (!has_left).then(|| link.open_departure(requests));
-            Some(Appended { request, note: to.note_message(class, has_left) })
+            let is_held = departure == Departure::Awaited && link.has_unpushed();
+            let request = is_held.then(|| link.open_departure(requests));
+            Some(Appended { request, note: to.note(class) })
         })
     }
 

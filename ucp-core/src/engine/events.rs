@@ -1,10 +1,10 @@
 //! Takes in what transports report. While one does the engine doesn't have them, so none is re-entered.
 //! Records and counts also come by way of `feeds`, and then it has them.
 
-use std::{mem::ManuallyDrop, ops::Range};
+use std::{mem::ManuallyDrop, ops::Range, sync::Arc};
 
 use uct_core::{
-    ConnId, Consumed, ErrorKind, Events, FlushScope, Header, InboundId, Part, Pinned, Route, Token,
+    ConnId, Consumed, ErrorKind, Events, FlushScope, Header, InboundId, Part, Route, Shelf, Token,
     Transport, View, ViewMut,
 };
 
@@ -35,28 +35,12 @@ impl Drop for Polling<'_> {
 }
 
 impl Engine {
-    #[inline(always)]
-    fn polling(&mut self) -> Polling<'_> {
-        let transports = ManuallyDrop::new(self.env.res.ifaces.watched.take_transports());
-        Polling(Sink { engine: self, iface: 0 }, transports)
-    }
-
-    /// Has the transport of a feed report the messages that come before its next record. It says whether
-    /// more has come, or with `None` that only a poll can tell.
-    #[inline(never)]
-    pub(super) fn drain_messages(&mut self, at: usize, conn: ConnId) -> Option<bool> {
-        let Polling(sink, transports) = &mut self.polling();
-        let (iface, route) = sink.engine.env.res.ifaces.watched.pause_feed(at)?;
-        sink.iface = iface;
-        let feed = transports[iface].drain_messages(route, sink)?;
-        Some(sink.engine.env.res.ifaces.watched.resume_feed(at, feed, conn))
-    }
-
     /// Has transports report, and says how much work they did.
     #[inline(always)]
     pub(super) fn gather(&mut self, ifaces: Range<usize>) -> usize {
         self.dismiss_lookout();
-        let Polling(sink, transports) = &mut self.polling();
+        let transports = ManuallyDrop::new(self.env.res.ifaces.watched.take_transports());
+        let Polling(sink, transports) = &mut Polling(Sink { engine: self, iface: 0 }, transports);
         let mut work = 0;
         for iface in ifaces {
             let Some(transport) = transports.get_mut(iface) else { break };
@@ -343,18 +327,8 @@ impl Events for Sink<'_> {
         self.on_whole(Route::Incoming(from), header, payload)
     }
 
-    fn pinnable(
-        &mut self,
-        route: Route,
-        header: Header,
-        payload: View<'_>,
-        pin: &mut dyn FnMut() -> Option<Pinned>,
-    ) -> Option<u64> {
-        let count = self.on_link(route, |association, regions, res| {
-            association.on_pinnable(header, payload, pin, regions, res);
-            association.count()
-        });
-        Some(count.unwrap_or(0))
+    fn shelf(&mut self, route: Route, shelf: Arc<dyn Shelf>) {
+        self.on_link(route, |association, _, _| association.set_shelf(shelf));
     }
 
     fn records(&mut self, route: Route, records: View<'_>) -> Consumed {

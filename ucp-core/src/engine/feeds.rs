@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use uct_core::{ConnId, RECORD_MARK};
+use uct_core::ConnId;
 
 use super::Engine;
 use crate::{
@@ -39,19 +39,13 @@ impl Engine {
                     if word != 0 {
                         let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
                         self.begin_work(work);
-                        let has_more = if word & RECORD_MARK != 0 {
-                            let len = SLICE * record_size(Head::len_of(word));
-                            let consumed = self.on_records(conn, records.chunk(0, len));
-                            if consumed.len == 0 {
-                                break;
-                            }
-                            work += 1;
-                            self.env.res.ifaces.watched.advance(at, conn, consumed)
-                        } else {
-                            work += 1;
-                            let Some(has_more) = self.drain_messages(at, conn) else { break };
-                            has_more
-                        };
+                        let len = SLICE * record_size(Head::len_of(word));
+                        let consumed = self.on_records(conn, records.chunk(0, len));
+                        if consumed.len == 0 {
+                            break;
+                        }
+                        work += 1;
+                        let has_more = self.env.res.ifaces.watched.advance(at, conn, consumed);
                         self.advance_scheduled();
                         slices += 1;
                         if has_more && self.has_callbacks() {

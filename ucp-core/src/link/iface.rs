@@ -3,8 +3,8 @@
 use std::{mem, sync::Arc};
 
 use uct_core::{
-    AtomicKind, Capabilities, ConnId, Domain, ErrorKind, Header, MIN_MESSAGE, PendingAdd,
-    RECORD_ALIGN, Route, Setup, Transport, View, Width, Window,
+    AtomicKind, Capabilities, ConnId, Domain, ErrorKind, MIN_MESSAGE, PendingAdd, RECORD_ALIGN,
+    Route, Setup, Transport, View, Width,
 };
 
 use super::{forecast::Forecast, room::Gathered, timer::Timer, watch::Watched};
@@ -200,13 +200,12 @@ impl Ifaces {
     }
 
     #[inline(always)]
-    pub(super) fn send_between_records(
+    pub(super) fn shelve(
         &mut self,
         to: (usize, Route),
-        header: Header,
         parts: (View<'_>, View<'_>),
-    ) -> Option<Window> {
-        self.watched.send_between_records(to, header, parts).inspect(|_| self.posts += 1)
+    ) -> Option<u32> {
+        self.watched.shelve(to, parts).inspect(|_| self.posts += 1)
     }
 
     /// Runs `post`, which answers `None` when the route is full. If that is the result, `waiting` says

@@ -23,4 +23,4 @@ pub(crate) use watch::News;
 pub(crate) use wireup::{Lanes, Parting, check_reachable, rails_to};
 
 /// The size of a cache line.
-const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;

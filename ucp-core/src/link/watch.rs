@@ -8,9 +8,7 @@ use std::{
     sync::atomic::{Ordering, compiler_fence},
 };
 
-use uct_core::{
-    ConnId, Consumed, Feed, Header, Lookout, Meaning, Route, Sign, Transport, View, Window,
-};
+use uct_core::{ConnId, Consumed, Feed, Lookout, Meaning, Route, Sign, Transport, View};
 
 use super::LINE;
 
@@ -99,15 +97,14 @@ impl Watched {
         self.transports.get_mut(iface).map(|transport| transport.commit(route, len)).is_some()
     }
 
-    /// Sends a long payload, and gives the window behind it. The lookout stays on duty.
+    /// The same for [`Transport::shelve`].
     #[inline(always)]
-    pub(super) fn send_between_records(
+    pub(super) fn shelve(
         &mut self,
         (iface, route): (usize, Route),
-        header: Header,
         (first, second): (View<'_>, View<'_>),
-    ) -> Option<Window> {
-        self.transports.get_mut(iface)?.send_between_records(route, header, first, second)
+    ) -> Option<u32> {
+        self.transports.get_mut(iface)?.shelve(route, first, second)
     }
 
     /// Has a transport with windows report the acknowledgement of all that it has sent.
@@ -194,26 +191,6 @@ impl Watched {
         Some((sign.source, feed.route()))
     }
 
-    /// Gives up the feed at a sign, which its transport is about to move. Until it is
-    /// [resumed](Self::resume_feed), the sign asks for a poll.
-    #[inline(always)]
-    pub(crate) fn pause_feed(&mut self, at: usize) -> Option<(usize, Route)> {
-        debug_assert!(!self.has_taken);
-        let (iface, route) = self.route_at(at)?;
-        let sign = &mut self.lookout.signs()[at];
-        (sign.meaning, sign.calm) = (Meaning::Work, NEVER_CALM);
-        Some((iface, route))
-    }
-
-    /// It says whether the feed's next word isn't zero.
-    #[inline(always)]
-    pub(crate) fn resume_feed(&mut self, at: usize, feed: Feed, conn: ConnId) -> bool {
-        let (sign, word) = (&mut self.lookout.signs()[at], feed.bounds().0.cast());
-        (sign.word, sign.calm, sign.meaning) = (word, 0, Meaning::Records(feed, Some(conn)));
-        // SAFETY: the promise made to `Feed::new`. Relaxed: only a hint to look.
-        unsafe { &*sign.word }.load(Ordering::Relaxed) != 0
-    }
-
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether the next
     /// word isn't zero.
     #[inline(always)]
@@ -223,9 +200,6 @@ impl Watched {
         let next = sign.word.wrapping_byte_add(consumed.len);
         debug_assert!(next.addr() <= feed.bounds().1.addr());
         (sign.word, *known, self.has_taken) = (next, Some(conn), true);
-        if next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
-            sign.calm = NEVER_CALM;
-        }
         // SAFETY: since the news, no transport has been polled or has ended a connection.
         unsafe {
             if let Some(counter) = feed.counter() {
@@ -240,6 +214,10 @@ impl Watched {
         }
         // SAFETY: as above. Relaxed: only a hint to look.
         let has_more = unsafe { &*next }.load(Ordering::Relaxed) != 0;
+        // A sender that is ahead may be waiting for room on the shelf.
+        if has_more || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
+            sign.calm = NEVER_CALM;
+        }
         if has_more {
             (1..FETCHED_LINES).for_each(|line| Lookout::fetch(next.addr() + line * LINE));
         } else if consumed.len <= LINE {

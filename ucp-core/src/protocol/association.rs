@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use uct_core::{Atomic, ConnId, ErrorKind, Route, View};
+use uct_core::{Atomic, ConnId, ErrorKind, Route, Shelf, View};
 
 use super::{
     Action, Envelope, Exchange, IncomingOffer, Op, Pair, Reads, Receive, Resources, Store,
@@ -71,6 +71,8 @@ pub(crate) struct Association {
     pub(crate) requester: Requester,
     pub(super) sender: Sender,
     pub(super) receiver: Receiver,
+    /// Where the peer's long payloads lie, once the transport has said.
+    pub(super) shelf: Option<Arc<dyn Shelf>>,
     pub(super) id: PeerId,
     /// `None` until the side that dialled has said hello.
     pub(super) peer: Option<Arc<Peer>>,
@@ -99,6 +101,7 @@ impl Association {
             requester: Requester::default(),
             sender: Sender::default(),
             receiver: Receiver::default(),
+            shelf: None,
             id,
             peer: None,
             hello: Vec::new(),
@@ -131,6 +134,10 @@ impl Association {
         self.sender.meet(&identity, &self.link, res);
         let (id, conn, reply_endpoint) = (self.id, self.link.conn(), OnceLock::new());
         self.peer = Some(Arc::new(Peer { id, conn, identity, pairing, pair, reply_endpoint }));
+    }
+
+    pub(crate) fn set_shelf(&mut self, shelf: Arc<dyn Shelf>) {
+        self.shelf = Some(shelf);
     }
 
     #[inline(always)]
@@ -289,8 +296,10 @@ impl Association {
         offset: usize,
         ifaces: &mut Ifaces,
     ) -> bool {
-        let is_written = self.link.try_select(key.info.region, ifaces) == Ok(true)
-            && self.link.write(Head::new(Kind::Put, 0, offset as u64), data, ifaces) == Ok(true);
+        let (link, head) = (&mut self.link, Head::new(Kind::Put, 0, offset as u64));
+        let is_written = link.try_select(key.info.region, ifaces) == Ok(true)
+            && (link.shelve(head, (View::EMPTY, data), ifaces)
+                || link.send_out_of_line(head, data, ifaces) == Ok(true));
         if is_written {
             self.link.mark(Class::Ordered, data.len());
         }

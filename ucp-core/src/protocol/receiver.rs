@@ -1,7 +1,7 @@
 //! Active messages, tagged messages and a stream's bytes, at their receiver: put together from their
 //! pieces, and matched, stored or queued for a handler.
 
-use std::{collections::VecDeque, mem, sync::Arc};
+use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
 
 use uct_core::{Pinned, RECORD_ALIGN, View};
 
@@ -160,7 +160,7 @@ impl Receiver {
         &mut self,
         head: Head,
         payload: View<'_>,
-        pin: &mut dyn FnMut() -> Option<Pinned>,
+        pin: impl FnOnce(Range<usize>) -> Option<Pinned>,
         from: &Arc<Peer>,
         res: &mut Resources,
     ) -> Result<(), Refusal> {
@@ -174,8 +174,13 @@ impl Receiver {
             self.held.push_back(Held { head, header, body, len });
             return Ok(());
         }
-        let body = match res.inbox.leaves_in_place.then(pin).flatten() {
-            Some(payload) => Body::InPlace(InPlace(payload.tail(len))),
+        let body = match res
+            .inbox
+            .leaves_in_place
+            .then(|| pin(payload.len() - len..payload.len()))
+            .flatten()
+        {
+            Some(data) => Body::InPlace(InPlace(data)),
             None => {
                 let mut bytes = res.store.buffers.take(len);
                 data.append_to(&mut bytes);

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use uct_core::{AtomicKind, Header, Part, Pinned, RECORD_MARK, View};
+use uct_core::{AtomicKind, Header, Lookout, Part, Pinned, RECORD_MARK, View};
 
 use super::{
     Association, Left, Pair, Payload, Resources, calls::CALL_MARK, rendezvous::Answer,
@@ -10,9 +10,11 @@ use super::{
 };
 use crate::{
     error::Error,
+    link::LINE,
     memory::{Hold, Regions},
     wire::{
-        Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, flag, record_size, split_record, word_at,
+        Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, Shelved, flag, record_size, skip,
+        split_record, word_at,
     },
 };
 
@@ -22,8 +24,15 @@ const PUTS: u64 = Kind::Put.bit();
 const REPLIES: u64 = Kind::Data.bit();
 const MESSAGES: u64 = Kind::Message.bit();
 const TAGS: u64 = Kind::Tag.bit();
+const SHELVED: u64 = Kind::Shelved.bit();
 /// Those that are run one by one.
 const COMMON: u64 = REQUESTS | TAGS;
+
+/// So that other peers get their turns, and handlers find their copies still in the cache.
+const SHELVED_AT_ONCE: usize = 64 << 10;
+/// The first lines of a payload on a shelf arrive while its place here is being found. These are about as
+/// many as a core fetches at once. Payloads have more, so none is taken from a sender that writes the next.
+const FETCHED_LINES: usize = 16;
 
 /// Why a record wasn't run.
 enum Stop {
@@ -99,6 +108,10 @@ impl Association {
                 && let Some(left) = self.take_replies(rest, res)
             {
                 (after, has_changed) = (left, true);
+            } else if is_of(SHELVED) {
+                let (left, is_news) = self.run_shelved(rest, regions, res);
+                (rest, has_changed) = (left, has_changed | is_news);
+                break;
             } else {
                 (after, has_changed) = (self.run_one(rest, regions, res), true);
             }
@@ -167,40 +180,50 @@ impl Association {
         after
     }
 
-    /// Takes one of the transport's messages that `pin` may keep in its place.
-    #[inline(always)]
-    pub(crate) fn on_pinnable(
+    /// Runs records whose payloads lie on the shelf, up to about [`SHELVED_AT_ONCE`] bytes. It returns the
+    /// rest, and whether the endpoint may have something to do.
+    #[inline(never)]
+    fn run_shelved<'a>(
         &mut self,
-        header: Header,
-        payload: View<'_>,
-        pin: &mut dyn FnMut() -> Option<Pinned>,
+        mut rest: View<'a>,
         regions: &Regions,
         res: &mut Resources,
-    ) {
-        order_records();
-        let head = |kind| Head::new(kind, Head::flags_of(header.tag), header.arg);
-        let outcome = match self.peer.as_ref().filter(|_| !self.responder.is_refusing()) {
-            Some(peer) if Head::is(header.tag, Kind::Message) => {
-                self.receiver.on_message(head(Kind::Message), payload, pin, peer, res)
-            }
-            Some(_) if Head::is(header.tag, Kind::Tag) => {
-                self.receiver.on_tag(head(Kind::Tag), payload, res)
-            }
-            _ => {
-                let part = Part { offset: 0, total: payload.len() };
-                return self.on_message(header, part, &mut Payload::arrived(payload), regions, res);
-            }
-        };
-        match outcome {
-            Ok(()) => self.count_message(1),
-            Err(why) => self.stop(why.into()),
+    ) -> (View<'a>, bool) {
+        let Some(shelf) = self.shelf.take() else { return (rest, false) };
+        let (memory, mut total, mut has_changed) = (shelf.memory(), 0, false);
+        while total < SHELVED_AT_ONCE
+            && let Some(first) = word_at(rest, 0).filter(|&word| Head::is(word, Kind::Shelved))
+            && let () = order_records()
+            && let Some((second, after)) = word_at(rest, 1).zip(skip(rest, Shelved::SIZE))
+            && let Some(Shelved { head, place, len }) = Shelved::from_record(first, second)
+            && let Some(payload) = memory.get(place as usize, len)
+        {
+            (0..FETCHED_LINES)
+                .for_each(|line| Lookout::fetch(payload.as_ptr().addr() + line * LINE));
+            let outcome =
+                match (head.kind, self.peer.as_ref().filter(|_| !self.responder.is_refusing())) {
+                    (Kind::Put, Some(_)) => self.responder.put(
+                        head,
+                        &mut Payload::arrived(payload),
+                        &mut regions.hold(),
+                    ),
+                    (Kind::Tag, Some(_)) => self.receiver.on_tag(head, payload, res),
+                    (Kind::Message, Some(peer)) => {
+                        let pin = |bytes| Pinned::new(&shelf, place, bytes);
+                        self.receiver.on_message(head, payload, pin, peer, res)
+                    }
+                    _ => {
+                        has_changed = true;
+                        Ok(self.run(Some(head), payload, regions, res))
+                    }
+                };
+            outcome.unwrap_or_else(|why| self.stop(why.into()));
+            shelf.release(place, len);
+            self.responder.advance(Shelved::SIZE);
+            (rest, total) = (after, total + len);
         }
-    }
-
-    #[inline(always)]
-    fn count_message(&mut self, positions: usize) {
-        self.responder.advance_past(positions);
-        self.messages += 1;
+        self.shelf = Some(shelf);
+        (rest, has_changed || self.receiver.stored.is_due(&res.store))
     }
 
     /// Takes all of one of the transport's messages, or a part of it.
@@ -237,7 +260,8 @@ impl Association {
         }
         payload.discard();
         if payload.len() == 0 && !self.responder.is_refusing() {
-            self.count_message(head.is_none_or(|head| head.kind != Kind::Batch).into());
+            self.responder.advance_past(head.is_none_or(|head| head.kind != Kind::Batch).into());
+            self.messages += 1;
         }
     }
 
@@ -386,7 +410,7 @@ impl Association {
                     (&mut self.link, ifaces),
                 )?;
             }
-            Kind::Message => self.receiver.on_message(head, payload, &mut || None, peer, res)?,
+            Kind::Message => self.receiver.on_message(head, payload, |_| None, peer, res)?,
             Kind::Synchronous => {
                 self.receiver.on_synchronous(head, payload, peer, res)?;
                 self.receiver.offers.send_answers(&mut self.link, &mut res.ifaces)?;

@@ -151,22 +151,38 @@ impl Responder {
         (link, ifaces): (&mut Link, &mut Ifaces),
     ) -> Result<(), Refusal> {
         let len = word_at(payload, 0).filter(|&len| len > 0).ok_or(Refusal::Malformed)? as usize;
-        let (region, offset) = (self.region, head.arg as usize);
-        let source = hold.find(region, Rights::READ, offset, len)?;
+        let source = hold.find(self.region, Rights::READ, head.arg as usize, len)?;
         if self.has_written {
             self.has_written = false;
             // A fenced get must not pass the puts before it, which this processor may still hold.
             // Pairs with the barrier of whoever else writes one place and reads the other.
             fence(Ordering::SeqCst);
         }
-        if self.reply_now(source.view(), link, ifaces) {
+        match self.reply_now(source.view(), link, ifaces) {
+            true => Ok(()),
+            false => self.reply_to_long_get(head, source.view(), link, ifaces),
+        }
+    }
+
+    /// It is also for one whose reply has to wait.
+    #[inline(never)]
+    fn reply_to_long_get(
+        &mut self,
+        head: Head,
+        data: View<'_>,
+        link: &mut Link,
+        ifaces: &mut Ifaces,
+    ) -> Result<(), Refusal> {
+        let (region, offset, len) = (self.region, head.arg as usize, data.len());
+        // Behind another reply, the origin has that to copy meanwhile.
+        let piece_len = if self.open_gets == 0 { link.piece_len(len) } else { link.max_message() };
+        let is_one_piece = link.is_one_message(len) && len <= piece_len;
+        if is_one_piece && self.owed.is_empty() && link.shelve(DATA, (View::EMPTY, data), ifaces) {
             return Ok(());
         }
         if (len <= SNAPSHOT_LEN || head.has(flag::SNAPSHOT)) && self.open_gets == 0 {
-            return self.owe_snapshot(source.view());
+            return self.owe_snapshot(data);
         }
-        // Behind another reply, the origin has that to copy meanwhile.
-        let piece_len = if self.open_gets == 0 { link.piece_len(len) } else { link.max_message() };
         let position = self.applied;
         self.owe(Owed::OpenGet { position, region, offset, left: len, piece_len })?;
         self.open_gets += 1;

@@ -2,13 +2,16 @@
 //!
 //! A record is a word and a payload, padded to [`RECORD_ALIGN`]. The word holds, from the lowest bit:
 //! [`RECORD_MARK`], the kind (5 bits), flags (5 bits), the payload's length (13 bits) and an argument
-//! (40 bits). What doesn't fit that travels *out of line*, as a message of the transport's with the
-//! same head. Numbers in a payload are little-endian words.
+//! (40 bits). A longer payload is [shelved](Shelved) where the transport can do that, and otherwise
+//! travels *out of line*, as a message of the transport's with the same head.
+//! Numbers in a payload are little-endian words.
 //!
 //! A *position* in one direction of a connection counts each byte of the records before it, and one for
 //! each message out of line. Acknowledgements are positions.
 
-use uct_core::{Atomic, AtomicKind, ErrorKind, Header, RECORD_ALIGN, RECORD_MARK, View, Width};
+use uct_core::{
+    Atomic, AtomicKind, ErrorKind, Header, RECORD_ALIGN, RECORD_MARK, Shelf, View, Width,
+};
 
 use crate::error::Error;
 
@@ -108,6 +111,8 @@ wire_enum! {
         Goodbye,
         /// Out of line only: the payload is records.
         Batch,
+        /// Stands for a record whose payload lies on the transport's shelf. See [`Shelved`].
+        Shelved,
     }
 }
 
@@ -285,6 +290,46 @@ impl Head {
     }
 }
 
+/// A payload on a [`Shelf`], and its head. Its record has that one's flags, and its argument for a payload.
+/// The record's own argument holds, from the lowest bit: the kind (5 bits), the length (17) and the place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shelved {
+    pub(crate) head: Head,
+    pub(crate) place: u32,
+    pub(crate) len: usize,
+}
+
+impl Shelved {
+    pub(crate) const SIZE: usize = record_size(8);
+    const LEN_SHIFT: u32 = 5;
+    const PLACE_SHIFT: u32 = 22;
+    const UNIT: u64 = <dyn Shelf>::ALIGN as u64;
+
+    /// The head and the payload of its record.
+    #[inline(always)]
+    pub(crate) fn record(self) -> (Head, u64) {
+        const { assert!(<dyn Shelf>::MAX_PAYLOAD < 1 << (Self::PLACE_SHIFT - Self::LEN_SHIFT)) };
+        const { assert!((<dyn Shelf>::MAX_LEN as u64 - 1) / Self::UNIT <= MAX_ARG >> Self::PLACE_SHIFT) };
+        let Self { head, place, len } = self;
+        let arg = head.kind as u64
+            | (len as u64) << Self::LEN_SHIFT
+            | (u64::from(place) / Self::UNIT) << Self::PLACE_SHIFT;
+        (Head::new(Kind::Shelved, head.flags, arg), head.arg)
+    }
+
+    /// By the two words of its record.
+    #[inline(always)]
+    pub(crate) fn from_record(first: u64, second: u64) -> Option<Self> {
+        let arg = Head::arg_of(first);
+        let kind = Kind::from_bits(arg % (1 << Self::LEN_SHIFT))?;
+        Some(Self {
+            head: Head::new(kind, Head::flags_of(first), second),
+            place: ((arg >> Self::PLACE_SHIFT) * Self::UNIT) as u32,
+            len: (arg % (1 << Self::PLACE_SHIFT)) as usize >> Self::LEN_SHIFT,
+        })
+    }
+}
+
 /// What an active message says of itself, as the argument of its record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct MessageHeader {
@@ -354,9 +399,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_head_survives_the_wire_in_line_and_out_of_it() {
+    fn every_head_survives_the_wire_in_line_out_of_it_and_shelved() {
         let kinds: Vec<_> = (0..32).filter_map(Kind::from_bits).collect();
-        assert_eq!(kinds.last(), Some(&Kind::Batch));
+        assert_eq!(kinds.last(), Some(&Kind::Shelved));
         for (kind, flags) in kinds.into_iter().flat_map(|kind| [(kind, 0), (kind, 31)]) {
             let (head, len) = (Head::new(kind, flags, MAX_ARG), MAX_RECORD - HEAD_LEN);
             let word = head.word(len);
@@ -365,6 +410,11 @@ mod tests {
             assert!(Head::is_of(word, kind.bit()) && !Head::is_of(word, !kind.bit()));
             let wide = Head { arg: u64::MAX, ..head };
             assert_eq!(Head::from_header(wide.header()), Some(wide));
+
+            let place = (<dyn Shelf>::MAX_LEN - <dyn Shelf>::ALIGN) as u32;
+            let shelved = Shelved { head: wide, place, len: <dyn Shelf>::MAX_PAYLOAD };
+            let (head, second) = shelved.record();
+            assert_eq!(Shelved::from_record(head.word(8), second), Some(shelved));
         }
     }
 

@@ -7,6 +7,7 @@
 
 mod delivery;
 mod sender;
+mod shelf;
 mod stage;
 
 use std::{
@@ -27,8 +28,9 @@ use uct_core::{
 
 pub(crate) use self::stage::Stage;
 use self::{
-    delivery::{Delivery, Reach, Receiver},
+    delivery::{Delivery, Receiver},
     sender::Sender,
+    shelf::PoolShelf,
 };
 use crate::{
     file::FileInfo,
@@ -36,7 +38,7 @@ use crate::{
     notifier::Notifier,
     peer::Peer,
     poll_state::Parking,
-    pool::{self, Parts, Pool, Tag},
+    pool::{Parts, Tag},
     ring::{self, Consumer},
     shared::{MAX_RECORD, Mapped, NARROW_RING, RETURN_EVERY},
 };
@@ -74,6 +76,7 @@ pub(crate) struct Link {
     sender: Sender,
     consumer: Consumer,
     receiver: Receiver,
+    has_shown_shelf: bool,
     /// The last acknowledgement that the origin reported. A lookout may have taken a later one, which
     /// is then reported once more.
     acknowledged: u64,
@@ -137,7 +140,7 @@ impl Link {
         route: Route,
         names: Names,
         peer: Option<Arc<Peer>>,
-        us: &FileInfo,
+        (us, notifier): (&FileInfo, &Arc<Notifier>),
     ) -> Self {
         Self {
             channels: Channels::new(slot, route),
@@ -149,7 +152,8 @@ impl Link {
             waiting: None,
             polling: Polling::Parked,
             consumer: Consumer::default(),
-            receiver: Receiver { tag: names.inward, bulk: pool::Reader::default(), changes: 0 },
+            receiver: Receiver::new(PoolShelf::new(names.inward, notifier.clone())),
+            has_shown_shelf: false,
             sender: Sender::new(peer, names.call, names.outward, us.has_barriers),
         }
     }
@@ -182,12 +186,8 @@ impl Link {
     }
 
     #[inline(always)]
-    pub(crate) fn send_between_records(
-        &mut self,
-        header: Header,
-        payload: Parts<'_>,
-    ) -> Option<Window> {
-        self.sender.send_long(self.channels.outward(), header, payload).then(|| self.room())
+    pub(crate) fn shelve(&mut self, payload: Parts<'_>) -> Option<u32> {
+        self.sender.shelve(self.channels.outward(), payload)
     }
 
     #[inline]
@@ -247,7 +247,7 @@ impl Link {
         assert!(len <= self.consumer.ahead().len() && len.is_multiple_of(RECORD_ALIGN));
         let (outward, inward) = self.channels.both();
         self.polling = Polling::Busy;
-        if self.consumer.advance(&inward.ring, len) {
+        if self.consumer.advance(&inward.ring, len) || self.receiver.has_freed_chunk() {
             self.receiver.announce_room(&mut self.sender, outward, inward);
         }
         self.feed()
@@ -324,7 +324,7 @@ impl Link {
 
     /// Reports what came in, then the acknowledgement that followed it.
     #[inline(always)]
-    pub(crate) fn poll(&mut self, us: &Arc<Notifier>, events: &mut dyn Events) -> Result<Polled> {
+    pub(crate) fn poll(&mut self, events: &mut dyn Events) -> Result<Polled> {
         // In the reverse of the order in which the peer publishes them.
         let has_ended = !self.is_open();
         let acknowledged = match self.route {
@@ -339,9 +339,8 @@ impl Link {
         // Relaxed: `drain` loads it again.
         let is_only_news = acknowledged.is_some()
             && self.consumer.head(&self.channels.inward().ring).load(Relaxed) == 0;
-        let reach = if has_ended { Reach::Last } else { Reach::Turn };
         let (mut work, applied) =
-            if is_only_news { (0, 0) } else { self.drain(us, reach, events)? };
+            if is_only_news { (0, 0) } else { self.drain(has_ended, events)? };
         if let Some((conn, count)) = acknowledged {
             if count < self.acknowledged {
                 return Err(ring::corrupt("it took an acknowledgement back"));
@@ -359,39 +358,18 @@ impl Link {
         Ok(Polled { work, has_ended, has_acknowledged: applied > 0 })
     }
 
-    /// Reports the messages before the next record. It leaves every error to [`poll`](Self::poll).
-    #[inline(always)]
-    pub(crate) fn drain_messages(
-        &mut self,
-        us: &Arc<Notifier>,
-        events: &mut dyn Events,
-    ) -> Option<Feed> {
-        self.polling = Polling::Busy;
-        matches!(self.drain(us, Reach::Messages, events), Ok((1.., _))).then(|| self.feed())
-    }
-
     /// Returns how many deliveries it made, and the count that it acknowledged.
     #[inline(always)]
-    fn drain(
-        &mut self,
-        us: &Arc<Notifier>,
-        reach: Reach,
-        events: &mut dyn Events,
-    ) -> Result<(usize, u64)> {
-        let Self { channels, route, sender, consumer, receiver, .. } = self;
+    fn drain(&mut self, is_last: bool, events: &mut dyn Events) -> Result<(usize, u64)> {
+        let Self { channels, route, sender, consumer, receiver, has_shown_shelf, .. } = self;
         let (channels, route) = (&*channels, *route);
-        let bulk_start = receiver.bulk.received();
-        let mut delivery = Delivery {
-            route,
-            channels,
-            us,
-            sender,
-            receiver,
-            bulk_start,
-            reach,
-            events,
-            applied: 0,
-        };
+        if !*has_shown_shelf {
+            events.shelf(route, receiver.shelf.clone());
+            *has_shown_shelf = true;
+        }
+        let bulk_start = receiver.bulk().received();
+        let mut delivery =
+            Delivery { route, channels, sender, receiver, bulk_start, is_last, events, applied: 0 };
         let drained = consumer.drain(&channels.inward().ring, &mut delivery);
         let applied = delivery.applied;
         if let Route::Incoming(_) = route {
@@ -401,9 +379,9 @@ impl Link {
     }
 
     /// The first half of parking. See [`Parking`].
-    pub(crate) fn park(&mut self, parking: &mut Parking, pool: &Pool) {
+    pub(crate) fn park(&mut self, parking: &mut Parking) {
         let (outward, inward) = self.channels.both();
-        self.receiver.bulk.end_lease(inward.space(self.receiver.tag, pool));
+        self.receiver.bulk().end_lease(self.receiver.shelf.pool());
         // Relaxed: a peer that misses the store only rings once more.
         if self.waiting.is_none() && outward.wants_room.load(Relaxed) != 0 {
             outward.wants_room.store(0, Relaxed);
@@ -415,13 +393,13 @@ impl Link {
     /// How many bytes have come through the pool, if the spare chunk may have memory.
     #[inline]
     pub(crate) fn spare_mark(&self) -> Option<u64> {
-        self.receiver.bulk.holds_spare().then(|| self.receiver.bulk.received())
+        self.receiver.bulk().holds_spare().then(|| self.receiver.bulk().received())
     }
 
     /// Gives the memory of the spare chunk back.
-    pub(crate) fn trim(&mut self, pool: &Pool) {
+    pub(crate) fn trim(&mut self) {
         let (outward, inward) = self.channels.both();
-        if self.receiver.bulk.trim(inward.space(self.receiver.tag, pool)) {
+        if self.receiver.bulk().trim(self.receiver.shelf.space(inward)) {
             self.receiver.announce_room(&mut self.sender, outward, inward);
         }
     }
@@ -444,14 +422,14 @@ impl Link {
 
     /// Ends the link with `stage`, and frees the chunks that it can in both pools. What is left of
     /// this worker's, the peer frees when it ends its own link.
-    pub(crate) fn end(self, stage: Stage, pool: &Pool) -> Ended {
+    pub(crate) fn end(self, stage: Stage) -> Ended {
         let Self { channels, route, sender, receiver, .. } = self;
         let (outward, inward) = channels.both();
         // Pairs with the peer's load below, after which it frees the chunks that were read or pinned.
         inward.is_unread.store(1, Release);
-        // Pairs with this fence at the peer, and with the one in `Sender::send_bulk`.
+        // Pairs with this fence at the peer, and with the one in `sender::is_read`.
         fence(SeqCst);
-        inward.space(receiver.tag, pool).free_written();
+        receiver.shelf.space(inward).free_written();
         if let Some(peer) = &sender.peer {
             if outward.is_unread.load(Acquire) != 0 {
                 peer.inbox.pool.free_all(sender.tag);
@@ -462,7 +440,7 @@ impl Link {
                 peer.ring(sender.call);
             }
         }
-        Ended { slot: channels.slot, tag: receiver.tag, peer: sender.peer }
+        Ended { slot: channels.slot, tag: receiver.bulk().tag(), peer: sender.peer }
     }
 }
 

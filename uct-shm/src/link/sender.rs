@@ -82,56 +82,29 @@ impl Sender {
             None
         } else if len <= MAX_INLINE {
             Some(Payload::Inline(payload))
+        } else if let Some(peer) = &self.peer {
+            let space = channel.space(self.tag, &peer.inbox.pool);
+            let place = self.bulk.write(space, Parts::whole(payload), || is_read(channel))?;
+            place.map(|place| Payload::Bulk { place, len })
         } else {
-            self.send_bulk(channel, Parts::whole(payload))?
-                .map(|place| Payload::Bulk { place, len })
+            None
         };
         let Some(entry) = entry else {
             self.refused = (size, if len <= MAX_INLINE { 0 } else { len });
             return Ok(Post::Full);
         };
-        self.publish(channel, header, entry);
-        Ok(Post::Accepted)
-    }
-
-    /// Sends a payload that is too long for the ring, and says whether it did. It leaves every error to
-    /// [`send`](Self::send).
-    #[inline(always)]
-    pub(super) fn send_long(
-        &mut self,
-        channel: &Channel,
-        header: Header,
-        payload: Parts<'_>,
-    ) -> bool {
-        let len = payload.len();
-        self.has_window = if (MAX_INLINE + 1..=MAX_PAYLOAD).contains(&len)
-            && self.reserve(channel, ring::message_size(len)) == Ok(true)
-            && let Ok(Some(place)) = self.send_bulk(channel, payload)
-        {
-            self.publish(channel, header, Payload::Bulk { place, len });
-            true
-        } else {
-            false
-        };
-        self.has_window
-    }
-
-    #[inline(always)]
-    fn publish(&mut self, channel: &Channel, header: Header, entry: Payload<'_>) {
         self.producer.write(&channel.ring, header, entry);
         self.sent += 1;
         self.notify(channel);
+        Ok(Post::Accepted)
     }
 
-    /// Once the peer has stopped reading this finds no room, and the end of the link is reported soon.
+    /// Copies a payload to the peer's pool. It leaves every error to [`send`](Self::send).
     #[inline(always)]
-    fn send_bulk(&mut self, channel: &Channel, payload: Parts<'_>) -> Result<Option<u32>> {
-        let Some(peer) = &self.peer else { return Ok(None) };
-        self.bulk.write(channel.space(self.tag, &peer.inbox.pool), payload, || {
-            // Pairs with the fence in `Link::end`: either it sees the lease, or this sees the end.
-            fence(SeqCst);
-            channel.is_unread.load(Relaxed) == 0
-        })
+    pub(super) fn shelve(&mut self, channel: &Channel, payload: Parts<'_>) -> Option<u32> {
+        let peer = self.peer.as_ref().filter(|_| payload.len() <= MAX_PAYLOAD)?;
+        let space = channel.space(self.tag, &peer.inbox.pool);
+        self.bulk.write_to_pool(space, payload, || is_read(channel)).ok()?
     }
 
     pub(super) fn has_room(&self, channel: &Channel) -> bool {
@@ -185,4 +158,12 @@ impl Sender {
             }
         }
     }
+}
+
+/// Asked after a chunk has been leased. Once the peer has stopped reading, a sender finds no room, and the
+/// end of the link is reported soon.
+fn is_read(channel: &Channel) -> bool {
+    // Pairs with the fence in `Link::end`: either it sees the lease, or this sees the end.
+    fence(SeqCst);
+    channel.is_unread.load(Relaxed) == 0
 }

@@ -22,13 +22,13 @@ fn the_bulk_position_wraps_with_no_payload_overwritten_and_no_chunk_lost() {
     // A lease holds the low 32 bits of the count.
     let start = (1 << 32) - 3 * POOL_BYTES;
     let mut writer = Writer { sent: start, ..Writer::default() };
-    let mut reader = Reader { received: start, ..Reader::default() };
+    let reader = Reader { received: start.into(), ..Reader::new(Tag(1)) };
     let (mut rng, mut unread) = (fastrand::Rng::with_seed(1), VecDeque::new());
-    let mut read = |unread: &mut VecDeque<(u32, Vec<u8>)>, count| {
+    let read = |unread: &mut VecDeque<(u32, Vec<u8>)>, count| {
         for (place, payload) in unread.drain(..count) {
             reader.read(space, place, payload.len(), |it| assert!(it.to_vec() == payload)).unwrap();
         }
-        reader.end_lease(space);
+        reader.end_lease(space.pool);
     };
     while writer.sent < start + 6 * POOL_BYTES {
         let payload = vec![rng.u8(..); rng.usize(1..=CHUNK)];
@@ -68,7 +68,7 @@ fn a_sender_that_stops_within_a_payload_keeps_one_chunk() {
 fn pinned_payloads_stay_whole_and_leave_half_of_the_pool_to_senders() {
     let (inbox, slot) = (zeroed::<Inbox>(), zeroed::<Slot>());
     let (pool, space) = (&inbox.pool, slot.messages.space(Tag(1), &inbox.pool));
-    let (mut writer, mut reader, mut pinned) = (Writer::default(), Reader::default(), Vec::new());
+    let (mut writer, reader, mut pinned) = (Writer::default(), Reader::new(Tag(1)), Vec::new());
     for lap in 0..3 {
         for byte in 0..=255 {
             let payload = vec![byte; CHUNK / 3];
@@ -79,7 +79,7 @@ fn pinned_payloads_stay_whole_and_leave_half_of_the_pool_to_senders() {
             };
             reader.read(space, place, CHUNK / 3, keep).unwrap();
         }
-        reader.end_lease(space);
+        reader.end_lease(space.pool);
         assert_eq!((0..CHUNKS).filter(|&it| pool.is_free(it)).count(), CHUNKS / 2, "lap {lap}");
         for (place, payload) in pinned.drain(..) {
             assert!(pool.chunks.read(place as usize, payload.len(), |it| it.to_vec()) == payload);
@@ -107,11 +107,12 @@ fn the_padding_between_a_payloads_parts_shows_nothing_of_earlier_ones() {
 fn many_senders_pin_half_of_the_pool_however_their_pins_come_and_go() {
     let inbox = zeroed::<Inbox>();
     let pool = &inbox.pool;
-    let mut links: Vec<_> =
-        (0..CHUNKS).map(|_| (zeroed::<Slot>(), Writer::default(), Reader::default())).collect();
+    let mut links: Vec<_> = (1..=CHUNKS as u32)
+        .map(|tag| (zeroed::<Slot>(), Writer::default(), Reader::new(Tag(tag))))
+        .collect();
     for keeps in [false, true] {
-        for ((slot, writer, reader), tag) in links.iter_mut().zip(1..) {
-            let space = slot.messages.space(Tag(tag), pool);
+        for (slot, writer, reader) in &mut links {
+            let space = slot.messages.space(reader.tag(), pool);
             let place =
                 writer.write(space, Parts::whole(&[7; 3000][..]), || true).unwrap().unwrap();
             let handle = |_: View<'_>| {

@@ -33,7 +33,7 @@ fn collect(consumer: &mut Consumer, ring: &Ring, wanted: usize) -> Result<VecDeq
 }
 
 impl<F: FnMut()> Sink for Collector<F> {
-    fn wants_more(&self, _: bool) -> bool {
+    fn wants_more(&self) -> bool {
         self.entries.len() < self.wanted
     }
 

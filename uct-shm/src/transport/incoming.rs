@@ -91,7 +91,7 @@ impl ShmTransport {
             outward: Tag(((names >> 32) as u32).max(1)),
             inward: layout::message_tag(id),
         };
-        let link = Link::new(slot, route, names, peer, self.local.info());
+        let link = Link::new(slot, route, names, peer, (self.local.info(), &self.local.notifier));
         self.links.all.incoming.insert(id, link);
         self.links.unpark(route);
         events.accepted(id);
@@ -147,7 +147,7 @@ impl ShmTransport {
     /// was one.
     pub(super) fn end_incoming(&mut self, id: InboundId) -> bool {
         let Some(link) = self.links.remove(Route::Incoming(id)) else { return false };
-        let Ended { slot, peer, .. } = link.end(Stage::Evicted, &self.local.inbox.pool);
+        let Ended { slot, peer, .. } = link.end(Stage::Evicted);
         let has_let_go =
             [Stage::Abandoned, Stage::Closed].iter().any(|it| it.is_on(&slot.messages));
         match peer.filter(|peer| !has_let_go && peer.fate().is_none()) {

@@ -8,7 +8,6 @@ use uct_core::{ConnId, InboundId, Lookout, Route, Table};
 use crate::{
     link::{Link, Polling},
     poll_state::Parking,
-    pool::Pool,
 };
 
 /// How long a spare chunk keeps its memory after its last payload.
@@ -101,12 +100,12 @@ impl Links {
 
     /// Stops polling some links, except those that turn out to have news.
     #[cold]
-    pub(super) fn sweep(&mut self, which: Sweep, pool: &Pool) {
+    pub(super) fn sweep(&mut self, which: Sweep) {
         let mut parking = Parking::default();
         for &route in &self.polled {
             let Some(link) = self.all.get_mut(route) else { continue };
             if (which == Sweep::All || link.polling == Polling::Idle) && !link.has_any_news() {
-                link.park(&mut parking, pool);
+                link.park(&mut parking);
             } else {
                 link.polling = Polling::Idle;
             }
@@ -135,7 +134,7 @@ impl Links {
 
     /// Gives the memory of spare chunks back.
     #[cold]
-    pub(super) fn trim(&mut self, which: Sweep, pool: &Pool) {
+    pub(super) fn trim(&mut self, which: Sweep) {
         let now = Instant::now();
         if which == Sweep::Idle && self.next_trim.is_some_and(|due| now < due) {
             return;
@@ -146,7 +145,7 @@ impl Links {
             let Some(mark) = link.spare_mark() else { return false };
             let is_busy = which == Sweep::Idle && std::mem::replace(last, mark) != mark;
             if !is_busy {
-                link.trim(pool);
+                link.trim();
             }
             is_busy
         });

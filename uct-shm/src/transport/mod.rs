@@ -172,7 +172,7 @@ impl ShmTransport {
             self.sweep(Sweep::Idle);
         }
         if self.links.has_spares() {
-            self.links.trim(Sweep::Idle, &self.local.inbox.pool);
+            self.links.trim(Sweep::Idle);
         }
         work
     }
@@ -184,7 +184,7 @@ impl ShmTransport {
             return 0;
         };
         let had_spare = link.spare_mark().is_some();
-        let error = match link.poll(&self.local.notifier, events) {
+        let error = match link.poll(events) {
             Ok(polled) if !polled.has_ended => {
                 if let Some(ticket) = link.take_room() {
                     self.resuming.push((ticket, route));
@@ -253,7 +253,7 @@ impl ShmTransport {
     #[cold]
     fn sweep(&mut self, which: Sweep) {
         self.polls = 0;
-        self.links.sweep(which, &self.local.inbox.pool);
+        self.links.sweep(which);
         self.review_writers();
     }
 }
@@ -382,25 +382,8 @@ unsafe impl Transport for ShmTransport {
         Some(self.links.all.get_mut(route)?.skip_records(len))
     }
 
-    fn drain_messages(&mut self, route: Route, events: &mut dyn Events) -> Option<Feed> {
-        let link = self.links.all.get_mut(route)?;
-        let had_spare = link.spare_mark().is_some();
-        let feed = link.drain_messages(&self.local.notifier, events);
-        if !had_spare && link.spare_mark().is_some() {
-            self.links.note_spare(route);
-            return None;
-        }
-        feed
-    }
-
-    fn send_between_records(
-        &mut self,
-        route: Route,
-        header: Header,
-        first: View<'_>,
-        second: View<'_>,
-    ) -> Option<Window> {
-        self.links.all.get_mut(route)?.send_between_records(header, Parts(first, second))
+    fn shelve(&mut self, route: Route, first: View<'_>, second: View<'_>) -> Option<u32> {
+        self.links.all.get_mut(route)?.shelve(Parts(first, second))
     }
 
     fn watch_acknowledgement(&mut self, conn: ConnId, seen: u64, lookout: &mut Lookout) -> bool {
@@ -431,7 +414,7 @@ unsafe impl Transport for ShmTransport {
         self.local.notifier.bell.silence();
         self.sweep(Sweep::All);
         if self.links.has_spares() {
-            self.links.trim(Sweep::All, &self.local.inbox.pool);
+            self.links.trim(Sweep::All);
         }
         let is_idle = self.links.polled() == 0 && self.local.inbox.doorbell.fall_asleep();
         if is_idle { Arm::Armed } else { Arm::Busy }

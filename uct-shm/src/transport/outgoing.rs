@@ -7,7 +7,7 @@ use std::{
 
 use uct_core::{ConnId, Connect, Error, ErrorKind, Events, Result, Route, Table};
 
-use super::{Found, ShmTransport, no_such};
+use super::{Found, Local, ShmTransport, no_such};
 use crate::{
     host::Way,
     layout::{self, Call, Channel, OUTGOING_CALLS},
@@ -15,7 +15,6 @@ use crate::{
     locator::Locator,
     peer::{Fate, Handshake, Peer},
     pool::Tag,
-    published::Published,
 };
 
 #[derive(Default)]
@@ -97,7 +96,7 @@ impl ShmTransport {
         let target = self.outgoing.targets.get_mut(conn).ok_or_else(|| no_such(route))?;
         self.outgoing.opened = self.outgoing.opened.wrapping_add(1);
         let tag = layout::reply_tag(self.outgoing.opened);
-        match claim_slot(&target.peer, &self.local.published, conn, tag) {
+        match claim_slot(&target.peer, &self.local, conn, tag) {
             Ok(link) => Ok(Some(self.links.all.outgoing.insert(conn, link))),
             Err(error) if error.kind() == ErrorKind::PeerLost => {
                 target.is_missing = true;
@@ -112,7 +111,7 @@ impl ShmTransport {
         self.outgoing.handshake.remove(&conn);
         self.outgoing.targets.remove(conn);
         if let Some(link) = self.links.remove(Route::Outgoing(conn))
-            && let Ended { tag, peer: Some(peer), .. } = link.end(stage, &self.local.inbox.pool)
+            && let Ended { tag, peer: Some(peer), .. } = link.end(stage)
         {
             self.outgoing.writers.push((tag, peer));
             self.review_writers();
@@ -164,7 +163,8 @@ impl ShmTransport {
 }
 
 /// Claims a slot at `peer`. An error of kind `PeerLost` means that the peer has gone.
-fn claim_slot(peer: &Arc<Peer>, us: &Published, conn: ConnId, tag: Tag) -> Result<Link> {
+fn claim_slot(peer: &Arc<Peer>, local: &Local, conn: ConnId, tag: Tag) -> Result<Link> {
+    let Local { published: us, notifier, .. } = local;
     peer.check_bell()?;
     let slots = peer.slots;
     let id =
@@ -194,5 +194,5 @@ fn claim_slot(peer: &Arc<Peer>, us: &Published, conn: ConnId, tag: Tag) -> Resul
     }
     Stage::Open.publish(&slot.messages);
     let names = Names { call: Call::Incoming(id), outward: layout::message_tag(id), inward: tag };
-    Ok(Link::new(slot, Route::Outgoing(conn), names, Some(peer.clone()), &us.info))
+    Ok(Link::new(slot, Route::Outgoing(conn), names, Some(peer.clone()), (&us.info, notifier)))
 }

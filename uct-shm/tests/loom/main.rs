@@ -128,7 +128,7 @@ struct Checker<F> {
 }
 
 impl<F: FnMut()> Sink for Checker<F> {
-    fn wants_more(&self, _: bool) -> bool {
+    fn wants_more(&self) -> bool {
         true
     }
 
@@ -238,7 +238,7 @@ fn a_chunk_that_is_freed_or_trimmed_never_holds_an_unread_payload() {
                 }
             });
             let (pool, bulk, rival) = &*shared;
-            let (mut reader, space) = (Reader::default(), bulk.space(1, pool));
+            let (reader, space) = (Reader::new(Tag(1)), bulk.space(1, pool));
             for (index, len) in lens.into_iter().enumerate() {
                 let place = loop {
                     match bulk.places[index].load(std::sync::atomic::Ordering::Acquire) {
@@ -248,7 +248,7 @@ fn a_chunk_that_is_freed_or_trimmed_never_holds_an_unread_payload() {
                 };
                 let check = |got: View<'_>| assert_eq!(got.to_vec(), vec![index as u8 + 1; len]);
                 reader.read(space, place, len, check).unwrap();
-                reader.end_lease(space);
+                reader.end_lease(pool);
                 reader.trim(space);
                 if index == 0 {
                     // It overwrites the chunk, if that is free.
@@ -279,10 +279,10 @@ fn no_sender_overwrites_a_payload_while_it_is_pinned() {
         let place = Writer::default().write(space, Parts::whole(&payload[..]), || true);
         let (place, mut is_pinned) = (place.unwrap().unwrap(), false);
         let pin = |_: View<'_>| is_pinned = pool.pin(place);
-        Reader::default().read(space, place, MAX_PAYLOAD, pin).unwrap();
+        Reader::new(Tag(1)).read(space, place, MAX_PAYLOAD, pin).unwrap();
         if is_pinned {
             let check = |got: View<'_>| assert_eq!(got.to_vec(), payload);
-            Reader::default().read(space, place, MAX_PAYLOAD, check).unwrap();
+            Reader::new(Tag(1)).read(space, place, MAX_PAYLOAD, check).unwrap();
             pool.unpin(place);
         }
         rival.join().unwrap();

@@ -51,8 +51,6 @@ impl<const WORDS: usize> Bytes<WORDS> {
         self.zero(bytes);
     }
 
-    pub(crate) fn prefetch(&self, _: usize) {}
-
     pub(crate) fn read<R>(
         &self,
         offset: usize,

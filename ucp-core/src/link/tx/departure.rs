@@ -127,20 +127,10 @@ impl Link {
         Ok(has_left)
     }
 
-    /// Pushes the message that was just written, if the link has windows and so gathers nothing. After
-    /// `true` it has left, and nothing waits for that.
+    /// Whether a link with windows has a message that may not have left.
     #[inline(always)]
-    pub(crate) fn leaves_at_once(&mut self, ifaces: &mut Ifaces) -> bool {
-        debug_assert!(self.room.written().is_empty());
-        if self.has_unpushed
-            && self.has_windows
-            && self.departures.is_empty()
-            && let Some(transport) = ifaces.transport(self.iface)
-        {
-            transport.push(self.route);
-            self.has_unpushed = !transport.has_left(self.route);
-        }
-        !self.has_unpushed
+    pub(crate) fn has_unpushed(&self) -> bool {
+        self.has_unpushed
     }
 
     /// Keeps a request open until what was written last has left.

@@ -20,7 +20,10 @@ use super::{
 use crate::{
     error::{Error, Result},
     request::RequestId,
-    wire::{HEAD_LEN, Head, Kind, MAX_ARG, MAX_BATCH, MAX_RECORD, RegionId, record_size},
+    wire::{
+        HEAD_LEN, Head, Kind, MAX_ARG, MAX_BATCH, MAX_RECORD, MessageHeader, RegionId, Shelved,
+        record_size,
+    },
 };
 
 /// How many acknowledgements are asked for in advance, and not needed, before that stops.
@@ -405,7 +408,7 @@ impl Link {
         Ok(self.select(region) || (self.reserve(0, ifaces)? && self.select(region)))
     }
 
-    /// Writes up to `max_message` bytes as a record, or out of line; if there is room.
+    /// Writes up to `max_message` bytes as a record, to the shelf or out of line; if there is room.
     #[inline]
     pub(crate) fn write(
         &mut self,
@@ -432,25 +435,27 @@ impl Link {
         self.write(head, words.map(u64::to_le_bytes).as_flattened().into(), ifaces)
     }
 
-    /// The short way out of line, for a payload whose first part is padded. The message has left, and a
-    /// window is open behind it. After `false` nothing has been written.
+    /// Writes a record for a payload on the transport's shelf, if both have room. The payload's first part
+    /// is padded, and it has at most `max_message` bytes. A failure is the link's news.
     #[inline(always)]
-    pub(crate) fn write_between_records(
+    pub(crate) fn shelve(
         &mut self,
         head: Head,
         parts: (View<'_>, View<'_>),
         ifaces: &mut Ifaces,
     ) -> bool {
-        if !self.has_windows || self.is_stalled() || self.has_unpushed {
+        if !(self.has_windows && (self.fits_alone(8) || self.renew(8, ifaces) == Ok(true))) {
             return false;
         }
-        self.commit(ifaces);
-        if !self.room.written().is_empty() {
-            return false;
+        let Some(place) = ifaces.shelve((self.iface, self.route), parts) else { return false };
+        let len = MessageHeader::room_for(parts.0.len()) + parts.1.len();
+        let (head, word) = Shelved { head, place, len }.record();
+        self.append_word(head, word);
+        // At once, so that the peer reads one piece while the next is written.
+        if self.needs_send_off() {
+            self.commit(ifaces);
         }
-        let window = ifaces.send_between_records((self.iface, self.route), head.header(), parts);
-        self.room.close(window.is_some().into());
-        window.inspect(|window| self.room.open_window(window)).is_some()
+        true
     }
 
     /// As [`write`](Self::write), for such a payload. If it must, it joins the parts in `scratch`. A failure
@@ -471,7 +476,7 @@ impl Link {
             }
             return has_room;
         }
-        if self.write_between_records(head, (first, second), ifaces) {
+        if self.shelve(head, (first, second), ifaces) {
             return true;
         }
         if self.is_stalled() {
@@ -494,11 +499,11 @@ impl Link {
         payload: View<'_>,
         ifaces: &mut Ifaces,
     ) -> Result<bool> {
-        Ok(self.write_between_records(head, (View::EMPTY, payload), ifaces)
+        Ok(self.shelve(head, (View::EMPTY, payload), ifaces)
             || self.send_out_of_line(head, payload, ifaces)?)
     }
 
-    fn send_out_of_line(
+    pub(crate) fn send_out_of_line(
         &mut self,
         head: Head,
         payload: View<'_>,
