@@ -6,12 +6,12 @@ use std::{fmt, sync::Arc};
 use crate::View;
 
 /// Where the payloads lie that the peer of one route has [shelved](crate::Transport::shelve). A *place*
-/// is an offset into its memory.
+/// is an offset into its memory, which is made of chunks. Each payload lies within one.
 ///
 /// # Safety
 ///
 /// The memory stays valid for reads and writes as long as the shelf. No peer that keeps to the protocol
-/// touches a payload before it has been released and unpinned.
+/// touches a payload before it has been released, and the pins that its chunk had by then are gone.
 pub unsafe trait Shelf: Send + Sync {
     /// All places.
     fn memory(&self) -> View<'_>;
@@ -20,7 +20,8 @@ pub unsafe trait Shelf: Send + Sync {
     /// messages, while it may call the transport or is being called by it.
     fn release(&self, place: u32, len: usize);
 
-    /// Keeps a payload past its release, unless its place can't be spared.
+    /// Keeps the payloads in the chunk of one that hasn't been released, unless that can't be spared. A
+    /// chunk that has a pin always takes another, on any thread.
     fn pin(&self, place: u32) -> bool;
 
     /// Undoes one pin, on any thread, and even after the transport has gone.
@@ -32,14 +33,13 @@ impl dyn Shelf {
     pub const ALIGN: usize = 64;
     /// The most memory that a shelf has.
     pub const MAX_LEN: usize = 16 << 20;
-    /// The longest payload.
-    pub const MAX_PAYLOAD: usize = 64 << 10;
+    /// The size of a chunk.
+    pub const CHUNK: usize = 64 << 10;
 }
 
-/// A payload on a shelf, whose place isn't reused until this is dropped.
+/// A chunk of a shelf, whose payloads stay as they are until this is dropped.
 pub struct Pinned {
     start: *const u8,
-    len: u32,
     place: u32,
     shelf: Arc<dyn Shelf>,
 }
@@ -50,19 +50,26 @@ unsafe impl Send for Pinned {}
 unsafe impl Sync for Pinned {}
 
 impl Pinned {
-    /// Pins the payload at `place`, which hasn't been released, for the sake of these of its bytes.
+    /// Pins the chunk of a payload that hasn't been released.
     #[inline]
-    pub fn new(shelf: &Arc<dyn Shelf>, place: u32, bytes: std::ops::Range<usize>) -> Option<Self> {
-        let view = shelf.memory().get(place as usize + bytes.start, bytes.len())?;
-        let (start, len) = (view.as_ptr(), view.len() as u32);
-        shelf.pin(place).then(|| Self { start, len, place, shelf: shelf.clone() })
+    pub fn new(shelf: &Arc<dyn Shelf>, place: u32) -> Option<Self> {
+        const CHUNK: usize = <dyn Shelf>::CHUNK;
+        let start = shelf.memory().get(place as usize / CHUNK * CHUNK, CHUNK)?.as_ptr();
+        shelf.pin(place).then(|| Self { start, place, shelf: shelf.clone() })
     }
 
-    /// The bytes.
+    /// The chunk.
     #[inline]
     pub fn view(&self) -> View<'_> {
-        // SAFETY: they are part of the shelf's memory.
-        unsafe { View::from_raw(self.start, self.len as usize) }
+        // SAFETY: it is part of the shelf's memory.
+        unsafe { View::from_raw(self.start, <dyn Shelf>::CHUNK) }
+    }
+}
+
+impl Clone for Pinned {
+    fn clone(&self) -> Self {
+        self.shelf.pin(self.place);
+        Self { shelf: self.shelf.clone(), ..*self }
     }
 }
 
@@ -75,6 +82,6 @@ impl Drop for Pinned {
 
 impl fmt::Debug for Pinned {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pinned").field("len", &self.len).finish_non_exhaustive()
+        f.debug_struct("Pinned").field("place", &self.place).finish_non_exhaustive()
     }
 }

@@ -48,9 +48,10 @@ pub(crate) struct OwnLine(pub(crate) AtomicU64);
 #[cfg_attr(all(test, loom), derive(Default))]
 pub(crate) struct Pool {
     leases: [OwnLine; CHUNKS],
-    /// How many payloads of each chunk are pinned.
+    /// How many pins each chunk has.
     pins: [AtomicU64; CHUNKS],
-    _aligned: [OwnLine; 0],
+    /// A bit for each chunk that has had a pin since they were last counted.
+    maybe_pinned: OwnLine,
     chunks: Bytes<{ CHUNKS * CHUNK / 8 }>,
 }
 
@@ -106,13 +107,25 @@ impl Pool {
     #[inline]
     pub(crate) fn pin(&self, place: u32) -> bool {
         let chunk = place as usize / CHUNK;
-        // Relaxed: only the receiver adds pins, and whatever frees the chunk comes later, and releases.
-        let pinned = || self.pins.iter().filter(|pins| pins.load(Relaxed) != 0).count();
-        let may_pin = chunk < SPARE && (self.is_pinned(chunk) || 2 * pinned() < CHUNKS);
+        let may_pin = chunk < SPARE && (self.is_pinned(chunk) || self.admit_pin(chunk));
         if may_pin {
+            // Relaxed: only the receiver adds a first pin, and whatever frees the chunk comes later, and releases.
             self.pins[chunk].fetch_add(1, Relaxed);
         }
         may_pin
+    }
+
+    /// Whether one more chunk may have a pin.
+    #[inline]
+    fn admit_pin(&self, chunk: usize) -> bool {
+        let has_room = |chunks: u64| 2 * (chunks & !(1 << chunk)).count_ones() < CHUNKS as u32;
+        // Relaxed: only the receiver uses it.
+        let mut chunks = self.maybe_pinned.0.load(Relaxed);
+        if !has_room(chunks) {
+            chunks = (0..CHUNKS).filter(|&it| self.is_pinned(it)).map(|it| 1 << it).sum();
+        }
+        self.maybe_pinned.0.store(chunks | u64::from(has_room(chunks)) << chunk, Relaxed);
+        has_room(chunks)
     }
 
     #[inline]

@@ -16,6 +16,8 @@ use crate::{
 };
 
 pub(crate) struct Kept {
+    /// The data of the handler that is running, which move here only if it keeps them.
+    pub(super) shown: Option<*mut [u8]>,
     /// Most are let go before the next comes, and so never reach the map.
     latest: Option<(*mut u8, Item)>,
     earlier: HashMap<*mut u8, Item>,
@@ -27,6 +29,8 @@ pub(super) enum Item {
     /// The storage, and where the data start in it.
     Bytes(Vec<u8>, usize),
     InPlace(InPlace),
+    /// They last until the handler that is running returns.
+    Shown(*mut [u8]),
     /// Its address is that of the box.
     Offer(Box<Claimed>),
 }
@@ -37,7 +41,7 @@ impl Kept {
             let reason = format!("am_alignment is {alignment}, not a power of two");
             return Err(Failure::invalid(reason));
         }
-        Ok(Self { latest: None, earlier: HashMap::new(), alignment: alignment.max(1) })
+        Ok(Self { shown: None, latest: None, earlier: HashMap::new(), alignment: alignment.max(1) })
     }
 
     /// Keeps bytes where they are, and returns their address. There is at least one.
@@ -54,6 +58,9 @@ impl Kept {
     }
 
     pub(super) fn take(&mut self, data: *mut u8) -> Option<Item> {
+        if let Some(shown) = self.shown.take_if(|it| it.cast() == data) {
+            return Some(Item::Shown(shown));
+        }
         self.latest.take_if(|it| it.0 == data).map(|it| it.1).or_else(|| self.earlier.remove(&data))
     }
 }
@@ -72,6 +79,7 @@ impl Item {
         match self {
             Self::Bytes(storage, start) => storage.as_mut_ptr().wrapping_add(*start),
             Self::InPlace(data) => data.as_mut_ptr(),
+            Self::Shown(data) => data.cast(),
             Self::Offer(offer) => (&raw mut **offer).cast(),
         }
     }
@@ -112,6 +120,7 @@ pub(crate) unsafe extern "C" fn ucp_am_recv_data_nbx(
             }
             Item::Bytes(storage, start) => receive_here(&storage[start..], into)?,
             Item::InPlace(data) => receive_here(data.bytes(), into)?,
+            Item::Shown(data) => receive_here(&*data, into)?,
         };
         request::hand_over_receive(worker, receipt, Kind::Bytes, options)
     })

@@ -8,8 +8,9 @@ use super::kept::Item;
 use crate::{
     abi::*,
     endpoint::Endpoint,
+    serial::Turn,
     status::{Failure, Result, given, not_null, status},
-    worker::{Worker, WorkerRef},
+    worker::{State, Worker, WorkerRef},
 };
 
 /// Longer data have storage of their own, so keeping them costs nothing.
@@ -64,49 +65,60 @@ impl Handler {
         let is_lent = (1..=MAX_SHORT_DATA).contains(&len)
             && data.addr() & self.unfit_bits == 0
             && !self.worker.get().is_leaving();
-        if is_lent { self.lend(message, data, len) } else { self.deliver_any(message) }
+        if is_lent { self.lend(message, data, len) } else { self.deliver_other(message) }
     }
 
+    /// Long data stay with the message, unless the handler keeps them.
     #[inline(never)]
-    fn deliver_any(&self, message: &mut Message<'_>) -> Result<()> {
+    fn deliver_other(&self, message: &mut Message<'_>) -> Result<()> {
         let turn = self.worker.get().serial.turn();
+        let (data, len) = (message.data().as_ptr().cast_mut(), message.data().len());
+        let is_aligned = data.addr() & (turn.state().kept.alignment - 1) == 0;
         if self.worker.get().is_leaving() {
             return Ok(());
         }
-        let alignment = turn.state().kept.alignment;
-        let (bytes, offered) = (message.data(), message.offered_len());
-        let (data, len) = (bytes.as_ptr().cast_mut(), bytes.len());
-        let is_aligned = data.addr() & (alignment - 1) == 0;
-        let may_keep = len > MAX_SHORT_DATA || self.wants_persistent_data;
-        if offered.is_none() && !may_keep && is_aligned {
-            return self.lend(message, data, len);
+        if len <= MAX_SHORT_DATA || !is_aligned {
+            return self.deliver_item(message, &turn, is_aligned);
         }
+        turn.state().kept.shown = Some(ptr::slice_from_raw_parts_mut(data, len));
+        let verdict = self.run(message, data, len, UCP_AM_RECV_ATTR_FLAG_DATA);
+        // The handler may have received or released them already.
+        let is_left = turn.state().kept.shown.take().is_some();
+        if is_left && matches!(verdict, Ok(UCS_INPROGRESS)) {
+            let item = InPlace::take(message).map(Item::InPlace);
+            turn.state().kept.keep(item.unwrap_or_else(|| Item::Bytes(message.take_data(), 0)));
+        }
+        verdict.map(drop)
+    }
 
+    /// An offer, data that need a copy, or none at all.
+    #[inline(never)]
+    fn deliver_item(
+        &self,
+        message: &mut Message<'_>,
+        turn: &Turn<'_, State>,
+        is_aligned: bool,
+    ) -> Result<()> {
+        let (bytes, offered) = (message.data(), message.offered_len());
+        let len = bytes.len();
+        let is_lent = offered.is_none() && len <= MAX_SHORT_DATA && !self.wants_persistent_data;
+        if is_lent && is_aligned {
+            return self.lend(message, bytes.as_ptr().cast_mut(), len);
+        }
+        let alignment = turn.state().kept.alignment;
         let (mut item, flag) = match offered {
             Some(_) => (Item::Offer(Box::new(message.claim())), UCP_AM_RECV_ATTR_FLAG_RNDV),
-            None if len > MAX_SHORT_DATA && is_aligned => {
-                let item = InPlace::take(message).map(Item::InPlace);
-                (
-                    item.unwrap_or_else(|| Item::Bytes(message.take_data(), 0)),
-                    UCP_AM_RECV_ATTR_FLAG_DATA,
-                )
-            }
             None => (Item::aligned_copy(bytes, alignment)?, UCP_AM_RECV_ATTR_FLAG_DATA),
         };
-        if offered.is_none() && !may_keep {
+        if is_lent {
             return self.lend(message, item.address(), len);
         }
         let data = turn.state().kept.keep(item);
         let verdict = self.run(message, data, offered.unwrap_or(len), flag);
         if !matches!(verdict, Ok(UCS_INPROGRESS)) {
-            // The handler may have received or released it already.
             let left = turn.state().kept.take(data);
-            match left {
-                Some(Item::Offer(offer)) => {
-                    offer.decline(verdict.as_ref().map_or(UCS_ERR_IO_ERROR, |&it| it).into())
-                }
-                Some(Item::Bytes(storage, _)) => self.worker.get().core.raw().recycle(storage),
-                Some(Item::InPlace(_)) | None => {}
+            if let Some(Item::Offer(offer)) = left {
+                offer.decline(verdict.as_ref().map_or(UCS_ERR_IO_ERROR, |&it| it).into());
             }
         }
         verdict.map(drop)

@@ -54,7 +54,6 @@ impl<'a> Message<'a> {
     pub fn data(&self) -> &[u8] {
         match (self.info.data(self.bytes), &*self.body) {
             ([], Body::Own(bytes)) => bytes,
-            ([], Body::InPlace(data)) => data.bytes(),
             ([], Body::Call(call)) => &call.1,
             (shared, _) => shared,
         }
@@ -74,9 +73,6 @@ impl<'a> Message<'a> {
                 *self.body = Body::Shared;
                 bytes
             }
-            Body::InPlace(_) => {
-                self.take_in_place().map_or_else(Vec::new, |it| it.bytes().to_vec())
-            }
             Body::Call(call) => mem::take(&mut call.1),
             Body::Offer(_) | Body::Unpaid(..) => Vec::new(),
         }
@@ -84,11 +80,9 @@ impl<'a> Message<'a> {
 
     #[inline]
     pub(super) fn take_in_place(&mut self) -> Option<InPlace> {
-        match mem::take(self.body) {
-            Body::InPlace(data) => return Some(data),
-            other => *self.body = other,
-        }
-        None
+        let data = self.arrived.pins.keep(self.data())?;
+        self.bytes = self.info.header(self.bytes);
+        Some(data)
     }
 
     /// The length of the data, if they are still with the sender. Only a handler that
@@ -168,7 +162,7 @@ impl<'a> Message<'a> {
     /// If the connection was made by this worker, or accepted by its listener, it is the endpoint that
     /// the program has of it. Any other is made on first use, in program order.
     pub fn reply_endpoint(&self) -> Result<&Endpoint> {
-        let Arrived { worker, sender } = *self.arrived;
+        let Arrived { worker, sender, .. } = *self.arrived;
         let kept = || sender.reply_endpoint.get().and_then(|it| it.downcast_ref());
         if let Some(endpoint) = kept().or(self.own_endpoint.get()) {
             return Ok(endpoint);

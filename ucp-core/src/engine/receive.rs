@@ -186,7 +186,7 @@ impl Engine {
                 Body::Unpaid(conn, peer, cost) => {
                     self.with_association(conn, peer, |association, _| association.hold_back(cost))
                 }
-                Body::Shared | Body::InPlace(_) => {}
+                Body::Shared => {}
             }
         }
         if arrivals.clear_if_plain() || arrivals.left() > 0 {

@@ -1,17 +1,18 @@
 //! One batch of active messages, on its way to their handlers.
 //!
 //! Short messages stay the records that they came as, so a run of them is copied at once. A peer that
-//! rewrites such a run while it is copied garbles its own messages, and no others.
+//! rewrites such a run while it is copied garbles its own messages, and no others. A message that stays
+//! in place is a [`Kind::Shelved`] record here, whose payload is its name among the [`Pins`].
 
 use std::{collections::VecDeque, iter, mem, sync::Arc};
 
-use uct_core::{ConnId, View};
+use uct_core::{ConnId, Pinned, View};
 
-use super::{InPlace, IncomingCall, IncomingOffer, Peer, buffers::MAX_SPARE_BYTES};
+use super::{IncomingCall, IncomingOffer, Peer, Pins, buffers::MAX_SPARE_BYTES};
 use crate::{
     fifo::Fifo,
     ids::PeerId,
-    wire::{HEAD_LEN, Head, MessageHeader, flag, record_size},
+    wire::{HEAD_LEN, Head, Kind, MessageHeader, flag, record_size},
 };
 
 /// Where the first record starts, so that each payload is aligned as its vector is.
@@ -26,6 +27,7 @@ pub(crate) struct Arrivals {
     handled: usize,
     /// What the records don't say, with the place of the one that it comes before.
     marks: Fifo<(usize, Mark)>,
+    pins: Pins,
     /// The sender of each run of messages. A lone one stays for the next batch.
     senders: Vec<Arc<Peer>>,
     /// Whose turn it is to be handled.
@@ -89,6 +91,7 @@ impl MessageInfo {
 /// Messages from one sender, of which a handler takes the first and those behind it that have its id.
 pub(crate) struct Run<'a> {
     pub(crate) sender: &'a Peer,
+    pub(crate) pins: &'a Pins,
     first: (MessageInfo, &'a [u8]),
     /// The records behind that.
     rest: &'a [u8],
@@ -115,6 +118,9 @@ impl Run<'_> {
         let mut count = 1;
         loop {
             *self.handled = end - rest.len();
+            if Head::is(info.0, Kind::Shelved) {
+                bytes = self.pins.get(bytes.first_chunk().map_or(0, |it| u64::from_le_bytes(*it)));
+            }
             let goes_on = handle(info, bytes, self.body);
             spend(self.body, self.spent);
             match split_first(rest).filter(|next| goes_on && next.0.id() == info.id()) {
@@ -131,7 +137,6 @@ pub(crate) enum Body {
     #[default]
     Shared,
     Own(Vec<u8>),
-    InPlace(InPlace),
     Offer(Box<IncomingOffer>),
     /// A call that hasn't been answered, and its data.
     Call(Box<(IncomingCall, Vec<u8>)>),
@@ -144,7 +149,6 @@ impl Body {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Own(bytes) => bytes.len(),
-            Self::InPlace(data) => data.bytes().len(),
             Self::Offer(offer) => offer.len,
             Self::Call(call) => call.1.len(),
             Self::Shared | Self::Unpaid(..) => 0,
@@ -168,6 +172,7 @@ impl Default for Arrivals {
             used: FIRST,
             handled: FIRST,
             marks: Fifo::default(),
+            pins: Pins::default(),
             senders: Vec::new(),
             sender: 0,
             is_unusual: false,
@@ -203,6 +208,23 @@ impl Arrivals {
         let size = record_size(header.len());
         header.copy_to(&mut self.extend(from, size)[HEAD_LEN..][..header.len()]);
         self.marks.push((self.used - size, Mark::Message(info, body)));
+    }
+
+    /// Leaves a message's payload in place, if a pin covers it or `pin` gives one.
+    #[inline(always)]
+    pub(super) fn push_in_place(
+        &mut self,
+        from: &Arc<Peer>,
+        head: Head,
+        payload: View<'_>,
+        pin: impl FnOnce() -> Option<Pinned>,
+    ) -> bool {
+        let Some(name) = self.pins.add(payload, pin) else { return false };
+        let arg = MessageHeader::from_arg(head.arg).arg();
+        let record =
+            [Head::new(Kind::Shelved, head.flags, arg).word(8), name].map(u64::to_le_bytes);
+        self.extend(from, record_size(8)).copy_from_slice(record.as_flattened());
+        true
     }
 
     /// Makes room for `size` bytes of a sender's records.
@@ -281,7 +303,7 @@ impl Arrivals {
     /// The next messages to handle. After a panic in a handler, they start behind its message.
     #[inline(always)]
     pub(crate) fn next_run(&mut self) -> Option<Run<'_>> {
-        let Self { bytes, used, handled, marks, senders, sender, body, spent, .. } = self;
+        let Self { bytes, used, handled, marks, pins, senders, sender, body, spent, .. } = self;
         if handled == used {
             return None;
         }
@@ -300,7 +322,7 @@ impl Arrivals {
                 }
             }
         };
-        Some(Run { sender: &senders[*sender], first, rest, end, handled, body, spent })
+        Some(Run { sender: &senders[*sender], pins, first, rest, end, handled, body, spent })
     }
 
     /// What a handler has left of its message, even if it panicked.
@@ -315,6 +337,7 @@ impl Arrivals {
         let is_plain = !self.is_unusual && self.spent.is_empty() && self.handled == self.used;
         if is_plain {
             (self.handled, self.used) = (FIRST, FIRST);
+            self.pins.clear();
         }
         is_plain
     }
@@ -323,6 +346,7 @@ impl Arrivals {
     pub(crate) fn clear(&mut self) -> impl Iterator<Item = Arc<Peer>> {
         (self.handled, self.used, self.sender, self.is_unusual) = (FIRST, FIRST, 0, false);
         while self.marks.pop().is_some() {}
+        self.pins.clear();
         if self.bytes.capacity() + self.marks.capacity() * size_of::<Mark>() > MAX_SPARE_BYTES {
             (self.bytes, self.marks, self.spent) = Default::default();
         }

@@ -2,10 +2,10 @@
 
 use std::{mem, sync::Arc};
 
-use uct_core::{Table, View};
+use uct_core::{Pinned, Table, View};
 
 use super::{Arrivals, Body, MessageInfo, Peer};
-use crate::wire::Refusal;
+use crate::wire::{Head, Refusal};
 
 /// Data up to this length share one vector. Longer data have their own, which a handler can keep.
 pub(super) const MAX_SHARED: usize = 1 << 10;
@@ -80,6 +80,18 @@ impl Inbox {
     #[inline(always)]
     pub(super) fn push_records(&mut self, from: &Arc<Peer>, records: View<'_>) {
         self.arrivals.push_records(from, records);
+    }
+
+    /// Leaves a message's payload where it is, if that is allowed and `pin` can keep it there.
+    #[inline(always)]
+    pub(super) fn push_in_place(
+        &mut self,
+        from: &Arc<Peer>,
+        head: Head,
+        payload: View<'_>,
+        pin: impl FnOnce() -> Option<Pinned>,
+    ) -> bool {
+        self.leaves_in_place && self.arrivals.push_in_place(from, head, payload, pin)
     }
 
     /// Takes any other message.

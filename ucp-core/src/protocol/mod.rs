@@ -28,6 +28,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use uct_core::ConnId;
 
+pub(crate) use self::in_place::Pins;
 pub(crate) use self::{
     arrivals::{Arrivals, Body, MessageInfo, Run},
     association::{Association, Left, Peer},

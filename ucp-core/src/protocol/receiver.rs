@@ -1,13 +1,13 @@
 //! Active messages, tagged messages and a stream's bytes, at their receiver: put together from their
 //! pieces, and matched, stored or queued for a handler.
 
-use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
+use std::{collections::VecDeque, mem, sync::Arc};
 
 use uct_core::{Pinned, RECORD_ALIGN, View};
 
 use super::{
-    Body, InPlace, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Receive, Resources,
-    Takes, Unexpected,
+    Body, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Receive, Resources, Takes,
+    Unexpected,
     calls::Calls,
     credit::{BILL_FROM, Debt, cost},
     inbox::MAX_SHARED,
@@ -160,7 +160,7 @@ impl Receiver {
         &mut self,
         head: Head,
         payload: View<'_>,
-        pin: impl FnOnce(Range<usize>) -> Option<Pinned>,
+        pin: impl FnOnce() -> Option<Pinned>,
         from: &Arc<Peer>,
         res: &mut Resources,
     ) -> Result<(), Refusal> {
@@ -174,20 +174,11 @@ impl Receiver {
             self.held.push_back(Held { head, header, body, len });
             return Ok(());
         }
-        let body = match res
-            .inbox
-            .leaves_in_place
-            .then(|| pin(payload.len() - len..payload.len()))
-            .flatten()
-        {
-            Some(data) => Body::InPlace(InPlace(data)),
-            None => {
-                let mut bytes = res.store.buffers.take(len);
-                data.append_to(&mut bytes);
-                Body::Own(bytes)
-            }
-        };
-        res.inbox.push(from, MessageInfo::of(head), header, body);
+        if !res.inbox.push_in_place(from, head, payload, pin) {
+            let mut bytes = res.store.buffers.take(len);
+            data.append_to(&mut bytes);
+            res.inbox.push(from, MessageInfo::of(head), header, Body::Own(bytes));
+        }
         self.note_unbilled(self.active.unbilled() + cost(header_len + len), from, res);
         Ok(())
     }

@@ -209,7 +209,7 @@ impl Association {
                     ),
                     (Kind::Tag, Some(_)) => self.receiver.on_tag(head, payload, res),
                     (Kind::Message, Some(peer)) => {
-                        let pin = |bytes| Pinned::new(&shelf, place, bytes);
+                        let pin = || Pinned::new(&shelf, place);
                         self.receiver.on_message(head, payload, pin, peer, res)
                     }
                     _ => {
@@ -410,7 +410,7 @@ impl Association {
                     (&mut self.link, ifaces),
                 )?;
             }
-            Kind::Message => self.receiver.on_message(head, payload, |_| None, peer, res)?,
+            Kind::Message => self.receiver.on_message(head, payload, || None, peer, res)?,
             Kind::Synchronous => {
                 self.receiver.on_synchronous(head, payload, peer, res)?;
                 self.receiver.offers.send_answers(&mut self.link, &mut res.ifaces)?;

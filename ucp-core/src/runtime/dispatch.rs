@@ -12,7 +12,7 @@ use uct_core::Table;
 use super::shared::{Shared, State};
 use crate::{
     fifo::Fifo,
-    protocol::{Arrivals, Peer, Run, Takes},
+    protocol::{Arrivals, Peer, Pins, Run, Takes},
     request::{Callback, RequestId},
     sync::Guard,
 };
@@ -25,6 +25,7 @@ pub(crate) type Handler = Box<dyn FnMut(&Arc<Shared>, &mut Run<'_>) -> usize + S
 pub(crate) struct Arrived<'a> {
     pub(crate) worker: &'a Arc<Shared>,
     pub(crate) sender: &'a Peer,
+    pub(crate) pins: &'a Pins,
 }
 
 enum Change {

@@ -308,7 +308,7 @@ impl Shelved {
     /// The head and the payload of its record.
     #[inline(always)]
     pub(crate) fn record(self) -> (Head, u64) {
-        const { assert!(<dyn Shelf>::MAX_PAYLOAD < 1 << (Self::PLACE_SHIFT - Self::LEN_SHIFT)) };
+        const { assert!(<dyn Shelf>::CHUNK < 1 << (Self::PLACE_SHIFT - Self::LEN_SHIFT)) };
         const { assert!((<dyn Shelf>::MAX_LEN as u64 - 1) / Self::UNIT <= MAX_ARG >> Self::PLACE_SHIFT) };
         let Self { head, place, len } = self;
         let arg = head.kind as u64
@@ -412,7 +412,7 @@ mod tests {
             assert_eq!(Head::from_header(wide.header()), Some(wide));
 
             let place = (<dyn Shelf>::MAX_LEN - <dyn Shelf>::ALIGN) as u32;
-            let shelved = Shelved { head: wide, place, len: <dyn Shelf>::MAX_PAYLOAD };
+            let shelved = Shelved { head: wide, place, len: <dyn Shelf>::CHUNK };
             let (head, second) = shelved.record();
             assert_eq!(Shelved::from_record(head.word(8), second), Some(shelved));
         }

@@ -12,7 +12,7 @@ use crate::{
     shared::{CHUNKS, LINE, MAX_PAYLOAD},
 };
 
-const _: () = assert!(LINE == <dyn Shelf>::ALIGN && MAX_PAYLOAD <= <dyn Shelf>::MAX_PAYLOAD);
+const _: () = assert!(LINE == <dyn Shelf>::ALIGN && MAX_PAYLOAD == <dyn Shelf>::CHUNK);
 const _: () = assert!(CHUNKS * MAX_PAYLOAD <= <dyn Shelf>::MAX_LEN);
 
 pub(super) struct PoolShelf {
@@ -49,7 +49,7 @@ unsafe impl Shelf for PoolShelf {
     }
 
     fn pin(&self, place: u32) -> bool {
-        self.pool().pin(place)
+        !self.lineage.is_forked() && self.pool().pin(place)
     }
 
     fn unpin(&self, place: u32) {

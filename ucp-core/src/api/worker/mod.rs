@@ -171,7 +171,7 @@ impl Worker {
     ) {
         let context = self.context.clone();
         let handler: Handler = Box::new(move |worker, run| {
-            let arrived = &Arrived { worker, sender: run.sender };
+            let arrived = &Arrived { worker, sender: run.sender, pins: run.pins };
             run.handle(
                 #[inline(always)]
                 |info, bytes, body| {
