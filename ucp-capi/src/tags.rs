@@ -7,7 +7,7 @@ use std::{
 
 use rucx::{
     Claimed, Tags,
-    raw::{Delivery, Outcome, Receipt},
+    raw::{Delivery, Receipt},
 };
 
 use crate::{
@@ -162,30 +162,39 @@ unsafe fn receive_now<const IS_SHARED: bool>(
     param: *const RequestParam,
 ) -> Option<StatusPtr> {
     #[inline(never)]
-    fn ended(worker: &Worker, outcome: Outcome, options: Options) -> StatusPtr {
+    unsafe fn copied(worker: &Worker, info: TagInfo, param: *const RequestParam) -> StatusPtr {
         pointer("ucp_tag_recv_nbx", || {
-            request::hand_over_receive(worker, Receipt::Ended(outcome), Kind::Tagged, options)
+            // SAFETY: the caller's promise.
+            request::hand_over_ended(worker, (UCS_OK, info), Kind::Tagged, unsafe {
+                Options::read(param)
+            }?)
         })
     }
 
-    let (worker, mut outcome) = (worker.filter(|it| it.serial.is_locked() == IS_SHARED)?, None);
+    let (worker, mut info) = (worker.filter(|it| it.serial.is_locked() == IS_SHARED)?, None);
     // SAFETY: the caller's promise.
-    let (options, len) = unsafe { datatype::plain(buffer, count, param, 0) }?;
-    // SAFETY: the caller's promise.
-    let running = request::start_with::<IS_SHARED>(
-        worker,
-        Kind::Tagged,
-        options,
-        #[inline(always)]
-        |completion| unsafe {
-            match worker.core.raw().receive_now(tags, buffer.cast(), len, completion)? {
-                Receipt::Running(ticket) => return Some(ticket),
-                Receipt::Ended(it) => outcome = Some(it),
-            }
-            None
-        },
-    );
-    running.or_else(|| Some(ended(worker, outcome?, options)))
+    unsafe {
+        let (options, len) = datatype::plain(buffer, count, param, 0)?;
+        let running = request::start_with::<IS_SHARED>(
+            worker,
+            Kind::Tagged,
+            options,
+            #[inline(always)]
+            |completion| match worker.core.raw().receive_now(
+                tags,
+                buffer.cast(),
+                len,
+                completion,
+            )? {
+                Receipt::Running(ticket) => Some(ticket),
+                Receipt::Ended(it) => {
+                    info = Some(TagInfo { sender_tag: it.tag, length: it.value as usize });
+                    None
+                }
+            },
+        );
+        running.or_else(|| Some(copied(worker, info?, param)))
+    }
 }
 
 #[inline(always)]

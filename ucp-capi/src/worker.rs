@@ -15,7 +15,7 @@ use std::{
 
 use rucx::{
     FlushMode, Order,
-    raw::{Ticket, filter_address},
+    raw::{Progress, Ticket, filter_address},
 };
 
 use crate::{
@@ -266,16 +266,19 @@ pub(crate) extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint 
         })
     }
 
-    let Some(this) = worker else { return in_turn(worker) };
-    match this.core.raw().begin_progress() {
-        None => 0,
-        Some(rest) if !this.serial.is_locked() => counted(|| Ok(rest.finish())),
-        Some(rest) => {
+    /// Apart, so that an idle call saves few registers.
+    #[inline(never)]
+    fn finish(worker: &Worker, rest: Progress<'_>) -> c_uint {
+        if worker.serial.is_locked() {
             // The turn comes before the core's lock.
             drop(rest);
-            in_turn(worker)
+            return in_turn(Some(worker));
         }
+        counted(|| Ok(rest.finish()))
     }
+
+    let Some(this) = worker else { return in_turn(worker) };
+    this.core.raw().begin_progress().map_or(0, |rest| finish(this, rest))
 }
 
 #[unsafe(no_mangle)]

@@ -11,6 +11,9 @@ use std::{
     ptr, slice,
 };
 
+/// A queue that stays in use grows to this, however few entries it holds, so that it seldom moves back.
+const BUSY_ROOM: usize = 32;
+
 pub(crate) struct Fifo<T> {
     /// `head..tail` are the entries, and `tail..end` is free. All point into `memory`.
     head: *mut T,
@@ -63,8 +66,8 @@ impl<T> Fifo<T> {
     #[inline(never)]
     fn make_room(&mut self) {
         let len = self.len();
-        let mut larger =
-            (len >= self.capacity() / 2).then(|| Vec::with_capacity((2 * self.capacity()).max(4)));
+        let is_cramped = len >= self.capacity() / 2 || self.capacity() < BUSY_ROOM;
+        let mut larger = is_cramped.then(|| Vec::with_capacity((2 * self.capacity()).max(4)));
         let start = larger.as_mut().unwrap_or(&mut self.memory).as_mut_ptr().cast::<T>();
         // SAFETY: there is room for more than `len` at `start`, and the entries only move.
         unsafe {
@@ -79,7 +82,7 @@ impl<T> Fifo<T> {
     #[inline(always)]
     pub(crate) fn front(&self) -> Option<&T> {
         // SAFETY: if it isn't empty, `head` is an entry.
-        (!self.is_empty()).then(|| unsafe { &*self.head })
+        (!self.is_empty()).then(|| unsafe { self.head.as_ref().unwrap_unchecked() })
     }
 
     #[inline(always)]
@@ -173,7 +176,7 @@ mod tests {
                 longest = model.len().max(longest);
                 assert!(fifo.iter().map(|it| &it.0).eq(&model), "seed {seed}");
                 assert_eq!(Rc::strong_count(&owner), 1 + model.len());
-                assert!(fifo.capacity() <= 4 * longest.max(1));
+                assert!(fifo.capacity() <= BUSY_ROOM.max(4 * longest));
             }
             drop(fifo);
             assert_eq!(Rc::strong_count(&owner), 1);

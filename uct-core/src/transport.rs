@@ -249,6 +249,13 @@ pub unsafe trait Transport: Send {
         true
     }
 
+    /// Whether some of those need more calls to get on their way. The core asks this in place of
+    /// [`has_left`](Self::has_left) while no request waits for them, since it may cost less.
+    #[doc(hidden)]
+    fn has_backlog(&mut self, route: Route) -> bool {
+        !self.has_left(route)
+    }
+
     /// Lends room for at least `len` bytes of records, right behind what the route has carried so far,
     /// or answers `None` where a post would answer [`Post::Full`]. Every word of the room at which a
     /// record can start lacks [`RECORD_MARK`](crate::RECORD_MARK) as far as the peer can tell.

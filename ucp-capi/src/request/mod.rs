@@ -183,10 +183,20 @@ pub(crate) fn hand_over_receive(
     kind: Kind,
     options: Options,
 ) -> Result<StatusPtr> {
-    let (status, info) = match receipt {
-        Receipt::Running(ticket) => return running(worker, ticket, kind, options),
-        Receipt::Ended(outcome) => translate(outcome),
-    };
+    match receipt {
+        Receipt::Running(ticket) => running(worker, ticket, kind, options),
+        Receipt::Ended(outcome) => hand_over_ended(worker, translate(outcome), kind, options),
+    }
+}
+
+/// The same for one that has ended within its call.
+#[inline(always)]
+pub(crate) fn hand_over_ended(
+    worker: &Worker,
+    (status, info): (Status, TagInfo),
+    kind: Kind,
+    options: Options,
+) -> Result<StatusPtr> {
     options.tell_received(kind, info);
     if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
         return ended(worker, (status, info), kind, options);

@@ -200,30 +200,43 @@ impl Association {
         {
             (0..FETCHED_LINES)
                 .for_each(|line| Lookout::fetch(payload.as_ptr().addr() + line * LINE));
-            let outcome =
-                match (head.kind, self.peer.as_ref().filter(|_| !self.responder.is_refusing())) {
-                    (Kind::Put, Some(_)) => self.responder.put(
-                        head,
-                        &mut Payload::arrived(payload),
-                        &mut regions.hold(),
-                    ),
-                    (Kind::Tag, Some(_)) => self.receiver.on_tag(head, payload, res),
-                    (Kind::Message, Some(peer)) => {
-                        let pin = || Pinned::new(&shelf, place);
-                        self.receiver.on_message(head, payload, pin, peer, res)
-                    }
-                    _ => {
-                        has_changed = true;
-                        Ok(self.run(Some(head), payload, regions, res))
-                    }
-                };
-            outcome.unwrap_or_else(|why| self.stop(why.into()));
+            has_changed |=
+                self.run_long(head, payload, || Pinned::new(&shelf, place), regions, res);
             shelf.release(place, len);
             self.responder.advance(Shelved::SIZE);
             (rest, total) = (after, total + len);
         }
         self.shelf = Some(shelf);
         (rest, has_changed || self.receiver.stored.is_due(&res.store))
+    }
+
+    /// Runs one of those, and says whether that may have left the endpoint something to do.
+    #[inline(always)]
+    fn run_long(
+        &mut self,
+        head: Head,
+        payload: View<'_>,
+        pin: impl FnOnce() -> Option<Pinned>,
+        regions: &Regions,
+        res: &mut Resources,
+    ) -> bool {
+        let (whole, peer) = (&mut Payload::arrived(payload), self.peer.as_ref());
+        let outcome = match (head.kind, peer.filter(|_| !self.responder.is_refusing())) {
+            (Kind::Put, Some(_)) => self.responder.put(head, whole, &mut regions.hold()),
+            (Kind::Tag, Some(_)) => self.receiver.on_tag(head, payload, res),
+            (Kind::Message, Some(peer)) => self.receiver.on_message(head, payload, pin, peer, res),
+            (Kind::Data, Some(_)) => {
+                let outcome = self.requester.on_data(whole, &mut self.link, &mut res.requests);
+                outcome.unwrap_or_else(|error| self.stop(error.into()));
+                return true;
+            }
+            _ => {
+                self.run(Some(head), payload, regions, res);
+                return true;
+            }
+        };
+        outcome.unwrap_or_else(|why| self.stop(why.into()));
+        false
     }
 
     /// Takes all of one of the transport's messages, or a part of it.

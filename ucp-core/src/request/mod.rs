@@ -130,36 +130,36 @@ impl Requests {
     /// A request with one open piece, which its maker settles.
     #[inline(always)]
     pub(crate) fn open(&mut self) -> RequestId {
-        self.open_as(false, false)
+        self.open_as(false, false).0
     }
 
     /// The same, with its hook.
     #[inline(always)]
     pub(crate) fn open_for(&mut self, completion: Completion) -> RequestId {
-        let id = self.open();
+        let (id, slot) = self.open_as(false, false);
         // A free slot's has nothing to drop.
-        mem::forget(mem::replace(&mut self.slot(id).owner, completion.into()));
+        mem::forget(mem::replace(&mut slot.owner, completion.into()));
         id
     }
 
     /// A request whose one piece has gone out.
     #[inline(always)]
     pub(crate) fn open_begun(&mut self) -> RequestId {
-        self.open_as(true, false)
+        self.open_as(true, false).0
     }
 
     #[inline(always)]
     pub(crate) fn open_flush(&mut self) -> RequestId {
-        self.open_as(false, true)
+        self.open_as(false, true).0
     }
 
     #[inline(always)]
-    fn open_as(&mut self, begun: bool, ends_last: bool) -> RequestId {
+    fn open_as(&mut self, begun: bool, ends_last: bool) -> (RequestId, &mut Slot) {
         let id = self.free.unwrap_or_else(|| self.grow());
         let slot = &mut self.slots[id.index()];
         (slot.open, slot.begun, slot.ends_last, slot.after) = (1, begun, ends_last, 0);
         (self.free, self.taken) = (slot.next_free, self.taken + 1);
-        id
+        (id, slot)
     }
 
     #[cold]

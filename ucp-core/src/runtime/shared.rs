@@ -1,7 +1,7 @@
 //! What all handles of a worker share: the engine, its lock, and the ways in.
 
 use std::{
-    mem,
+    hint, mem,
     ops::{Deref, DerefMut},
     sync::{
         Arc, OnceLock,
@@ -227,8 +227,14 @@ impl Shared {
     #[inline(always)]
     pub(crate) fn begin_progress(&self) -> Option<BegunProgress<'_>> {
         self.note_poll();
-        let Some(mut state) = self.peek_if_free() else { return Some(BegunProgress::OUTSIDE) };
-        state.look().map(|sign| BegunProgress { state: Some(state), sign })
+        let Some(mut state) = self.peek_if_free() else {
+            hint::cold_path();
+            return Some(BegunProgress::OUTSIDE);
+        };
+        let sign = state.look()?;
+        // So that an idle one is straight-line code.
+        hint::cold_path();
+        Some(BegunProgress { state: Some(state), sign })
     }
 
     #[inline(always)]

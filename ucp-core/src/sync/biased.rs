@@ -9,6 +9,7 @@
 
 use std::{
     cell::UnsafeCell,
+    hint,
     marker::PhantomData,
     ops::{Deref, DerefMut},
     ptr,
@@ -88,20 +89,25 @@ impl<T> Biased<T> {
         let slot = self.owners_slot();
         // Relaxed: only this thread writes its own slot.
         if slot.outside.load(Ordering::Relaxed) != this_thread() {
+            hint::cold_path();
             return None;
         }
         slot.outside.store(0, Ordering::Relaxed);
         // Pairs with the barrier in `revoke_bias`.
         light_barrier();
         let guard = Guard { lock: self, slot: Some(slot), on_one_thread: PhantomData };
-        ptr::eq(self.owners_slot(), slot).then_some(guard)
+        if !ptr::eq(self.owners_slot(), slot) {
+            hint::cold_path();
+            return None;
+        }
+        Some(guard)
     }
 
     #[inline(always)]
     fn owners_slot(&self) -> &ThreadSlot {
         // SAFETY: it points to a slot that is kept as long as `self`.
         // Acquire pairs with the store that grants the bias, which publishes the slot.
-        unsafe { &*self.owner.load(Ordering::Acquire) }
+        unsafe { self.owner.load(Ordering::Acquire).as_ref().unwrap_unchecked() }
     }
 
     #[cold]

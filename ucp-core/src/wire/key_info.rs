@@ -99,7 +99,7 @@ impl KeyInfo {
     /// The same, and `len` isn't zero.
     #[inline(always)]
     pub(crate) fn contains_some(&self, offset: usize, len: usize) -> bool {
-        len > 0 && offset < self.len && len <= self.len - offset
+        len > 0 && self.contains(offset, len)
     }
 
     #[inline(always)]

@@ -214,6 +214,10 @@ unsafe impl Transport for Tcp {
         }
     }
 
+    fn has_backlog(&mut self, route: Route) -> bool {
+        self.links.get(route).is_some_and(|link| !link.writer.is_empty())
+    }
+
     fn has_left(&mut self, route: Route) -> bool {
         self.check_left(route)
     }

@@ -11,6 +11,9 @@ use crate::{
     request::Requests,
 };
 
+/// A put of this length has no second try, so that its caller keeps nothing in a register for one.
+const ALWAYS_A_RECORD: usize = 8;
+
 /// Has `completion` hear of a reply, and notes the number of that.
 #[inline(always)]
 fn awaiting(completion: Completion, reply: &mut u32) -> impl FnOnce(&mut Requests, u32) -> Awaiter {
@@ -42,9 +45,10 @@ impl Endpoint<'_> {
         self.0.append_now(
             #[inline(always)]
             |engine, conn| engine.append_put(conn, data, &key.0, offset),
-        ) || out_of_line(move || {
-            self.0.append_now(|engine, conn| engine.write_put(conn, data, &key.0, offset))
-        })
+        ) || (len > ALWAYS_A_RECORD
+            && out_of_line(move || {
+                self.0.append_now(|engine, conn| engine.write_put(conn, data, &key.0, offset))
+            }))
     }
 
     /// An atomic with no result.

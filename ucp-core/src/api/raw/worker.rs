@@ -109,7 +109,7 @@ impl<'a> Worker<'a> {
         )
     }
 
-    /// The same with its hook, which isn't called if it ends here. It declines if it would have to wait
+    /// The same with its hook, which isn't called if it ends here: that is a success. It declines if it would have to wait
     /// for the lock, or if the message that it matches takes more than a copy.
     ///
     /// # Safety

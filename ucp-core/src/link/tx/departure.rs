@@ -113,7 +113,7 @@ impl Link {
         Ok(())
     }
 
-    /// Says whether all that the transport has accepted has left.
+    /// Says whether all that the transport has accepted has left; or is on its way, if no request waits.
     pub(super) fn push_transport(&mut self, ifaces: &mut Ifaces) -> Result<bool> {
         let route = self.route;
         let is_connected = self.waiting != Waiting::ForConnection;
@@ -121,8 +121,12 @@ impl Link {
             return Ok(false);
         };
         transport.push(route);
-        let has_left = transport.has_left(route)
-            || self.attempt(ifaces, |it| Ok(it.has_left(route).then_some(())))?.is_some();
+        let has_left = match self.departures.is_empty() {
+            true => !transport.has_backlog(route),
+            false => transport.has_left(route),
+        };
+        let has_left =
+            has_left || self.attempt(ifaces, |it| Ok(it.has_left(route).then_some(())))?.is_some();
         self.has_unpushed = !has_left;
         Ok(has_left)
     }

@@ -75,7 +75,9 @@ pub(crate) struct Link {
     has_windows: bool,
     is_loopback: bool,
     is_bypassable: bool,
-    carries_acknowledgements: bool,
+    /// The transport acknowledges what this end receives, or what it sends.
+    gives_counts: bool,
+    gets_counts: bool,
     max_message: usize,
     min_piece: usize,
 
@@ -120,7 +122,8 @@ impl Link {
             has_windows,
             is_loopback: caps.loopback,
             is_bypassable: caps.loopback && caps.bypassable,
-            carries_acknowledgements: caps.carries_acknowledgements,
+            gives_counts: caps.carries_acknowledgements && matches!(route, Route::Incoming(_)),
+            gets_counts: caps.carries_acknowledgements && matches!(route, Route::Outgoing(_)),
             max_message,
             min_piece: if caps.min_piece == 0 { max_message } else { caps.min_piece },
             hold: Hold::Idle,
@@ -171,16 +174,14 @@ impl Link {
         !self.is_stalled() && !self.is_loopback
     }
 
-    /// Whether the transport acknowledges what this end receives.
     #[inline(always)]
     pub(crate) fn gives_counts(&self) -> bool {
-        self.carries_acknowledgements && matches!(self.route, Route::Incoming(_))
+        self.gives_counts
     }
 
-    /// Whether it acknowledges what this end sends.
     #[inline(always)]
     pub(crate) fn gets_counts(&self) -> bool {
-        self.carries_acknowledgements && matches!(self.route, Route::Outgoing(_))
+        self.gets_counts
     }
 
     #[inline(always)]
@@ -200,7 +201,11 @@ impl Link {
 
     /// The length of a transfer's pieces, so that the peer copies one while this end copies the next.
     /// Each has a fixed cost, and one's copy overlaps with nothing, so the best grows as a square root.
+    #[inline]
     pub(crate) fn piece_len(&self, total: usize) -> usize {
+        if total <= self.min_piece.saturating_mul(4) {
+            return self.min_piece.min(self.max_message);
+        }
         let best = total.saturating_mul(self.min_piece / 4).isqrt();
         best.next_multiple_of(4096).max(self.min_piece).min(self.max_message)
     }
