@@ -201,13 +201,11 @@ impl Link {
 
     /// The length of a transfer's pieces, so that the peer copies one while this end copies the next.
     /// Each has a fixed cost, and one's copy overlaps with nothing, so the best grows as a square root.
+    /// A power of two leaves no room unused on a shelf.
     #[inline]
     pub(crate) fn piece_len(&self, total: usize) -> usize {
-        if total <= self.min_piece.saturating_mul(4) {
-            return self.min_piece.min(self.max_message);
-        }
-        let best = total.saturating_mul(self.min_piece / 4).isqrt();
-        best.next_multiple_of(4096).max(self.min_piece).min(self.max_message)
+        let square = total.saturating_mul(self.min_piece / 3).max(1);
+        (1 << (square.ilog2() / 2)).max(self.min_piece).min(self.max_message)
     }
 
     /// Whether a message of `len` bytes gains less from pieces than announcing them costs.
