@@ -14,6 +14,8 @@ const OPERATIONS: u32 = 10_000;
 const BATCH: u32 = 100;
 const CASE: &str = "BENCH_CASE";
 const MESSAGE: u16 = 1;
+/// Too long for a record.
+const LONG: usize = 3000;
 
 struct Setup {
     origin: Worker,
@@ -42,6 +44,11 @@ fn settle(s: &Setup, _: &mut [u8; 8]) -> Result<()> {
 
 fn heap_put(s: &Setup, word: &mut [u8; 8]) -> Result<()> {
     s.endpoint.put(word, &s.heap, s.offset, NEVER)
+}
+
+/// Most of its count is the C library's two copies.
+fn long_put(s: &Setup, _: &mut [u8; 8]) -> Result<()> {
+    s.endpoint.put(&[0; LONG], &s.heap, s.offset, NEVER)
 }
 
 fn heap_add(s: &Setup, _: &mut [u8; 8]) -> Result<()> {
@@ -110,6 +117,7 @@ const CASES: &[Case] = &[
     Case("idle progress", 50.0, |s, _| Ok(_ = s.origin.progress()), nothing),
     Case("heap put, 8 bytes: origin", 105.0, heap_put, settle),
     Case("heap put, 8 bytes: both sides", 185.0, |s, it| both_sides(heap_put, s, it), nothing),
+    Case("heap put, 3,000 bytes: both sides", 1500.0, |s, it| both_sides(long_put, s, it), nothing),
     Case("heap add: origin", 150.0, heap_add, settle),
     Case("heap add: both sides", 265.0, |s, it| both_sides(heap_add, s, it), nothing),
     Case("heap get, 8 bytes: origin", 215.0, heap_get, settle),
@@ -131,7 +139,8 @@ fn counted(step: Step, setup: &Setup, word: &mut [u8; 8]) -> Result<()> {
 fn run(Case(_, _, step, between): &Case) -> Result<()> {
     let context = Config::default().transports("shm").open()?;
     let (origin, target) = (context.worker()?, context.worker()?);
-    let regions = [context.allocate(64, Rights::ALL)?, context.register(vec![0; 64], Rights::ALL)?];
+    let regions =
+        [context.allocate(64, Rights::ALL)?, context.register(vec![0; 2 * LONG], Rights::ALL)?];
     let (mapped, heap) =
         (context.unpack_key(regions[0].key())?, context.unpack_key(regions[1].key())?);
     let setup = Setup {

@@ -7,8 +7,8 @@ use std::{
 
 use rucx::transport::{
     Capabilities, ConnId, Connect, Disconnect, Domain, Events, Flush, FlushScope, Header,
-    InboundId, MIN_MESSAGE, Part, Post, Result, Route, Setup, Token, Transport, View, ViewMut,
-    Window,
+    InboundId, MIN_MESSAGE, Part, Post, Result, Route, Setup, Shelf, Token, Transport, View,
+    ViewMut, Window,
 };
 
 pub const MAX_MESSAGE: usize = 1024;
@@ -30,6 +30,28 @@ pub enum Report {
         step: usize,
     },
     Records(Route, Vec<u8>),
+    /// A new shelf, which starts with these bytes.
+    Shelf(Route, Vec<u8>),
+}
+
+/// A chunk that is freed with its last pin, so that a sanitizer sees a late read.
+struct Chunk(Vec<u8>);
+
+// SAFETY: nothing writes to it.
+unsafe impl Shelf for Chunk {
+    fn memory(&self) -> View<'_> {
+        self.0[..].into()
+    }
+
+    fn release(&self, place: u32, len: usize) {
+        assert!(place as usize + len <= self.0.len());
+    }
+
+    fn pin(&self, _: u32) -> bool {
+        true
+    }
+
+    fn unpin(&self, _: u32) {}
 }
 
 #[derive(Clone)]
@@ -93,6 +115,10 @@ impl Puppet {
             Report::Acknowledged(conn, count) => events.acknowledged(conn, count),
             Report::Message { route, header, payload, step } => {
                 deliver_message(events, route, header, &payload, step)
+            }
+            Report::Shelf(route, mut bytes) => {
+                bytes.resize(<dyn Shelf>::CHUNK, 0);
+                events.shelf(route, Arc::new(Chunk(bytes)));
             }
             Report::Records(route, bytes) => {
                 let mut aligned = vec![0u128; bytes.len().div_ceil(16)];

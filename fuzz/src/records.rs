@@ -31,6 +31,7 @@ const DATA: u64 = 14;
 const PULL: u64 = 18;
 const BULK: u64 = 19;
 const BATCH: u64 = 22;
+const SHELVED: u64 = 23;
 /// The flags of `OPEN`.
 const OFFER: u64 = 1;
 const TAGGED: u64 = 4;
@@ -51,6 +52,16 @@ impl Record {
 
     fn header(&self) -> Header {
         Header { tag: 1 | (self.kind % 32) << 1 | (self.flags % 32) << 6, arg: self.arg }
+    }
+
+    /// Puts its payload on a shelf, and gives the record that names that.
+    fn shelve(self, shelf: &mut Vec<u8>) -> Self {
+        let arg = (self.kind % 32)
+            | ((self.payload.len() as u64) << 5)
+            | ((shelf.len() as u64 / 64) << 22);
+        shelf.extend(self.payload);
+        shelf.resize(shelf.len().next_multiple_of(64), 0);
+        Self::new(SHELVED, self.flags, arg, &[self.arg])
     }
 
     fn pack(&self) -> Vec<u8> {
@@ -150,7 +161,7 @@ impl Stage {
         })
     }
 
-    /// Has records arrive by one of the three ways that they can.
+    /// Has records arrive by one of the four ways that they can.
     fn send(&self, route: Route, records: Vec<Record>, input: &mut Unstructured<'_>) -> Result<()> {
         let (mut packed, step) = (
             records.iter().flat_map(Record::pack).collect::<Vec<_>>(),
@@ -160,12 +171,25 @@ impl Stage {
             packed.truncate((number(input)? as usize).saturating_add(8));
         }
         let message = |header, payload| Report::Message { route, header, payload, step };
-        match input.int_in_range(0..=2)? {
+        match input.int_in_range(0..=3)? {
             0 => records
                 .into_iter()
                 .for_each(|it| self.puppet.report(message(it.header(), it.payload))),
             1 => self.puppet.report(message(Record::new(BATCH, 0, 0, &[]).header(), packed)),
-            _ => self.puppet.report(Report::Records(route, packed)),
+            2 => self.puppet.report(Report::Records(route, packed)),
+            _ => {
+                let mut shelf = Vec::new();
+                let mut records: Vec<_> =
+                    records.into_iter().map(|it| it.shelve(&mut shelf)).collect();
+                if input.ratio(1, 16)? {
+                    records[0].arg ^= input.arbitrary::<u64>()?;
+                }
+                self.puppet.report(Report::Shelf(route, shelf));
+                self.puppet.report(Report::Records(
+                    route,
+                    records.iter().flat_map(Record::pack).collect(),
+                ));
+            }
         }
         Ok(())
     }
@@ -243,7 +267,7 @@ fn set_handlers(worker: &Worker) -> Arc<Mutex<Handled>> {
     let handled = Arc::<Mutex<Handled>>::default();
     let [whole, offers] = [handled.clone(), handled.clone()];
     worker.on_message(0, move |message| {
-        assert!(message.header().len() + message.data().len() <= MAX_HANDLED);
+        assert!([message.header(), message.data()].concat().len() <= MAX_HANDLED);
         whole.lock().unwrap().count += 1;
         // It fails unless the message is a call.
         let _ = message.respond(vec![0; 8]);
@@ -264,6 +288,10 @@ pub fn run(bytes: &[u8]) -> Effects {
     let puppet = Puppet::new(mode & 1 != 0, mode & 2 != 0);
     let context = Context::builder().domain(Arc::new(puppet.clone())).build().unwrap();
     let worker = context.worker_builder().max_message(MAX_HANDLED).build().unwrap();
+    if mode & 4 != 0 {
+        // SAFETY: the puppet never writes to a shelf.
+        unsafe { worker.raw().leave_data_in_place() };
+    }
     let read_only = context.register(vec![0; REGION_LEN], Rights::READ).unwrap();
     let open = context.register(vec![0; REGION_LEN], Rights::ALL).unwrap();
     let mut stage = Stage {

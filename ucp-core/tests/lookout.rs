@@ -200,6 +200,56 @@ fn data_stay_in_place_only_on_request_and_outlive_both_workers() {
 }
 
 #[test]
+fn pins_go_with_their_batch_and_kept_data_outlast_many_laps_of_the_pool() {
+    const COUNT: usize = 4000;
+    let bytes = |serial: usize| vec![serial as u8; 2500 + serial * 37 % 5000];
+    let (pair, kept) = (Pair::new(), Arc::new(Mutex::new(Vec::new())));
+    pair.leave_data_in_place();
+    let (log, mut serials) = (kept.clone(), 0..);
+    pair.target.on_message(MESSAGE, move |message| {
+        let serial = serials.next().unwrap();
+        assert!(message.data() == bytes(serial), "message {serial}");
+        if serial % 500 == 499 {
+            log.lock().unwrap().push((serial, InPlace::take(message)));
+        }
+    });
+    for serial in 0..COUNT {
+        pair.endpoint.try_send(MESSAGE, b"odd", &bytes(serial)).unwrap();
+        if serial % 50 == 0 {
+            pair.settle();
+        }
+    }
+    pair.flush().unwrap();
+    let kept = kept.lock().unwrap();
+    assert_eq!(kept.len(), COUNT / 500);
+    for (serial, data) in kept.iter() {
+        assert!(data.as_ref().is_some_and(|it| it.bytes() == bytes(*serial)), "message {serial}");
+    }
+}
+
+#[test]
+fn a_sender_that_has_filled_the_pool_goes_on_in_order_as_soon_as_a_chunk_is_free() {
+    const LEN: usize = REGION_LEN;
+    let queued = |pair: &Pair| pair.origin.snapshot().unwrap().endpoints[0].status.queued;
+    for has_lookout in [false, true] {
+        let pair = Pair::new();
+        if !has_lookout {
+            pair.target.raw().serve();
+        }
+        // Three times what the pool holds.
+        (0..768).for_each(|it| drop(pair.endpoint.start_put(vec![it as u8; LEN], &pair.key, 0)));
+        pair.origin.progress();
+        let stalled = queued(&pair);
+        assert!(stalled > 256, "{stalled}");
+        pair.target.progress();
+        pair.origin.progress();
+        assert!(queued(&pair) < stalled, "lookout: {has_lookout}");
+        pair.flush().unwrap();
+        assert_eq!(pair.region.load::<[u8; LEN]>(0), Ok([255; LEN]));
+    }
+}
+
+#[test]
 fn a_synchronous_send_ends_only_at_its_receive_which_needs_no_more_of_the_sender() {
     let pair = Pair::new();
     for len in [0, 1, 2000, 3000, 32_000] {

@@ -79,7 +79,7 @@ pub trait Events {
         0
     }
 
-    /// Gives the shelf of a route, before any of its records.
+    /// Gives the shelf of a route, before any record that names a payload there.
     #[doc(hidden)]
     fn shelf(&mut self, route: Route, shelf: Arc<dyn Shelf>) {
         let _ = (route, shelf);

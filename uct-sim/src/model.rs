@@ -251,7 +251,8 @@ impl Model {
     }
 
     /// Beside messages, offers windows for records of up to `max_record` bytes, raised to a valid
-    /// limit; or none, with zero. After some commits the peer polls for a while, and needs no more.
+    /// limit; or none, with zero. After some commits the peer polls for a while, and needs no more. Most
+    /// longer payloads are copied to memory that the peer reads, and take no time.
     pub fn windows(mut self, max_record: usize) -> Self {
         let valid = max_record.max(MIN_MESSAGE + 1).next_multiple_of(RECORD_ALIGN);
         self.capabilities.max_record = if max_record == 0 { 0 } else { valid };

@@ -131,20 +131,29 @@ impl SimTransport {
             Report::Part(route, header, part, bytes) => {
                 self.report_part(events, route, header, part, &bytes);
             }
+            Report::Shelf(route, shelf) => events.shelf(route, shelf),
             Report::Records(link, route, bytes) => self.report_records(events, link, route, &bytes),
         }
     }
 
     /// A caller that takes none has given up on the connection, so the rest is dropped.
     fn report_records(&self, events: &mut dyn Events, link: LinkId, route: Route, bytes: &[u8]) {
-        let consumed = in_place(bytes, |records| events.records(route, records));
-        let (mut world, len) = (self.world.lock(), bytes.len());
+        let (mut rest, mut applied) = (bytes, 0);
+        // It may stop behind payloads on the shelf.
+        while !rest.is_empty() {
+            let consumed = in_place(rest, |records| events.records(route, records));
+            (rest, applied) = (&rest[consumed.len..], applied.max(consumed.applied));
+            if consumed.len == 0 {
+                break;
+            }
+        }
+        let (mut world, left, len) = (self.world.lock(), rest.len(), bytes.len());
         world.require(
-            consumed.len == 0 || consumed.len == len,
-            format_args!("{} of {len} bytes of whole records were run", consumed.len),
+            left == 0 || left == len,
+            format_args!("{left} of {len} bytes of whole records were left"),
         );
-        if let (Route::Incoming(_), 1..) = (route, consumed.applied) {
-            world.acknowledge_on(link, consumed.applied);
+        if let (Route::Incoming(_), 1..) = (route, applied) {
+            world.acknowledge_on(link, applied);
         }
     }
 
@@ -286,6 +295,11 @@ unsafe impl Transport for SimTransport {
         .map(drop)?;
         // SAFETY: `windows` keeps the room until the window is over.
         Ok(room.map(|room| unsafe { self.windows.entry(route).or_insert(room).lend() }))
+    }
+
+    fn shelve(&mut self, route: Route, first: View<'_>, second: View<'_>) -> Option<u32> {
+        let what = format_args!("shelve {route:?}, {} bytes", first.len() + second.len());
+        self.call(what, |world, me| world.shelve(me, route, (first, second)))
     }
 
     fn commit(&mut self, route: Route, len: usize) {

@@ -23,7 +23,8 @@ tests! {
         persistent_data_lasts_until_it_is_released,
         kept_data_outlast_their_senders_and_hold_up_no_later_message,
         a_rendezvous_is_received_later_or_dropped,
-        a_handler_may_receive_a_rendezvous_itself,
+        a_handler_may_receive_a_rendezvous_or_long_data_itself,
+        a_handler_may_release_the_data_that_it_keeps,
         a_message_with_no_handler_is_dropped_and_harms_nothing,
         a_sent_message_needs_no_more_progress_at_its_sender,
         messages_that_were_sent_survive_their_senders_worker,
@@ -236,7 +237,7 @@ unsafe fn a_rendezvous_is_received_later_or_dropped(path: Path) {
     pair.flush();
 }
 
-unsafe fn a_handler_may_receive_a_rendezvous_itself(path: Path) {
+unsafe fn a_handler_may_receive_a_rendezvous_or_long_data_itself(path: Path) {
     type Room = (Handle, RefCell<Vec<u8>>);
     unsafe extern "C" fn received(request: Handle, status: Status, len: usize, data: Handle) {
         note_nbx(data.wrapping_byte_add(len), status, null_mut());
@@ -260,10 +261,39 @@ unsafe fn a_handler_may_receive_a_rendezvous_itself(path: Path) {
     let pair = Pair::new(path, 8);
     let room: Room = (pair.target.worker, RefCell::default());
     set_handler(&pair.target, Some(receive), &room, 0);
-    for len in [100, 100_000] {
-        ok(pair.wait(post(pair.ep, &[], &pattern(len, 0), UCP_AM_SEND_FLAG_RNDV)));
+    let offers = [100, 100_000].map(|len| (len, UCP_AM_SEND_FLAG_RNDV));
+    for (len, flags) in offers.into_iter().chain([1500, 5000, 100_001].map(|len| (len, 0))) {
+        ok(pair.wait(post(pair.ep, &[], &pattern(len, 0), flags)));
         pair.until(|| *room.1.borrow() == pattern(len, 0));
         assert_eq!(heard(), [(USER_DATA.wrapping_byte_add(len), UCS_OK, null_mut())]);
+    }
+}
+
+unsafe fn a_handler_may_release_the_data_that_it_keeps(path: Path) {
+    type Seen = (Handle, Cell<*mut u8>);
+    unsafe extern "C" fn release(
+        seen: Handle,
+        _: *const c_void,
+        _: usize,
+        data: Handle,
+        _: usize,
+        _: *const AmRecvParam,
+    ) -> Status {
+        let (worker, address) = &*seen.cast::<Seen>();
+        address.set(data.cast());
+        ucp_am_data_release(*worker, data.cast());
+        UCS_INPROGRESS
+    }
+    let pair = Pair::new(path, 8);
+    let seen: Seen = (pair.target.worker, Cell::default());
+    set_handler(&pair.target, Some(release), &seen, 0);
+    for len in [1500, 5000, 100_000] {
+        ok(pair.wait(post(pair.ep, &[], &pattern(len, 0), 0)));
+        pair.until(|| !seen.1.get().is_null());
+        let (mut room, param) = (vec![0u8; len], c!(RequestParam { op_attr_mask: 0 }));
+        let again =
+            ucp_am_recv_data_nbx(seen.0, seen.1.take(), room.as_mut_ptr().cast(), len, &param);
+        assert_eq!(status_of(again), UCS_ERR_INVALID_PARAM, "{len} bytes are still kept");
     }
 }
 

@@ -31,6 +31,8 @@ pub(crate) struct Watched {
     lookout: Lookout,
     /// Some feed has been read further than its transport knows.
     has_taken: bool,
+    /// [`TELL_AFTER`], or zero if the feed that is being read has given other space back.
+    tell_after: usize,
 }
 
 /// What a lookout has seen, at one of its signs.
@@ -49,7 +51,7 @@ pub(crate) enum News {
 
 impl Watched {
     pub(super) fn new(transports: Vec<Box<dyn Transport>>) -> Self {
-        Self { transports, lookout: Lookout::default(), has_taken: false }
+        Self { transports, lookout: Lookout::default(), has_taken: false, tell_after: TELL_AFTER }
     }
 
     #[inline(always)]
@@ -191,6 +193,12 @@ impl Watched {
         Some((sign.source, feed.route()))
     }
 
+    /// The records that are being run have left room on their shelf, which their sender may be waiting for.
+    #[inline(always)]
+    pub(crate) fn tell_soon(&mut self) {
+        self.tell_after = 0;
+    }
+
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether the next
     /// word isn't zero.
     #[inline(always)]
@@ -200,6 +208,9 @@ impl Watched {
         let next = sign.word.wrapping_byte_add(consumed.len);
         debug_assert!(next.addr() <= feed.bounds().1.addr());
         (sign.word, *known, self.has_taken) = (next, Some(conn), true);
+        if next.addr() - feed.bounds().0.addr() >= self.tell_after {
+            (sign.calm, self.tell_after) = (NEVER_CALM, TELL_AFTER);
+        }
         // SAFETY: since the news, no transport has been polled or has ended a connection.
         unsafe {
             if let Some(counter) = feed.counter() {
@@ -214,10 +225,6 @@ impl Watched {
         }
         // SAFETY: as above. Relaxed: only a hint to look.
         let has_more = unsafe { &*next }.load(Ordering::Relaxed) != 0;
-        // A sender that is ahead may be waiting for room on the shelf.
-        if has_more || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
-            sign.calm = NEVER_CALM;
-        }
         if has_more {
             (1..FETCHED_LINES).for_each(|line| Lookout::fetch(next.addr() + line * LINE));
         } else if consumed.len <= LINE {

@@ -207,6 +207,9 @@ impl Association {
             (rest, total) = (after, total + len);
         }
         self.shelf = Some(shelf);
+        if total >= SHELVED_AT_ONCE / 2 {
+            res.ifaces.watched.tell_soon();
+        }
         (rest, has_changed || self.receiver.stored.is_due(&res.store))
     }
 

@@ -10,6 +10,7 @@ mod link;
 mod messages;
 mod reports;
 mod rma;
+mod shelf;
 mod window;
 
 use std::{

@@ -1,6 +1,8 @@
 //! `progress`: turns what has arrived at an interface into reports.
 
-use uct_core::{ConnId, Error, Header, InboundId, MIN_MESSAGE, Part, Route, Token};
+use std::sync::Arc;
+
+use uct_core::{ConnId, Error, Header, InboundId, MIN_MESSAGE, Part, Route, Shelf, Token};
 
 use super::{
     IfaceId, LinkId, Step, World,
@@ -28,6 +30,7 @@ pub(crate) enum Report {
     Whole(Route, Header, Vec<u8>),
     Part(Route, Header, Part, Vec<u8>),
     Records(LinkId, Route, Vec<u8>),
+    Shelf(Route, Arc<dyn Shelf>),
 }
 
 impl World {
@@ -181,6 +184,9 @@ impl World {
         reports: &mut Vec<Report>,
     ) -> bool {
         if message.is_records {
+            let sender = if let Route::Incoming(_) = route { Side::Origin } else { Side::Target };
+            let shelf = self.links.live(id).end(sender).outlet.shelf.clone();
+            reports.extend(shelf.filter(|it| it.is_news()).map(|it| Report::Shelf(route, it)));
             reports.push(Report::Records(id, route, std::mem::take(&mut message.payload)));
             return true;
         }

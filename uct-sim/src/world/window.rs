@@ -9,11 +9,12 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use uct_core::{Header, Post, RECORD_ALIGN, Result, Route, ViewMut, Window};
+use uct_core::{Header, Post, RECORD_ALIGN, Result, Route, View, ViewMut, Window};
 
 use super::{
     IfaceId, LinkId, Step, World,
     link::{Message, Resource, Side},
+    shelf::SimShelf,
     unsupported,
 };
 
@@ -62,7 +63,7 @@ impl Room {
 }
 
 /// Has `take` see records as a ring would show them: aligned, and with unwritten room behind.
-pub(crate) fn in_place<R>(records: &[u8], take: impl FnOnce(uct_core::View<'_>) -> R) -> R {
+pub(crate) fn in_place<R>(records: &[u8], take: impl FnOnce(View<'_>) -> R) -> R {
     let blocks: Vec<_> = (0..=records.len() / RECORD_ALIGN).map(|_| Block::filler()).collect();
     // SAFETY: the blocks outlive the view, and may be written while they are shared.
     let view =
@@ -80,6 +81,8 @@ pub(super) struct Outlet {
     committed: usize,
     /// Zero while the peer needs a `commit`.
     looks_left: u8,
+    /// It is made for the first payload.
+    pub(super) shelf: Option<Arc<SimShelf>>,
 }
 
 impl Outlet {
@@ -119,6 +122,18 @@ impl World {
         outlet.set_looks(outlet.looks_left);
         self.maybe_withdraw(id, side);
         Ok(Some(room))
+    }
+
+    /// It declines now and then, so that payloads take the other way as well.
+    pub(crate) fn shelve(
+        &mut self,
+        iface: IfaceId,
+        route: Route,
+        (first, second): (View<'_>, View<'_>),
+    ) -> Option<u32> {
+        let (id, side) = self.resolve(iface, route).ok().filter(|_| self.agenda.rng.u8(..4) > 0)?;
+        let outlet = &mut self.links.live(id).end(side).outlet;
+        outlet.shelf.get_or_insert_with(|| SimShelf::new().into()).add(first, second)
     }
 
     pub(crate) fn commit(&mut self, iface: IfaceId, route: Route, len: usize) {
