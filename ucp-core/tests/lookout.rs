@@ -183,14 +183,15 @@ fn data_stay_in_place_only_on_request_and_outlive_both_workers() {
     let log = kept.clone();
     pair.target.on_message(MESSAGE, move |message| {
         let data = InPlace::take(message);
-        assert_eq!((message.header(), message.data().is_empty()), (&b"odd"[..], data.is_some()));
+        assert_eq!((message.header(), message.data().is_empty()), (&[7; 16][..], data.is_some()));
+        assert!(InPlace::take(message).is_none());
         log.lock().unwrap().push(data);
     });
     for byte in 0..3 {
         if byte == 1 {
             pair.leave_data_in_place();
         }
-        drop(pair.endpoint.start_send(MESSAGE, b"odd", vec![byte; 60_000]).unwrap());
+        drop(pair.endpoint.start_send(MESSAGE, &[7; 16], vec![byte; 60_000]).unwrap());
         pair.flush().unwrap();
     }
     drop(pair);

@@ -91,7 +91,8 @@ pub trait Events {
     /// `records` starts with a word that has [`RECORD_MARK`](crate::RECORD_MARK), at a multiple of
     /// [`RECORD_ALIGN`](crate::RECORD_ALIGN), and may reach into space that the peer has yet to
     /// write. The core runs records until it meets a word without the mark, or a record that the view
-    /// doesn't hold in full.
+    /// doesn't hold in full. It may stop sooner behind one that names a payload which the transport keeps
+    /// beside its window.
     fn records(&mut self, route: Route, records: View<'_>) -> Consumed {
         let _ = (route, records);
         Consumed::default()

@@ -61,7 +61,7 @@ pub(crate) struct Ring {
 pub(crate) struct Returned {
     /// The position up to which the ring is zeroed.
     position: AtomicU64,
-    /// How many bytes of bulk payloads have been read.
+    /// How many bytes of bulk payloads had been read after the last message that had one.
     pub(crate) bulk: AtomicU64,
     /// Grows after any space was given back, so that a producer has one word to watch.
     pub(crate) changes: AtomicU64,

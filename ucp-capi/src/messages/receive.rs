@@ -2,7 +2,10 @@
 
 use std::{ffi::c_void, ptr};
 
-use rucx::{Message, raw::InPlace};
+use rucx::{
+    Message,
+    raw::{InPlace, has_lasting_data},
+};
 
 use super::kept::Item;
 use crate::{
@@ -13,7 +16,7 @@ use crate::{
     worker::{State, Worker, WorkerRef},
 };
 
-/// Longer data have storage of their own, so keeping them costs nothing.
+/// A handler may keep longer data.
 const MAX_SHORT_DATA: usize = 1024;
 
 #[derive(Clone, Copy)]
@@ -77,7 +80,7 @@ impl Handler {
         if self.worker.get().is_leaving() {
             return Ok(());
         }
-        if len <= MAX_SHORT_DATA || !is_aligned {
+        if len <= MAX_SHORT_DATA || !is_aligned || !has_lasting_data(message) {
             return self.deliver_item(message, &turn, is_aligned);
         }
         turn.state().kept.shown = Some(ptr::slice_from_raw_parts_mut(data, len));

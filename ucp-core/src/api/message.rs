@@ -79,6 +79,11 @@ impl<'a> Message<'a> {
     }
 
     #[inline]
+    pub(super) fn has_lasting_data(&self) -> bool {
+        self.info.is_in_place() || !matches!(self.body, Body::Shared)
+    }
+
+    #[inline]
     pub(super) fn take_in_place(&mut self) -> Option<InPlace> {
         let data = self.arrived.pins.keep(self.data())?;
         self.bytes = self.info.header(self.bytes);

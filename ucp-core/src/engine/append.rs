@@ -176,7 +176,8 @@ impl Engine {
         }
     }
 
-    /// A put that is no record: to the worker's own memory, or as one message of the transport's.
+    /// A put that is not appended: to the worker's own memory, to the shelf, or as one message of the
+    /// transport's.
     #[inline(always)]
     pub(crate) fn write_put(
         &mut self,

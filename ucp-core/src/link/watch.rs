@@ -31,7 +31,7 @@ pub(crate) struct Watched {
     lookout: Lookout,
     /// Some feed has been read further than its transport knows.
     has_taken: bool,
-    /// [`TELL_AFTER`], or zero if the feed that is being read has given other space back.
+    /// [`TELL_AFTER`], or zero for the next feed to be advanced after a shelf has been given room back.
     tell_after: usize,
 }
 

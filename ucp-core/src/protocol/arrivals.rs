@@ -75,6 +75,11 @@ impl MessageInfo {
         Head::flags_of(self.0) & flag::REPLY != 0
     }
 
+    #[inline(always)]
+    pub(crate) fn is_in_place(self) -> bool {
+        Head::is(self.0, Kind::Shelved)
+    }
+
     /// The header, of a message's bytes.
     #[inline(always)]
     pub(crate) fn header(self, bytes: &[u8]) -> &[u8] {
@@ -118,7 +123,7 @@ impl Run<'_> {
         let mut count = 1;
         loop {
             *self.handled = end - rest.len();
-            if Head::is(info.0, Kind::Shelved) {
+            if info.is_in_place() {
                 bytes = self.pins.get(bytes.first_chunk().map_or(0, |it| u64::from_le_bytes(*it)));
             }
             let goes_on = handle(info, bytes, self.body);

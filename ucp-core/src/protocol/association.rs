@@ -287,7 +287,7 @@ impl Association {
         self.link.mark(Class::Ordered, 0);
     }
 
-    /// Writes a put out of line, and says whether there was room. A failure is the link's news.
+    /// Writes a put that is too long for a record, and says whether there was room. A failure is the link's news.
     #[inline]
     pub(crate) fn write_put(
         &mut self,
@@ -322,7 +322,7 @@ impl Association {
         Ok(count)
     }
 
-    /// Has `write` send a message out of line, if that is the best way for it.
+    /// Has `write` send a message that is too long for a record whole, if that is the best way for it.
     #[inline(always)]
     pub(crate) fn write_message(
         &mut self,

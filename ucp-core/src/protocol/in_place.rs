@@ -71,9 +71,9 @@ impl Pins {
         payload.map_or(&[], slice_of)
     }
 
-    /// Pins some bytes for longer, if they are in place.
+    /// Pins some bytes for longer, if there are any and they are in place.
     pub(crate) fn keep(&self, bytes: &[u8]) -> Option<InPlace> {
-        self.0.iter().find_map(|chunk| {
+        self.0.iter().filter(|_| !bytes.is_empty()).find_map(|chunk| {
             let start = offset_in(chunk, bytes.into())?;
             Some(InPlace { chunk: chunk.clone(), bytes: start..start + bytes.len() })
         })

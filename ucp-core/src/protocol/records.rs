@@ -31,7 +31,7 @@ const COMMON: u64 = REQUESTS | TAGS;
 /// So that other peers get their turns, and handlers find their copies still in the cache.
 const SHELVED_AT_ONCE: usize = 64 << 10;
 /// The first lines of a payload on a shelf arrive while its place here is being found. These are about as
-/// many as a core fetches at once. Payloads have more, so none is taken from a sender that writes the next.
+/// many as a core fetches at once. Long payloads have more, so none is taken from a sender that writes the next.
 const FETCHED_LINES: usize = 16;
 
 /// Why a record wasn't run.

@@ -1,7 +1,7 @@
 //! Active messages, tagged messages and a stream's bytes, at their sender.
 //!
 //! A short message is one record, and over a transport with windows a somewhat longer one goes whole,
-//! out of line. Any other is an `Open` record and pieces: its header, and then its data, or the
+//! shelved or out of line. Any other is an `Open` record and pieces: its header, and then its data, or the
 //! description of an offer in their place.
 
 use std::mem;
@@ -194,7 +194,7 @@ impl Sender {
         self.count(envelope, header.len() + data.len(), link);
     }
 
-    /// Has `write` send a message out of line, if it is best sent whole. A transport with no windows may
+    /// Has `write` send a message that is too long for a record, if it is best sent whole. A transport with no windows may
     /// deliver it in parts, which only an `Open` record lets the receiver place.
     #[inline(always)]
     pub(super) fn write_whole(

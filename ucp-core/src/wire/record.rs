@@ -19,7 +19,7 @@ use crate::error::Error;
 pub(crate) const HEAD_LEN: usize = 8;
 /// The largest record.
 pub(crate) const MAX_RECORD: usize = 8 << 10;
-/// The largest argument of a record that isn't out of line.
+/// The largest argument of a record that isn't shelved or out of line.
 pub(crate) const MAX_ARG: u64 = u64::MAX >> ARG_SHIFT;
 /// The most bytes of records in one [`Kind::Batch`].
 pub(crate) const MAX_BATCH: usize = 64 << 10;
@@ -317,15 +317,18 @@ impl Shelved {
         (Head::new(Kind::Shelved, head.flags, arg), head.arg)
     }
 
-    /// By the two words of its record.
+    /// By the two words of its record, if they name a payload within one chunk.
     #[inline(always)]
     pub(crate) fn from_record(first: u64, second: u64) -> Option<Self> {
         let arg = Head::arg_of(first);
         let kind = Kind::from_bits(arg % (1 << Self::LEN_SHIFT))?;
-        Some(Self {
-            head: Head::new(kind, Head::flags_of(first), second),
-            place: ((arg >> Self::PLACE_SHIFT) * Self::UNIT) as u32,
-            len: (arg % (1 << Self::PLACE_SHIFT)) as usize >> Self::LEN_SHIFT,
+        let place = (arg >> Self::PLACE_SHIFT) * Self::UNIT;
+        let len = (arg % (1 << Self::PLACE_SHIFT)) as usize >> Self::LEN_SHIFT;
+        let head = Head::new(kind, Head::flags_of(first), second);
+        (place as usize % <dyn Shelf>::CHUNK + len <= <dyn Shelf>::CHUNK).then_some(Self {
+            head,
+            place: place as u32,
+            len,
         })
     }
 }
@@ -411,10 +414,14 @@ mod tests {
             let wide = Head { arg: u64::MAX, ..head };
             assert_eq!(Head::from_header(wide.header()), Some(wide));
 
-            let place = (<dyn Shelf>::MAX_LEN - <dyn Shelf>::ALIGN) as u32;
-            let shelved = Shelved { head: wide, place, len: <dyn Shelf>::CHUNK };
-            let (head, second) = shelved.record();
-            assert_eq!(Shelved::from_record(head.word(8), second), Some(shelved));
+            for len in [<dyn Shelf>::ALIGN, <dyn Shelf>::CHUNK] {
+                let place = (<dyn Shelf>::MAX_LEN - len) as u32;
+                let parsed =
+                    |(head, second): (Head, u64)| Shelved::from_record(head.word(8), second);
+                let last = Shelved { head: wide, place, len };
+                assert_eq!(parsed(last.record()), Some(last));
+                assert_eq!(parsed(Shelved { len: len + 1, ..last }.record()), None);
+            }
         }
     }
 

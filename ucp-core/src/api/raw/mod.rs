@@ -52,6 +52,13 @@ impl InPlace {
     }
 }
 
+/// Whether a message's data stay at their address when they are [taken](Message::take_data), or
+/// [taken in place](InPlace::take) if they can be.
+#[inline]
+pub fn has_lasting_data(message: &Message<'_>) -> bool {
+    message.has_lasting_data()
+}
+
 /// An operation that is running, or whose outcome nobody has taken. Only its own [`Worker`] may be
 /// given it. If it is dropped, its slot stays taken for the worker's life.
 ///

@@ -84,7 +84,7 @@ pub(crate) struct Link {
     hold: Hold,
     /// The next poll will advance the endpoint.
     is_deferred: bool,
-    /// The transport may be holding messages back, or have some that haven't left.
+    /// The transport may be holding messages back, or have some that a request waits to see leave.
     has_unpushed: bool,
     /// Requests that end when a position has left the process.
     departures: VecDeque<(u64, RequestId)>,
@@ -204,7 +204,7 @@ impl Link {
     /// A power of two leaves no room unused on a shelf.
     #[inline]
     pub(crate) fn piece_len(&self, total: usize) -> usize {
-        let square = total.saturating_mul(self.min_piece / 3).max(1);
+        let square = total.saturating_mul(self.min_piece / 2).max(1);
         (1 << (square.ilog2() / 2)).max(self.min_piece).min(self.max_message)
     }
 
