@@ -151,7 +151,8 @@ impl Engine {
         let class = envelope.class();
         let to = self.endpoints.get_mut(conn.into())?.appendable(None, class == Class::Ordered)?;
         let (it, len) = (&mut *to.association, header.len().saturating_add(data.len()));
-        if !((departure != Departure::AtOnce || it.link.has_windows())
+        let is_best_appended = || it.link.has_windows() && !envelope.is_best_shelved(data.len());
+        if !((departure != Departure::AtOnce || is_best_appended())
             && it.link.fits_alone(envelope.record_len(header.len(), data.len()))
             && it.admits(envelope, len))
         {
