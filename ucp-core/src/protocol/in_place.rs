@@ -79,14 +79,16 @@ impl Pins {
         })
     }
 
+    /// Ends a batch. The last pin stays, since the next message is likely to lie in its chunk, and a new
+    /// one takes four locked instructions.
     #[inline(always)]
     pub(super) fn clear(&mut self) {
         #[inline(never)]
         fn unpin(pins: &mut Vec<Pinned>) {
-            pins.clear();
+            pins.drain(..pins.len() - 1);
         }
 
-        if !self.0.is_empty() {
+        if self.0.len() > 1 {
             unpin(&mut self.0);
         }
     }
