@@ -21,6 +21,7 @@ mod rendezvous;
 mod requester;
 mod responder;
 mod sender;
+mod shelved;
 mod streams;
 
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use uct_core::{AtomicKind, Header, Lookout, Part, Pinned, RECORD_MARK, View};
+use uct_core::{AtomicKind, Header, Part, RECORD_MARK, View};
 
 use super::{
     Association, Left, Pair, Payload, Resources, calls::CALL_MARK, rendezvous::Answer,
@@ -10,11 +10,9 @@ use super::{
 };
 use crate::{
     error::Error,
-    link::LINE,
     memory::{Hold, Regions},
     wire::{
-        Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, Shelved, flag, record_size, skip,
-        split_record, word_at,
+        Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, flag, record_size, split_record, word_at,
     },
 };
 
@@ -28,14 +26,8 @@ const SHELVED: u64 = Kind::Shelved.bit();
 /// Those that are run one by one.
 const COMMON: u64 = REQUESTS | TAGS;
 
-/// So that other peers get their turns, and handlers find their copies still in the cache.
-const SHELVED_AT_ONCE: usize = 64 << 10;
-/// The first lines of a payload on a shelf arrive while its place here is being found. These are about as
-/// many as a core fetches at once. Long payloads have more, so none is taken from a sender that writes the next.
-const FETCHED_LINES: usize = 16;
-
 /// Why a record wasn't run.
-enum Stop {
+pub(super) enum Stop {
     /// The peer is told, and its later operations aren't run either.
     Refuse(Refusal),
     /// The connection is dropped.
@@ -180,68 +172,6 @@ impl Association {
         after
     }
 
-    /// Runs records whose payloads lie on the shelf, up to about [`SHELVED_AT_ONCE`] bytes. It returns the
-    /// rest, and whether the endpoint may have something to do.
-    #[inline(never)]
-    fn run_shelved<'a>(
-        &mut self,
-        mut rest: View<'a>,
-        regions: &Regions,
-        res: &mut Resources,
-    ) -> (View<'a>, bool) {
-        let Some(shelf) = self.shelf.take() else { return (rest, false) };
-        let (memory, mut total, mut has_changed) = (shelf.memory(), 0, false);
-        while total < SHELVED_AT_ONCE
-            && let Some(first) = word_at(rest, 0).filter(|&word| Head::is(word, Kind::Shelved))
-            && let () = order_records()
-            && let Some((second, after)) = word_at(rest, 1).zip(skip(rest, Shelved::SIZE))
-            && let Some(Shelved { head, place, len }) = Shelved::from_record(first, second)
-            && let Some(payload) = memory.get(place as usize, len)
-        {
-            (0..FETCHED_LINES)
-                .for_each(|line| Lookout::fetch(payload.as_ptr().addr() + line * LINE));
-            has_changed |=
-                self.run_long(head, payload, || Pinned::new(&shelf, place), regions, res);
-            shelf.release(place, len);
-            self.responder.advance(Shelved::SIZE);
-            (rest, total) = (after, total + len);
-        }
-        self.shelf = Some(shelf);
-        if total >= SHELVED_AT_ONCE / 2 {
-            res.ifaces.watched.tell_soon();
-        }
-        (rest, has_changed || self.receiver.stored.is_due(&res.store))
-    }
-
-    /// Runs one of those, and says whether that may have left the endpoint something to do.
-    #[inline(always)]
-    fn run_long(
-        &mut self,
-        head: Head,
-        payload: View<'_>,
-        pin: impl FnOnce() -> Option<Pinned>,
-        regions: &Regions,
-        res: &mut Resources,
-    ) -> bool {
-        let (whole, peer) = (&mut Payload::arrived(payload), self.peer.as_ref());
-        let outcome = match (head.kind, peer.filter(|_| !self.responder.is_refusing())) {
-            (Kind::Put, Some(_)) => self.responder.put(head, whole, &mut regions.hold()),
-            (Kind::Tag, Some(_)) => self.receiver.on_tag(head, payload, res),
-            (Kind::Message, Some(peer)) => self.receiver.on_message(head, payload, pin, peer, res),
-            (Kind::Data, Some(_)) => {
-                let outcome = self.requester.on_data(whole, &mut self.link, &mut res.requests);
-                outcome.unwrap_or_else(|error| self.stop(error.into()));
-                return true;
-            }
-            _ => {
-                self.run(Some(head), payload, regions, res);
-                return true;
-            }
-        };
-        outcome.unwrap_or_else(|why| self.stop(why.into()));
-        false
-    }
-
     /// Takes all of one of the transport's messages, or a part of it.
     pub(crate) fn on_message(
         &mut self,
@@ -302,7 +232,7 @@ impl Association {
     }
 
     #[cold]
-    fn stop(&mut self, stop: Stop) {
+    pub(super) fn stop(&mut self, stop: Stop) {
         match stop {
             // A reply can't be refused.
             Stop::Refuse(Refusal::Malformed) if self.is_dialled() && !self.is_two_way() => {
@@ -318,7 +248,7 @@ impl Association {
 
     /// Runs any record, in line or not.
     #[inline(never)]
-    fn run(
+    pub(super) fn run(
         &mut self,
         head: Option<Head>,
         payload: View<'_>,
