@@ -10,7 +10,7 @@ enum kind { PUT, GET, FETCH, ADD, ADD32, XOR, OR };
 enum {
     PUTS = 1 << PUT, GETS = 1 << GET, FETCHES = 1 << FETCH, ADDS = 1 << ADD,
     ATOMICS = ADDS | 1 << ADD32 | 1 << XOR | 1 << OR,
-    SCRIPT = 8192, LONGEST_BATCH = 512, WIDEST = 16 * MIB,
+    SCRIPT = 8192, LONGEST_BATCH = 512, WIDEST = 16 * MIB, TABLE = 64 * MIB, TABLE_SCRIPT = 64 * SCRIPT,
     /* What a put writes depends only on where it lands, and repeats at this distance. */
     PERIOD = 4096 + 64,
 };
@@ -23,8 +23,9 @@ static const struct rma_case {
     int batch, peers, regions, threads;
     /* A batch ends with a flush, unless this has it wait for each request. */
     bool waits;
-    /* Blocks are scattered over 16 MiB at both ends. Other operations aim at 1 MiB. */
-    bool blocks;
+    /* Blocks are scattered over 16 MiB at both ends. Other operations aim at 1 MiB, or at a table
+     * that no cache holds. */
+    bool blocks, table;
 } cases[] = {
     {"work.atomics.add", ADDS, .batch = 512},
     {"work.atomics.mixed", ATOMICS, .batch = 256},
@@ -32,6 +33,7 @@ static const struct rma_case {
     {"work.atomics.with_puts_4_regions", ADDS | PUTS, 8, 64, .batch = 512, .regions = 4},
     {"work.atomics.add_8_peers", ADDS, .batch = 512, .peers = 8},
     {"work.atomics.add_64_peers", ADDS, .batch = 4096, .peers = 64},
+    {"work.atomics.add_table", ADDS, .batch = 512, .table = true},
     {"work.atomics.add_locked", ADDS, .batch = 512, .threads = 1},
     {"work.atomics.add_2_threads", ADDS, .batch = 512, .threads = 2},
 
@@ -45,6 +47,7 @@ static const struct rma_case {
     {"work.gets.8", GETS, 8, .batch = 64, .waits = true},
     {"work.gets.8_flushed", GETS, 8, .batch = 256},
     {"work.gets.8_long", GETS, 8, .batch = SCRIPT},
+    {"work.gets.8_table", GETS, 8, .batch = 256, .table = true},
     {"work.gets.to_64_4_regions", GETS, 1, 64, .batch = 128, .regions = 4},
     {"work.gets.8_8_peers", GETS, 8, .batch = 512, .peers = 8},
     {"work.gets.8_2_threads", GETS, 8, .batch = 128, .threads = 2, .waits = true},
@@ -76,7 +79,9 @@ static struct operation {
     uint8_t kind, peer, region;
     /* `local` is an offset into `source` for a put, and into a thread's `landing` for a get or fetch. */
     uint32_t offset, local, length;
-} script[SCRIPT];
+} script[TABLE_SCRIPT];
+/* A power of two. */
+static long script_length;
 
 static struct runner {
     _Alignas(128) long done;
@@ -118,7 +123,7 @@ static void run_thread(int thread, long steps) {
     ucs_status_ptr_t requests[LONGEST_BATCH];
     const int batch = chosen->batch;
     for (; steps > 0; steps--, runner->done += batch) {
-        const struct operation *ops = &script[runner->done % SCRIPT];
+        const struct operation *ops = &script[runner->done & (script_length - 1)];
         if (chosen->waits) {
             for (int i = 0; i < batch; i++) requests[i] = post(&ops[i], runner->landing);
             for (int i = 0; i < batch; i++) finish(requests[i]);
@@ -135,7 +140,7 @@ static void run(long steps) { on_threads(run_thread, steps); }
 static void check_landings(void) {
     for (const struct runner *runner = runners; runner < runners + thread_count; runner++) {
         for (long i = runner->done - chosen->batch; i < runner->done; i++) {
-            const struct operation *op = &script[i % SCRIPT];
+            const struct operation *op = &script[i % script_length];
             char *landed = runner->landing + op->local;
             if (op->kind == GET) CHECK(memcmp(landed, modelled(op), op->length) == 0);
             /* A word's fetches add up to far less than its random start. */
@@ -173,7 +178,7 @@ static void write_script(void) {
     size_t slots = chosen->blocks ? WIDEST / slot : (size_t)chosen->batch;
     size_t periods = chosen->blocks ? WIDEST / PERIOD : 1;
     CHECK(SCRIPT % chosen->batch == 0 && (!chosen->waits || chosen->batch <= LONGEST_BATCH));
-    for (size_t i = 0; i < SCRIPT; i++) {
+    for (long i = 0; i < script_length; i++) {
         struct operation *op = &script[i];
         *op = draw();
         if (op->kind == PUT) op->local = op->offset % PERIOD + PERIOD * random_between(0, periods - 1);
@@ -202,8 +207,8 @@ static void prepare(void) {
 
 static void drive(void) {
     measure(chosen->name, (struct timing){run, check_landings, chosen->batch * thread_count, 4e6 * thread_count});
-    for (long i = 0; i < SCRIPT; i++) {
-        long times = thread_count * ((runners[0].done + SCRIPT - 1 - i) / SCRIPT);
+    for (long i = 0; i < script_length; i++) {
+        long times = thread_count * ((runners[0].done + script_length - 1 - i) / script_length);
         if (times) apply(&script[i], times);
     }
     ask(check_target, region_count);
@@ -211,11 +216,12 @@ static void drive(void) {
 }
 
 void rma_cases(void) {
-    model = shared_memory(WIDEST);
+    model = shared_memory(TABLE);
     EACH(it, cases) {
         if (!wanted(it->name)) continue;
         chosen = it;
-        span = it->blocks ? WIDEST : MIB;
+        span = it->table ? TABLE : it->blocks ? WIDEST : MIB;
+        script_length = it->table ? TABLE_SCRIPT : SCRIPT;
         region_count = it->regions ? it->regions : 1;
         region_length = span / region_count;
         thread_count = it->threads ? it->threads : 1;

@@ -3,9 +3,12 @@
 //! Each worker copies the entries that it uses into a cache behind a [`Biased`] lock, so that serving
 //! a record takes no locked instruction. Unregistering takes that lock to strike the copy out.
 
-use std::sync::{
-    Arc, Weak,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    ops::Range,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::{Mutex, RwLock};
@@ -165,6 +168,16 @@ impl Hold<'_> {
             self.look_up(region)?;
         }
         self.last.open(right)?.get(offset, len).ok_or(Refusal::OutOfBounds)
+    }
+
+    /// The addresses of a region, or none if it doesn't exist. They give no right to its memory.
+    #[inline(always)]
+    pub(crate) fn addresses(&mut self, region: RegionId) -> Range<usize> {
+        if self.last.id != region && self.look_up(region).is_err() {
+            return 0..0;
+        }
+        let start = self.last.memory.as_ptr().addr();
+        start..start + self.last.memory.len()
     }
 
     #[inline(always)]

@@ -120,11 +120,16 @@ impl Association {
     #[inline(never)]
     fn run_while<'a, const KINDS: u64>(
         &mut self,
-        mut rest: View<'a>,
+        records: View<'a>,
         regions: &Regions,
         res: &mut Resources,
     ) -> View<'a> {
         let hold = &mut regions.hold();
+        let len = match KINDS {
+            REQUESTS => self.responder.look_ahead(records, KINDS, hold),
+            _ => records.len(),
+        };
+        let mut rest = records.chunk(0, len);
         while let Some(word) = word_at(rest, 0).filter(|&word| Head::is_of(word, KINDS))
             && let Some((payload, after)) = split_record(word, rest)
         {
@@ -133,12 +138,13 @@ impl Association {
                 self.run_common::<KINDS>(word, Head::arg_of(word), payload, hold, res)
             {
                 self.stop(stop);
-                return after;
+                rest = after;
+                break;
             }
             self.responder.advance_past(record_size(payload.len()));
             rest = after;
         }
-        rest
+        records.chunk(len - rest.len(), usize::MAX)
     }
 
     /// Takes a run of short active messages, if the records start with one, and returns the rest.

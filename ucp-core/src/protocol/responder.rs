@@ -10,7 +10,7 @@ use std::{
     sync::atomic::{Ordering, fence},
 };
 
-use uct_core::{Rights, View};
+use uct_core::{Lookout, Rights, View};
 
 use super::Payload;
 use crate::{
@@ -19,9 +19,15 @@ use crate::{
     memory::{Hold, Reduction},
     trace,
     wire::{
-        Head, Kind, REPLY_WINDOW, Refusal, RegionId, SNAPSHOT_LEN, SNAPSHOT_QUOTA, flag, word_at,
+        Head, Kind, REPLY_WINDOW, Refusal, RegionId, SNAPSHOT_LEN, SNAPSHOT_QUOTA, flag,
+        record_size, skip, word_at,
     },
 };
+
+/// A smaller one stays in the caches, where looking ahead only costs.
+const LARGE_REGION: usize = 4 << 20;
+/// How many records' lines are fetched at once.
+const LOOK_AHEAD: usize = 32;
 
 const DATA: Head = Head::bare(Kind::Data);
 
@@ -65,6 +71,29 @@ enum Owed {
 pub(super) fn order_records() {
     // Pairs with the store of a record's first word, and the fences in `Region::read` and `write`.
     fence(Ordering::AcqRel);
+}
+
+/// Fetches the lines that the first records of these kinds name, from a region at `start` on, and returns
+/// the rest of the records.
+#[inline(always)]
+fn fetch_lines<'a>(
+    mut rest: View<'a>,
+    kinds: u64,
+    mut start: usize,
+    hold: &mut Hold<'_>,
+) -> View<'a> {
+    for _ in 0..LOOK_AHEAD {
+        let Some(word) = word_at(rest, 0).filter(|&word| Head::is_of(word, kinds)) else { break };
+        let Some(after) = skip(rest, record_size(Head::len_of(word))) else { break };
+        if Head::is(word, Kind::Region) {
+            let region = word_at(rest, 1).and_then(RegionId::from_bits);
+            start = region.map_or(0, |region| hold.addresses(region).start);
+        } else {
+            Lookout::fetch(start.wrapping_add(Head::arg_of(word) as usize));
+        }
+        rest = after;
+    }
+    rest
 }
 
 impl Responder {
@@ -127,6 +156,16 @@ impl Responder {
         self.region =
             word_at(payload, 0).and_then(RegionId::from_bits).ok_or(Refusal::Malformed)?;
         Ok(())
+    }
+
+    /// How many bytes of records to run now. In a large region it starts to fetch the lines that those name,
+    /// since atomics and gets would miss the cache one by one.
+    #[inline(always)]
+    pub(super) fn look_ahead(&self, records: View<'_>, kinds: u64, hold: &mut Hold<'_>) -> usize {
+        match hold.addresses(self.region) {
+            region if region.len() < LARGE_REGION => records.len(),
+            region => records.len() - fetch_lines(records, kinds, region.start, hold).len(),
+        }
     }
 
     #[inline(always)]
