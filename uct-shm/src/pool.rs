@@ -13,9 +13,12 @@
 //! When the pool is empty a sender uses the spare chunk of its connection, which has memory only
 //! while it is in use. So nobody ever waits for another connection's traffic.
 
-use std::sync::atomic::{
-    self,
-    Ordering::{AcqRel, Acquire, Relaxed, Release},
+use std::{
+    cell::Cell,
+    sync::atomic::{
+        self,
+        Ordering::{AcqRel, Acquire, Relaxed, Release},
+    },
 };
 
 use uct_core::{RECORD_ALIGN, Result, View};
@@ -34,6 +37,9 @@ const TRIMMING: u64 = 1;
 /// A sender keeps to the lowest chunks until it has sent this much. After that it takes them in
 /// turn, so that their lines have left the receiver's private cache when they are written again.
 const ROTATE_AFTER: u64 = 2 * POOL_BYTES;
+/// It goes back to the lowest once its thread has taken this many leases, of any pool. So a sender to many
+/// peers doesn't spread over more memory than the shared cache holds.
+const LAP: u64 = 2 * CHUNKS as u64;
 /// The most that can be on its way through one connection.
 pub(crate) const MAX_IN_FLIGHT: u64 = POOL_BYTES + CHUNK as u64;
 const POOL_BYTES: u64 = (CHUNKS * CHUNK) as u64;
@@ -225,6 +231,8 @@ pub(crate) struct Writer {
     /// The pool's chunk that was leased last, and the bytes left in it.
     chunk: usize,
     left: usize,
+    /// How many leases its thread had taken when it last went back to the lowest chunks.
+    lap_began: u64,
     /// A bit for each of the pool's chunks that is known to be backed.
     backed: u64,
     spare: SpareUse,
@@ -293,6 +301,17 @@ impl Writer {
         space.usage.written.store(self.sent, Release);
     }
 
+    /// The chunk from which to look for a free one.
+    fn first_choice(&mut self) -> usize {
+        thread_local!(static LEASES: Cell<u64> = const { Cell::new(0) });
+        let leases = LEASES.replace(LEASES.get() + 1);
+        if self.sent >= ROTATE_AFTER && leases.wrapping_sub(self.lap_began) < LAP {
+            return self.chunk + 1;
+        }
+        self.lap_began = leases;
+        0
+    }
+
     #[inline(never)]
     fn change_chunk(
         &mut self,
@@ -301,7 +320,7 @@ impl Writer {
         is_wanted: impl FnOnce() -> bool,
     ) -> Result<bool> {
         self.left = 0;
-        let first = if self.sent < ROTATE_AFTER { 0 } else { self.chunk + 1 };
+        let first = self.first_choice();
         let mut chunks = (first..first + CHUNKS).map(|chunk| chunk % CHUNKS);
         let Some(chunk) = chunks.find(|&it| pool.try_lease(it, lease)) else { return Ok(false) };
         let give_back = || _ = exchange(&pool.leases[chunk].0, lease, FREE);

@@ -125,3 +125,25 @@ fn many_senders_pin_half_of_the_pool_however_their_pins_come_and_go() {
     }
     assert_eq!((0..CHUNKS).filter(|&chunk| pool.is_pinned(chunk)).count(), CHUNKS / 2);
 }
+
+#[test]
+fn a_sender_takes_all_chunks_in_turn_unless_it_has_many_peers() {
+    for (peers, chunks_each) in [(1, CHUNKS), (8, 8), (2 * CHUNKS, 1)] {
+        let new = |_| {
+            let writer = Writer { sent: ROTATE_AFTER, ..Writer::default() };
+            let reader = Reader { received: ROTATE_AFTER.into(), ..Reader::new(Tag(1)) };
+            (zeroed::<Inbox>(), zeroed::<Slot>(), writer, reader, 0u64)
+        };
+        let mut links: Vec<_> = (0..peers).map(new).collect();
+        for turn in 0..6 * LAP as usize {
+            let (inbox, slot, writer, reader, used) = &mut links[turn % peers];
+            let space = slot.messages.space(Tag(1), &inbox.pool);
+            let place = writer.write(space, Parts::whole(&[7; CHUNK][..]), || true);
+            let place = place.unwrap().unwrap();
+            reader.release(space.pool, place, CHUNK);
+            // The first lap may have begun anywhere.
+            *used |= u64::from(turn >= 2 * LAP as usize) << (place as usize / CHUNK);
+        }
+        assert!(links.iter().all(|it| it.4.count_ones() as usize == chunks_each), "{peers} peers");
+    }
+}
