@@ -255,6 +255,7 @@ impl Link {
     #[inline(never)]
     fn renew(&mut self, len: usize, ifaces: &mut Ifaces) -> Result<bool> {
         debug_assert!(len <= self.max_payload);
+        let is_full = !self.room.written().is_empty();
         if self.error.is_some() || !self.vacate(ifaces)? {
             return Ok(false);
         }
@@ -263,7 +264,8 @@ impl Link {
             let window = self.attempt(ifaces, |transport| transport.window(route, size))?;
             window.inspect(|window| self.room.open_window(window));
         } else {
-            if self.hold == Hold::Gathering && self.push_transport(ifaces)? {
+            // Behind a payload out of line, the transport goes on gathering.
+            if is_full && self.hold == Hold::Gathering && self.push_transport(ifaces)? {
                 ifaces.timer.postpone();
                 // Only the next push ends their requests, and nothing more may be written before it.
                 self.has_unpushed = !self.departures.is_empty();
