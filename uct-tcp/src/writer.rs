@@ -20,12 +20,33 @@ const BATCH: usize = 240 << 10;
 /// The most frames whose payloads share a write.
 pub(crate) const MAX_FRAMES: usize = MAX_PIECES / 2;
 
-/// How many empty buffers a worker keeps.
-const SPARES: usize = 4;
+/// The most bytes of empty buffers that a worker keeps. A buffer that has to be made again costs more in
+/// page faults than its shared writes save.
+const SPARE_BYTES: usize = 8 << 20;
 
 /// Empty buffers. An idle connection has none of its own.
 #[derive(Debug, Default)]
-pub(crate) struct Spares(Vec<Vec<u8>>);
+pub(crate) struct Spares {
+    buffers: Vec<Vec<u8>>,
+    capacity: usize,
+}
+
+impl Spares {
+    #[inline]
+    fn take(&mut self) -> Vec<u8> {
+        let buffer = self.buffers.pop().unwrap_or_default();
+        self.capacity -= buffer.capacity();
+        buffer
+    }
+
+    #[inline]
+    fn give(&mut self, buffer: Vec<u8>) {
+        if (1..=SPARE_BYTES - self.capacity).contains(&buffer.capacity()) {
+            self.capacity += buffer.capacity();
+            self.buffers.push(buffer);
+        }
+    }
+}
 
 /// It holds at most a batch and one message, or two if the first was corked.
 #[derive(Debug, Default)]
@@ -52,7 +73,7 @@ impl FrameWriter {
     #[inline]
     pub(crate) fn prepare(&mut self, spares: &mut Spares) {
         if self.bytes.capacity() == 0 {
-            self.bytes = spares.0.pop().unwrap_or_default();
+            self.bytes = spares.take();
         }
     }
 
@@ -131,10 +152,7 @@ impl FrameWriter {
         if of_tail != Some(tail.len()) {
             return tail.chunk(of_tail.unwrap_or(0), usize::MAX).append_to(&mut self.bytes);
         }
-        let buffer = std::mem::take(&mut self.bytes);
-        if spares.0.len() < SPARES {
-            spares.0.push(buffer);
-        }
+        spares.give(std::mem::take(&mut self.bytes));
     }
 
     /// What is still to be written, with the `last` frame after it.

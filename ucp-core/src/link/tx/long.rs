@@ -117,10 +117,20 @@ impl Link {
     /// As [`vacate`](Self::vacate), before a payload that goes out of line.
     #[inline]
     pub(super) fn make_way(&mut self, ifaces: &mut Ifaces) -> Result<bool> {
-        let has_company = !self.room.written().is_empty() || self.hold == Hold::Gathering;
-        if has_company && !self.has_windows && !self.is_stalled() {
+        if !self.room.written().is_empty() {
+            self.cork(ifaces);
+        }
+        let has_way = self.vacate(ifaces)?;
+        if has_way && self.hold == Hold::Gathering {
+            self.cork(ifaces);
+        }
+        Ok(has_way)
+    }
+
+    #[inline]
+    fn cork(&self, ifaces: &mut Ifaces) {
+        if !self.has_windows && !self.is_stalled() {
             ifaces.transport(self.iface).into_iter().for_each(|it| it.cork(self.route));
         }
-        self.vacate(ifaces)
     }
 }

@@ -26,7 +26,7 @@ use crate::{
 
 /// How many acknowledgements are asked for in advance, and not needed, before that stops.
 const EAGER_ASKS: u8 = 8;
-const MAX_SPARE_BUFFERS: usize = 16;
+const MAX_SPARE_BUFFERS: usize = 128;
 /// A transport may report acknowledgements late, so it is asked for one after this many messages.
 const MAX_UNREPORTED: usize = 1024;
 
