@@ -31,8 +31,8 @@ pub(crate) struct Watched {
     lookout: Lookout,
     /// Some feed has been read further than its transport knows.
     has_taken: bool,
-    /// [`TELL_AFTER`], or zero for the next feed to be advanced after a shelf has been given room back.
-    tell_after: usize,
+    /// The next feed to be advanced has had its share of this poll.
+    is_turn_over: bool,
 }
 
 /// What a lookout has seen, at one of its signs.
@@ -51,7 +51,7 @@ pub(crate) enum News {
 
 impl Watched {
     pub(super) fn new(transports: Vec<Box<dyn Transport>>) -> Self {
-        Self { transports, lookout: Lookout::default(), has_taken: false, tell_after: TELL_AFTER }
+        Self { transports, lookout: Lookout::default(), has_taken: false, is_turn_over: false }
     }
 
     #[inline(always)]
@@ -193,14 +193,15 @@ impl Watched {
         Some((sign.source, feed.route()))
     }
 
-    /// The records that are being run have left room on their shelf, which their sender may be waiting for.
+    /// The records that are being run have brought much from their shelf. The rest wait for the next poll,
+    /// by when the program may have posted their receives. Their sender hears of the room then.
     #[inline(always)]
-    pub(crate) fn tell_soon(&mut self) {
-        self.tell_after = 0;
+    pub(crate) fn end_turn(&mut self) {
+        self.is_turn_over = true;
     }
 
-    /// Moves a feed past records of its last news, which an endpoint has run. It says whether the next
-    /// word isn't zero.
+    /// Moves a feed past records of its last news, which an endpoint has run. It says whether there
+    /// is more to read in this poll.
     #[inline(always)]
     pub(crate) fn advance(&mut self, at: usize, conn: ConnId, consumed: Consumed) -> bool {
         let sign = &mut self.lookout.signs()[at];
@@ -208,8 +209,9 @@ impl Watched {
         let next = sign.word.wrapping_byte_add(consumed.len);
         debug_assert!(next.addr() <= feed.bounds().1.addr());
         (sign.word, *known, self.has_taken) = (next, Some(conn), true);
-        if next.addr() - feed.bounds().0.addr() >= self.tell_after {
-            (sign.calm, self.tell_after) = (NEVER_CALM, TELL_AFTER);
+        let is_turn_over = mem::take(&mut self.is_turn_over);
+        if is_turn_over || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
+            sign.calm = NEVER_CALM;
         }
         // SAFETY: since the news, no transport has been polled or has ended a connection.
         unsafe {
@@ -231,7 +233,7 @@ impl Watched {
             // The sender has claimed it, and the look behind its next record would wait for it.
             Lookout::fetch(next.addr() + LINE);
         }
-        has_more
+        has_more && !is_turn_over
     }
 }
 

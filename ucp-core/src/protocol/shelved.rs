@@ -44,7 +44,7 @@ impl Association {
         }
         self.shelf = Some(shelf);
         if total >= AT_ONCE / 2 {
-            res.ifaces.watched.tell_soon();
+            res.ifaces.watched.end_turn();
         }
         (rest, has_changed || self.receiver.stored.is_due(&res.store))
     }
