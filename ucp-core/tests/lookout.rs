@@ -330,6 +330,45 @@ fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
 }
 
 #[test]
+fn a_read_that_its_stream_cuts_short_has_the_bytes_that_came_in_the_background() {
+    struct Collecting(Arc<Mutex<Vec<u8>>>);
+
+    impl Packer for Collecting {
+        fn packed_len(&self) -> usize {
+            100
+        }
+
+        fn pack(&mut self, _: usize, _: &mut [u8]) -> usize {
+            0
+        }
+
+        fn unpack(&mut self, _: usize, bytes: uct_core::View<'_>) -> Result<(), i32> {
+            bytes.append_to(&mut self.0.lock().unwrap());
+            Ok(())
+        }
+    }
+
+    let (pair, unpacked) = (Pair::new(), Arc::new(Mutex::new(Vec::new())));
+    let back = pair.target.connect(pair.origin.address()).unwrap();
+    let into = Memory::unpacking(Box::new(Collecting(unpacked.clone())));
+    let Receipt::Running(ticket) = back.raw().read_stream(into, 100) else {
+        panic!("it has ended")
+    };
+    pair.endpoint.write_stream(b"last", PATIENCE).unwrap();
+    pair.target.raw().serve();
+    assert!(unpacked.lock().unwrap().is_empty());
+    drop(pair.endpoint.finish_stream().unwrap());
+    #[expect(unsafe_code, reason = "only the raw calls take a packer")]
+    // SAFETY: the ticket is new, and this worker's.
+    let outcome = unsafe { pair.target.raw().wait(ticket) };
+    assert_eq!(
+        (outcome.value, outcome.error.map(|it| it.kind())),
+        (4, Some(ErrorKind::PeerClosed))
+    );
+    assert_eq!(*unpacked.lock().unwrap(), b"last");
+}
+
+#[test]
 fn a_send_goes_on_after_a_poll_in_which_its_packer_panicked() {
     struct PanicsOnce(bool);
 

@@ -61,8 +61,11 @@ impl StreamReceive {
     }
 
     fn finish(self, outcome: Result<()>, requests: &mut Requests) {
-        requests.set_value(self.receive.request, self.received as u64, 0);
-        self.receive.finish(outcome, requests);
+        let Receive { request, cursor } = self.receive;
+        requests.set_value(request, self.received as u64, 0);
+        // Even a failed one has its bytes, so a packer still gets those that came in the background.
+        requests.retire(Some(request), cursor);
+        requests.settle(request, outcome);
     }
 }
 
