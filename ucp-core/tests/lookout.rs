@@ -201,7 +201,7 @@ fn data_stay_in_place_only_on_request_and_outlive_both_workers() {
 }
 
 #[test]
-fn pins_go_with_their_batch_and_kept_data_outlast_many_laps_of_the_pool() {
+fn pins_go_as_messages_move_on_and_kept_data_outlast_many_laps_of_the_pool() {
     const COUNT: usize = 4000;
     let bytes = |serial: usize| vec![serial as u8; 2500 + serial * 37 % 5000];
     let (pair, kept) = (Pair::new(), Arc::new(Mutex::new(Vec::new())));
@@ -225,6 +225,37 @@ fn pins_go_with_their_batch_and_kept_data_outlast_many_laps_of_the_pool() {
     assert_eq!(kept.len(), COUNT / 500);
     for (serial, data) in kept.iter() {
         assert!(data.as_ref().is_some_and(|it| it.bytes() == bytes(*serial)), "message {serial}");
+    }
+}
+
+#[test]
+fn a_worker_that_is_dropped_lets_go_of_its_pool_though_a_request_outlives_it() {
+    /// The inode of the file that is mapped at an address.
+    fn file_at(address: usize) -> Option<String> {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        maps.lines().find_map(|line| {
+            let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+            let [start, end] = [start, end].map(|it| usize::from_str_radix(it, 16).unwrap());
+            let inode = line.split_whitespace().nth(4)?;
+            (start..end).contains(&address).then(|| inode.to_owned())
+        })
+    }
+
+    for batches in 1..=2 {
+        let (pair, seen) = (Pair::new(), Arc::new(Mutex::new(0)));
+        pair.leave_data_in_place();
+        let log = seen.clone();
+        pair.target.on_message(MESSAGE, move |it| *log.lock().unwrap() = it.data().as_ptr().addr());
+        for _ in 0..batches {
+            pair.endpoint.try_send(MESSAGE, &[], &[1; 5000]).unwrap();
+            pair.settle();
+        }
+        let (request, address) = (pair.target.start_receive(7, vec![0]), *seen.lock().unwrap());
+        let pool = file_at(address);
+        assert!(pool.as_ref().is_some_and(|inode| inode != "0"), "it wasn't in place");
+        drop(pair);
+        assert_ne!(file_at(address), pool, "{batches} batches");
+        drop(request);
     }
 }
 

@@ -236,8 +236,8 @@ pub unsafe trait Transport: Send {
         let _ = route;
     }
 
-    /// Says that more follows the route's next message at once, so that one may be held back even if
-    /// it is the first.
+    /// Says that more follows the route's next message, so that one may be held back even if it is
+    /// the first. If nothing does after all, a [`push`](Self::push) follows.
     fn cork(&mut self, route: Route) {
         let _ = route;
     }

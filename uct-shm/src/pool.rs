@@ -37,8 +37,8 @@ const TRIMMING: u64 = 1;
 /// A sender keeps to the lowest chunks until it has sent this much. After that it takes them in
 /// turn, so that their lines have left the receiver's private cache when they are written again.
 const ROTATE_AFTER: u64 = 2 * POOL_BYTES;
-/// It goes back to the lowest once its thread has taken this many leases, of any pool. So a sender to many
-/// peers doesn't spread over more memory than the shared cache holds.
+/// It goes back to the lowest once its thread has sought this many leases, of any pool. So a sender to
+/// many peers doesn't spread over more memory than the shared cache holds.
 const LAP: u64 = 2 * CHUNKS as u64;
 /// The most that can be on its way through one connection.
 pub(crate) const MAX_IN_FLIGHT: u64 = POOL_BYTES + CHUNK as u64;
@@ -231,7 +231,7 @@ pub(crate) struct Writer {
     /// The pool's chunk that was leased last, and the bytes left in it.
     chunk: usize,
     left: usize,
-    /// How many leases its thread had taken when it last went back to the lowest chunks.
+    /// How many leases its thread had sought when it last went back to the lowest chunks.
     lap_began: u64,
     /// A bit for each of the pool's chunks that is known to be backed.
     backed: u64,

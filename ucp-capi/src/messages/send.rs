@@ -61,7 +61,7 @@ unsafe extern "C" fn with_header(
     }
 }
 
-/// Sends a message as one record, if that is possible now. It is compiled for each type of header.
+/// Sends a message whole, if that is possible now. It is compiled for each type of header.
 #[inline(always)]
 unsafe fn send_now(
     endpoint: Option<&Endpoint>,

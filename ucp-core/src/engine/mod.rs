@@ -441,7 +441,9 @@ impl Engine {
         }
         self.release_reports();
         self.end_signal_waits(None, &Error::worker_dropped());
-        let Resources { matcher, requests, .. } = &mut self.env.res;
+        let Resources { matcher, requests, inbox, .. } = &mut self.env.res;
+        // So that there is a last turn, which gives up the pins.
+        inbox.after_messages(|| ());
         matcher
             .take_all_receives()
             .for_each(|it| it.finish(Err(Error::worker_dropped()), requests));

@@ -195,7 +195,12 @@ impl Engine {
         while let Some((conn, peer, cost)) = arrivals.repayments.pop() {
             self.repay(conn, peer, cost);
         }
-        let Resources { inbox, requests, .. } = &mut self.env.res;
+        let Resources { inbox, requests, ifaces, .. } = &mut self.env.res;
+        if ifaces.is_shutting_down() {
+            // Or handles that outlive the worker would keep its pool mapped.
+            arrivals.unpin();
+            inbox.unpin();
+        }
         let senders = arrivals.clear().chain(inbox.take_sender());
         senders.filter_map(Arc::into_inner).for_each(|peer| requests.callbacks.discard(peer));
     }

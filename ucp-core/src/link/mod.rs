@@ -19,7 +19,7 @@ pub use info::{LaneCounters, LaneInfo, LaneStatus};
 pub(crate) use lane::{Effect, InFlight, Lane, LaneFlush, LaneState, MAX_LANES};
 pub(crate) use timer::{HoldTimer, StartTimer};
 pub(crate) use tx::{Class, Link, MAX_RUN};
-pub(crate) use watch::News;
+pub(crate) use watch::{Haul, News};
 pub(crate) use wireup::{Lanes, Parting, check_reachable, rails_to};
 
 /// The size of a cache line.

@@ -1,6 +1,6 @@
 //! The timer behind "what has returned, leaves": it rings if the program leaves records unsent.
 //!
-//! The program's own calls keep moving it, so it doesn't ring while they come.
+//! The program's own calls keep moving it, so it doesn't ring while they fill batches or poll.
 
 use std::{
     os::fd::{AsFd, BorrowedFd},

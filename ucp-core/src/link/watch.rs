@@ -31,8 +31,16 @@ pub(crate) struct Watched {
     lookout: Lookout,
     /// Some feed has been read further than its transport knows.
     has_taken: bool,
-    /// The next feed to be advanced has had its share of this poll.
-    is_turn_over: bool,
+    /// What the records that are being run have taken from their shelf, if it was much.
+    haul: Option<Haul>,
+}
+
+/// Much from a shelf. Its sender, who may be waiting for the room, is told soon.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Haul {
+    Puts,
+    /// They end their feed's turn. By its next one, the program may have posted more receives.
+    Messages,
 }
 
 /// What a lookout has seen, at one of its signs.
@@ -51,7 +59,7 @@ pub(crate) enum News {
 
 impl Watched {
     pub(super) fn new(transports: Vec<Box<dyn Transport>>) -> Self {
-        Self { transports, lookout: Lookout::default(), has_taken: false, is_turn_over: false }
+        Self { transports, lookout: Lookout::default(), has_taken: false, haul: None }
     }
 
     #[inline(always)]
@@ -129,6 +137,8 @@ impl Watched {
     pub(crate) fn post(&mut self) {
         let mut transports = self.transports.iter_mut().enumerate();
         debug_assert!(!self.has_taken);
+        // Of records that a transport handed over itself.
+        self.haul = None;
         self.lookout.post(|lookout| transports.all(|(iface, it)| it.watch(lookout.of(iface))));
     }
 
@@ -193,15 +203,13 @@ impl Watched {
         Some((sign.source, feed.route()))
     }
 
-    /// The records that are being run have brought much from their shelf. The rest wait for the next poll,
-    /// by when the program may have posted their receives. Their sender hears of the room then.
     #[inline(always)]
-    pub(crate) fn end_turn(&mut self) {
-        self.is_turn_over = true;
+    pub(crate) fn note_haul(&mut self, haul: Haul) {
+        self.haul = Some(haul);
     }
 
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether there
-    /// is more to read in this poll.
+    /// is more to read in this turn.
     #[inline(always)]
     pub(crate) fn advance(&mut self, at: usize, conn: ConnId, consumed: Consumed) -> bool {
         let sign = &mut self.lookout.signs()[at];
@@ -209,8 +217,8 @@ impl Watched {
         let next = sign.word.wrapping_byte_add(consumed.len);
         debug_assert!(next.addr() <= feed.bounds().1.addr());
         (sign.word, *known, self.has_taken) = (next, Some(conn), true);
-        let is_turn_over = mem::take(&mut self.is_turn_over);
-        if is_turn_over || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
+        let haul = self.haul.take();
+        if haul.is_some() || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
             sign.calm = NEVER_CALM;
         }
         // SAFETY: since the news, no transport has been polled or has ended a connection.
@@ -233,7 +241,7 @@ impl Watched {
             // The sender has claimed it, and the look behind its next record would wait for it.
             Lookout::fetch(next.addr() + LINE);
         }
-        has_more && !is_turn_over
+        has_more && haul != Some(Haul::Messages)
     }
 }
 

@@ -347,6 +347,13 @@ impl Arrivals {
         is_plain
     }
 
+    /// Gives up even the last pin, if all have been handled.
+    pub(crate) fn unpin(&mut self) {
+        if self.handled == self.used {
+            self.pins = Pins::default();
+        }
+    }
+
     /// Empties them after the last callback, and gives up the senders. What a burst took goes back.
     pub(crate) fn clear(&mut self) -> impl Iterator<Item = Arc<Peer>> {
         (self.handled, self.used, self.sender, self.is_unusual) = (FIRST, FIRST, 0, false);

@@ -322,7 +322,7 @@ impl Association {
         Ok(count)
     }
 
-    /// Has `write` send a message that is too long for a record whole, if that is the best way for it.
+    /// Has `write` send a message out of line and whole, if that is the best way for it.
     #[inline(always)]
     pub(crate) fn write_message(
         &mut self,

@@ -51,6 +51,10 @@ impl Inbox {
         &self.arrivals
     }
 
+    pub(crate) fn unpin(&mut self) {
+        self.arrivals.unpin();
+    }
+
     pub(crate) fn after_messages(&mut self, callback: impl FnOnce() + Send + 'static) {
         self.arrivals.add_callback(callback);
     }

@@ -201,8 +201,8 @@ impl Sender {
         self.count(envelope, header.len() + data.len(), link);
     }
 
-    /// Has `write` send a message that is too long for a record, if it is best sent whole. A transport with no windows may
-    /// deliver it in parts, which only an `Open` record lets the receiver place.
+    /// Has `write` send a message out of line, if it is best sent whole. A transport with no windows
+    /// may deliver it in parts, which only an `Open` record lets the receiver place.
     #[inline(always)]
     pub(super) fn write_whole(
         &mut self,

@@ -4,7 +4,7 @@ use uct_core::{Lookout, Pinned, View};
 
 use super::{Association, Payload, Resources, responder::order_records};
 use crate::{
-    link::LINE,
+    link::{Haul, LINE},
     memory::Regions,
     wire::{Head, Kind, Shelved, skip, word_at},
 };
@@ -27,6 +27,7 @@ impl Association {
     ) -> (View<'a>, bool) {
         let Some(shelf) = self.shelf.take() else { return (rest, false) };
         let (memory, mut total, mut has_changed) = (shelf.memory(), 0, false);
+        let mut haul = Haul::Puts;
         while total < AT_ONCE
             && let Some(first) = word_at(rest, 0).filter(|&word| Head::is(word, Kind::Shelved))
             && let () = order_records()
@@ -38,13 +39,16 @@ impl Association {
                 .for_each(|line| Lookout::fetch(payload.as_ptr().addr() + line * LINE));
             has_changed |=
                 self.run_long(head, payload, || Pinned::new(&shelf, place), regions, res);
+            if head.kind != Kind::Put {
+                haul = Haul::Messages;
+            }
             shelf.release(place, len);
             self.responder.advance(Shelved::SIZE);
             (rest, total) = (after, total + len);
         }
         self.shelf = Some(shelf);
         if total >= AT_ONCE / 2 {
-            res.ifaces.watched.end_turn();
+            res.ifaces.watched.note_haul(haul);
         }
         (rest, has_changed || self.receiver.stored.is_due(&res.store))
     }

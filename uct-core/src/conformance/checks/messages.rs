@@ -121,13 +121,18 @@ pub fn push_progress_and_arm_each_send_what_was_held_back(fixture: &Fixture) {
     let mut pair = Pair::new(fixture);
     let Some(link) = pair.link() else { return };
     for way in [link.messages(), link.replies()] {
-        for call in ["push", "progress", "arm"] {
+        for call in ["push", "progress", "arm", "cork and push"] {
             pair.linger(Who::Both);
-            let sent = pair.burst(way.from, (0..4).map(|number| letter(number, 8)));
+            let is_corked = call == "cork and push";
+            if is_corked {
+                pair.side(way.from).call().cork(way.from);
+            }
+            let count = if is_corked { 1 } else { 4 };
+            let sent = pair.burst(way.from, (0..count).map(|number| letter(number, 8)));
             assert!(!sent.is_empty(), "an idle connection is full");
             let sender = pair.side(way.from);
             match call {
-                "push" => sender.call().push(way.from),
+                "push" | "cork and push" => sender.call().push(way.from),
                 // A worker that is not allowed to sleep progresses instead.
                 "arm" if sender.call().arm() == Arm::Armed => {}
                 _ => _ = sender.progress(),
