@@ -12,6 +12,9 @@ use crate::{
     writer::{GATHERED, LARGE, MAX_FRAMES},
 };
 
+/// Below this size, a payload is worth its copy if more are known to follow: they share a write.
+const CORKED: usize = 96 << 10;
+
 /// From this size on, asking whether the socket has room costs little beside the copy that it saves.
 const CHECKED: usize = 128 << 10;
 
@@ -38,9 +41,10 @@ impl Tcp {
         // A push follows every batch of replies, so a short one loses nothing by waiting for it.
         let is_urgent = link.led_in_round != self.round
             && (matches!(route, Route::Outgoing(_)) || len >= GATHERED);
-        let is_held = link.writer.can_hold(payload) && (is_corked || (!is_urgent && len < LARGE));
+        let is_held = link.writer.can_hold(payload)
+            && if is_corked { len < CORKED } else { !is_urgent && len < LARGE };
         // What the socket doesn't take would have to be copied, so it is better to wait.
-        if len >= CHECKED && !is_held && !link.socket.is_writable() {
+        if len >= CHECKED && !link.socket.is_writable() {
             self.wait_for_socket(route);
             return Ok(Post::Full);
         }

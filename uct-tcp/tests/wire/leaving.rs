@@ -169,3 +169,14 @@ fn connections_that_ended_unused_or_cancelled_make_room_at_a_worker_that_does_no
         assert!(std::time::Instant::now() < deadline);
     }
 }
+
+#[test]
+fn a_cork_holds_a_frame_only_if_its_copy_costs_less_than_its_write() {
+    for (len, is_held) in [(64 << 10, true), (100 << 10, false)] {
+        let mut side = Side::new();
+        let peer = side.join_by_hand();
+        side.transport.cork(OUT);
+        post(&mut side, OUT, 1, &noise(0, len));
+        assert_eq!(has_input(&peer), !is_held, "{len} bytes");
+    }
+}
