@@ -182,10 +182,7 @@ impl Hold<'_> {
 
     #[inline(always)]
     fn look_up(&mut self, region: RegionId) -> Result<(), Refusal> {
-        if self.guard.is_none() {
-            self.guard = Some(self.regions.cache.enter());
-        }
-        let entries = self.guard.as_mut().ok_or(Refusal::Revoked)?;
+        let entries = self.guard.get_or_insert_with(|| self.regions.cache.enter());
         let entry = &mut entries[region.slot() % CACHED];
         if entry.id != region {
             self.regions.fetch(region, entry)?;

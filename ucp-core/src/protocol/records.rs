@@ -125,26 +125,35 @@ impl Association {
         res: &mut Resources,
     ) -> View<'a> {
         let hold = &mut regions.hold();
-        let len = match KINDS {
-            REQUESTS => self.responder.look_ahead(records, KINDS, hold),
-            _ => records.len(),
-        };
-        let mut rest = records.chunk(0, len);
+        if KINDS != REQUESTS {
+            return self.run_each::<KINDS>(records, hold, res);
+        }
+        let len = self.responder.look_ahead(records, KINDS, hold);
+        let rest = self.run_each::<KINDS>(records.chunk(0, len), hold, res);
+        records.chunk(len - rest.len(), usize::MAX)
+    }
+
+    #[inline(always)]
+    fn run_each<'a, const KINDS: u64>(
+        &mut self,
+        mut rest: View<'a>,
+        hold: &mut Hold<'_>,
+        res: &mut Resources,
+    ) -> View<'a> {
         while let Some(word) = word_at(rest, 0).filter(|&word| Head::is_of(word, KINDS))
             && let Some((payload, after)) = split_record(word, rest)
         {
             order_records();
+            rest = after;
             if let Err(stop) =
                 self.run_common::<KINDS>(word, Head::arg_of(word), payload, hold, res)
             {
                 self.stop(stop);
-                rest = after;
                 break;
             }
             self.responder.advance_past(record_size(payload.len()));
-            rest = after;
         }
-        records.chunk(len - rest.len(), usize::MAX)
+        rest
     }
 
     /// Takes a run of short active messages, if the records start with one, and returns the rest.
