@@ -151,7 +151,8 @@ impl Engine {
         let class = envelope.class();
         let to = self.endpoints.get_mut(conn.into())?.appendable(None, class == Class::Ordered)?;
         let (it, len) = (&mut *to.association, header.len().saturating_add(data.len()));
-        let is_best_appended = || it.link.has_windows() && !envelope.is_best_shelved(data.len());
+        let is_best_appended =
+            || it.link.do_records_leave() && !envelope.is_best_shelved(data.len());
         if !((departure != Departure::AtOnce || is_best_appended())
             && it.link.fits_alone(envelope.record_len(header.len(), data.len()))
             && it.admits(envelope, len))
@@ -162,7 +163,7 @@ impl Engine {
         self.env.res.ifaces.forecast.note_record(it.link.next_address());
         let note = to.note(class);
         let (link, requests) = (&mut to.association.link, &mut self.env.res.requests);
-        let request = (departure == Departure::Awaited && !link.has_windows())
+        let request = (departure == Departure::Awaited && !link.do_records_leave())
             .then(|| link.open_departure(requests));
         Some(Appended { request, note })
     }
@@ -225,14 +226,14 @@ impl Engine {
                     Departure::Awaited => {
                         link.write_parts(head, parts, &mut spares.payload, ifaces)
                     }
-                    _ => link.shelve(head, parts, ifaces),
+                    _ => link.do_records_leave() && link.shelve(head, parts, ifaces),
                 });
             if !is_written {
                 return None;
             }
             let link = &mut to.association.link;
             ifaces.forecast.note_record(link.next_address());
-            let is_held = departure == Departure::Awaited && link.has_unpushed();
+            let is_held = departure == Departure::Awaited && !link.do_records_leave();
             let request = is_held.then(|| link.open_departure(requests));
             Some(Appended { request, note: to.note(class) })
         })

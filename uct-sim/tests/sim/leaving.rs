@@ -48,6 +48,25 @@ fn a_message_is_complete_only_once_it_has_left() {
     assert!(sends.into_iter().all(|send| send.wait(Duration::ZERO).is_ok()));
 }
 
+#[test]
+fn a_record_has_not_left_before_the_message_ahead_of_it() {
+    // More than the shelf holds, so each put ends with a message and then a record.
+    for len in (9..16).map(|pieces| pieces * 8192 + 8) {
+        let Pair { path, origin, target, network } = Pair::new([windows().send_queue(true)]);
+        let region = target.context.register(vec![0; len], Rights::ALL).unwrap();
+        let key = origin.key_to(&region);
+        path.ep.put(&[1], &key, 0, PATIENCE).unwrap();
+        path.ep.flush(PATIENCE).unwrap();
+        target.stall();
+        drop(path.ep.start_put(vec![1; len], &key, 0).unwrap());
+        path.ep.start_send_tagged(5, vec![1; 8]).unwrap().wait(PATIENCE).unwrap();
+        drop((origin, path));
+        network.run_until_idle();
+        target.resume();
+        assert_eq!(target.worker.receive(5, &mut [0; 8], PATIENCE).map(|it| it.len), Ok(8));
+    }
+}
+
 /// The origin puts, sends to a target that is busy, and then ends as `end` does.
 fn a_completed_message_outlives(end: impl Fn(Path, Rank)) {
     let queues = [Model::stream(), Model::rc()].map(|lane| lane.send_queue(true));

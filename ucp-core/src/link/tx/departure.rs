@@ -131,16 +131,16 @@ impl Link {
         Ok(has_left)
     }
 
-    /// Whether a link with windows has a message that may not have left.
+    /// Whether a record has left once it is written: into a window, behind no message that hasn't.
     #[inline(always)]
-    pub(crate) fn has_unpushed(&self) -> bool {
-        self.has_unpushed
+    pub(crate) fn do_records_leave(&self) -> bool {
+        self.has_windows && !self.has_unpushed
     }
 
     /// Keeps a request open until what was written last has left.
     #[inline]
     pub(crate) fn await_departure(&mut self, request: RequestId, requests: &mut Requests) {
-        if !self.has_windows || self.has_unpushed {
+        if !self.do_records_leave() {
             requests.add_piece(Some(request));
             self.departures.push_back((self.position(), request));
         }
@@ -149,7 +149,7 @@ impl Link {
     /// A new request that ends then, which isn't yet.
     #[inline]
     pub(crate) fn open_departure(&mut self, requests: &mut Requests) -> RequestId {
-        debug_assert!(!self.has_windows || self.has_unpushed);
+        debug_assert!(!self.do_records_leave());
         let request = requests.open_begun();
         self.departures.push_back((self.position(), request));
         request
