@@ -298,8 +298,7 @@ impl Association {
     ) -> bool {
         let (link, head) = (&mut self.link, Head::new(Kind::Put, 0, offset as u64));
         let is_written = link.try_select(key.info.region, ifaces) == Ok(true)
-            && (link.shelve(head, (View::EMPTY, data), ifaces)
-                || link.send_out_of_line(head, data, ifaces) == Ok(true));
+            && link.write_long(head, data, ifaces) == Ok(true);
         if is_written {
             self.link.mark(Class::Ordered, data.len());
         }

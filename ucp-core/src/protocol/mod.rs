@@ -29,12 +29,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use uct_core::ConnId;
 
-pub(crate) use self::in_place::Pins;
 pub(crate) use self::{
     arrivals::{Arrivals, Body, MessageInfo, Run},
     association::{Association, Left, Peer},
     calls::{Exchange, IncomingCall, Response},
     credit::{Store, cost},
+    in_place::Pins,
     inbox::{Inbox, Takes},
     matching::{Matcher, Posted, Stored, Unexpected},
     offload::{CompareSwap, atomic_lane, post_atomic, post_piece},

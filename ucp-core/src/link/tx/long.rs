@@ -1,6 +1,6 @@
 //! Payloads that are too long for a record: they go to the transport's shelf, or out of line.
 
-use uct_core::{RECORD_ALIGN, View};
+use uct_core::View;
 
 use super::{Hold, Ifaces, Link, send};
 use crate::{
@@ -63,7 +63,7 @@ impl Link {
         scratch: &mut Vec<u8>,
         ifaces: &mut Ifaces,
     ) -> bool {
-        let at = first.len().next_multiple_of(RECORD_ALIGN);
+        let at = MessageHeader::room_for(first.len());
         if at + second.len() <= self.max_payload {
             let has_room = self.reserve(at + second.len(), ifaces) == Ok(true);
             if has_room {
@@ -88,7 +88,9 @@ impl Link {
         self.send_out_of_line(head, payload, ifaces) == Ok(true)
     }
 
-    pub(super) fn write_long(
+    /// Shelves a payload, or else sends it out of line; if there is room.
+    #[inline]
+    pub(crate) fn write_long(
         &mut self,
         head: Head,
         payload: View<'_>,
@@ -98,7 +100,7 @@ impl Link {
             || self.send_out_of_line(head, payload, ifaces)?)
     }
 
-    pub(crate) fn send_out_of_line(
+    fn send_out_of_line(
         &mut self,
         head: Head,
         payload: View<'_>,
