@@ -12,6 +12,7 @@ use crate::{
         Chain, Completion, CompletionQueue, Connection, MAX_INLINE, Operation, Payload, Pinned,
         QueuePair, Receives, Request, Segment, Shape, SharedReceiveQueue,
     },
+    policy,
     port::Port,
     sizing, sys,
     wire::{Address, Contact, NUMBER_MASK, PairInfo, PortAddress},
@@ -37,6 +38,8 @@ pub(crate) struct Adapter {
     /// How many buffers a shared receive queue can hold, if the device has those.
     pub(crate) shared_buffers: Option<u32>,
     pub(crate) may_reorder_writes: bool,
+    /// Whether the device can hold a request back itself.
+    pub(crate) has_fence: bool,
     /// `None` if the device has no atomics, or none that treat a word as the processor does.
     pub(crate) atomics: Option<AtomicReplies>,
     /// What peers read to flush and probe. A user's region may be write-only, or gone.
@@ -83,6 +86,7 @@ impl Adapter {
         let inline = pair.inline.min(MAX_INLINE);
         let mut adapter = Self {
             may_reorder_writes: port.may_reorder_writes(limits.vendor_id),
+            has_fence: policy::has_fence(limits.vendor_id),
             port,
             limits,
             inline_asked,
@@ -113,6 +117,7 @@ impl Adapter {
             (self.shared_buffers.is_none(), "no shared receive queue"),
             (self.atomics.is_none(), "no atomics"),
             (self.may_reorder_writes, "a read at each fence"),
+            (!self.has_fence, "fences wait on the host"),
         ];
         facts.extend(oddities.iter().filter(|it| it.0).map(|it| it.1.to_owned()));
         facts.join("; ")

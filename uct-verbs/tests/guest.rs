@@ -101,6 +101,25 @@ fn with_loss_and_delay_everything_arrives_once_and_in_order() {
 
 #[test]
 #[ignore = "needs the guest of scripts/rdma-vm"]
+fn a_put_between_fenced_gets_keeps_its_place_when_it_is_sent_again() {
+    const LEN: usize = 32 << 10;
+    let fabric = Fabric::take();
+    let mut rig = fabric.rig(LEN);
+    let [before, source, after] = [(); 3].map(|()| Memory::new(&*rig.domains[0], LEN));
+    fabric.impair("loss 5%");
+    for round in 1..=30 {
+        source.pages.memory().copy_from([round; LEN][..].into());
+        for (way, memory) in [(Way::Get, &before), (Way::Put, &source), (Way::Get, &after)] {
+            rig.origin.fence(rig.conn);
+            rig.origin.transfer(rig.conn, way, memory, rig.key);
+        }
+        rig.origin.flush(rig.conn).unwrap();
+        assert!(before.bytes() == [round - 1; LEN] && after.bytes() == [round; LEN], "{round}");
+    }
+}
+
+#[test]
+#[ignore = "needs the guest of scripts/rdma-vm"]
 fn handshakes_survive_lost_and_repeated_datagrams() {
     let fabric = Fabric::take();
     let mut rig = fabric.rig(8);

@@ -181,7 +181,18 @@ impl SendQueue {
             (self.fence_at, self.last_fenced) =
                 (self.fence_at.max(self.last_fetch), self.last_fetch);
         }
-        self.holds_next_put = self.may_reorder_writes && self.visible_at > self.settled;
+        self.holds_next_put = self.has_unordered_stores();
+    }
+
+    /// Whether a fence would have anything to do.
+    #[inline]
+    pub(super) fn can_be_overtaken(&self) -> bool {
+        self.last_fetch > self.settled || self.has_unordered_stores()
+    }
+
+    #[inline]
+    fn has_unordered_stores(&self) -> bool {
+        self.may_reorder_writes && self.visible_at > self.settled
     }
 
     /// Whether the next put has to wait for a read behind the earlier ones.

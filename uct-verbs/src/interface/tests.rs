@@ -26,7 +26,11 @@ struct Pair {
 
 impl Pair {
     fn connected() -> Self {
-        let domain = RcDomain::new(Adapter::for_tests(Config::default()), usize::MAX).unwrap();
+        Self::on(Adapter::for_tests(Config::default()))
+    }
+
+    fn on(adapter: Arc<Adapter>) -> Self {
+        let domain = RcDomain::new(adapter, usize::MAX).unwrap();
         let open = || domain.interface(Alarm::new()).unwrap();
         let mut pair = Self { origin: open(), target: open(), logs: Default::default() };
         pair.origin.dial(CONN, &pair.target.address()).unwrap();
@@ -52,6 +56,16 @@ impl Pair {
             Some(Event::Failed(CONN, error)) => Some(error.clone()),
             _ => None,
         })
+    }
+
+    /// Memory that the origin can read and write.
+    fn memory(&self, len: usize) -> (Pinned, DeviceKey) {
+        let access = sys::IBV_ACCESS_LOCAL_WRITE
+            | sys::IBV_ACCESS_REMOTE_WRITE
+            | sys::IBV_ACCESS_REMOTE_READ;
+        let memory = Pinned::new(&self.target.queues.adapter.port.device, len, access).unwrap();
+        let remote = memory.remote();
+        (memory, DeviceKey { address: remote.address, handle: remote.key.into() })
     }
 
     /// Waits until both ends are destroyed, and checks that they gave everything back.
@@ -121,15 +135,49 @@ fn a_failed_adapter_fails_every_connection_and_flush_and_refuses_new_ones() {
     pair.assert_nothing_is_left();
 }
 
+/// No read follows a fenced request that is in flight, so Soft-RoCE can run this with its own fence.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn only_a_device_with_a_fence_is_left_to_keep_a_put_behind_a_get() {
+    for (has_fence, read_at_fence) in [(true, false), (true, true), (false, false), (false, true)] {
+        let mut adapter = Adapter::for_tests(Config::default().read_at_fence(read_at_fence));
+        Arc::get_mut(&mut adapter).unwrap().has_fence = has_fence;
+        let mut pair = Pair::on(adapter);
+        let (memory, key) = pair.memory(8);
+        let put = |pair: &mut Pair, byte| {
+            assert_eq!(pair.origin.put_short(CONN, [byte][..].into(), key), Ok(Post::Accepted));
+        };
+        let settle = |pair: &mut Pair| {
+            assert_eq!(pair.origin.send(CONN, Header::default(), View::EMPTY), Ok(Post::Accepted));
+            pair.until(|pair| pair.origin.has_left(Route::Outgoing(CONN)).then_some(()));
+        };
+
+        put(&mut pair, 1);
+        assert_eq!(pair.origin.fence(CONN), has_fence || !read_at_fence);
+        put(&mut pair, 2);
+        let reads = u64::from(has_fence && read_at_fence);
+        assert_eq!(pair.origin.links[0].sends.last_posted(), 2 + reads);
+        settle(&mut pair);
+
+        assert_eq!(pair.origin.get_buffered(CONN, 1, key, Token(0)), Ok(Post::Accepted));
+        assert_eq!(pair.origin.fence(CONN), has_fence);
+        if !has_fence {
+            settle(&mut pair);
+            assert!(pair.origin.fence(CONN));
+        }
+        put(&mut pair, 3);
+        settle(&mut pair);
+        assert_eq!(pair.logs[0].take(), [Event::Fetched(CONN, Token(0), vec![2])]);
+        assert_eq!(memory.memory(0, 1).view().to_vec(), [3]);
+    }
+}
+
 #[test]
 #[ignore = "needs an RDMA device"]
 fn random_traffic_failures_and_disconnects_end_every_flush_and_leak_nothing() {
     const CONNS: u32 = 6;
     let mut pair = Pair::connected();
-    let access =
-        sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE | sys::IBV_ACCESS_REMOTE_READ;
-    let memory = Pinned::new(&pair.target.queues.adapter.port.device, 1024, access).unwrap();
-    let key = DeviceKey { address: memory.remote().address, handle: memory.remote().key.into() };
+    let (_memory, key) = pair.memory(1024);
     let address = pair.target.address();
     (1..CONNS).for_each(|conn| pair.origin.dial(ConnId(conn), &address).unwrap());
 

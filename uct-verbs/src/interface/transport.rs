@@ -160,10 +160,13 @@ unsafe impl Transport for Interface {
     }
 
     fn fence(&mut self, conn: ConnId) -> bool {
-        if let Some(id) = self.find(Route::Outgoing(conn)) {
-            self.links[id].sends.fence();
+        let Some(id) = self.find(Route::Outgoing(conn)) else { return true };
+        let sends = &mut self.links[id].sends;
+        let can_order = self.queues.adapter.has_fence || !sends.can_be_overtaken();
+        if can_order {
+            sends.fence();
         }
-        true
+        can_order
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -192,6 +192,13 @@ pub(crate) fn may_reorder_writes(vendor: u32, firmware: &str, device: &str, rela
     vendor == NVIDIA && (is_relaxed || series.is_some_and(|series| series >= 40))
 }
 
+/// Whether `IBV_SEND_FENCE` can be used. When Soft-RoCE sends a fenced request again, it has that wait for
+/// the reads behind it too, and the queue pair stops for good with no error.
+pub(crate) fn has_fence(vendor: u32) -> bool {
+    const SOFT_ROCE: u32 = 0xff_ffff;
+    vendor != SOFT_ROCE
+}
+
 /// The data rate in bytes per second, from the codes for a port's width and speed.
 pub(crate) fn data_rate(width: u8, speed: u8) -> u64 {
     let lanes = match width {

@@ -150,7 +150,7 @@ fn a_fence_between_puts_takes_a_read_only_where_writes_may_be_reordered() {
     let fenced = |rig: &mut Rig, conns: &[ConnId]| {
         for byte in 1..=10 {
             rig.origin.put(conns[0], &[byte], rig.key);
-            assert!(rig.origin.transport.fence(conns[0]));
+            rig.origin.fence(conns[0]);
         }
         rig.origin.flush(conns[0]).unwrap();
         assert_eq!(rig.memory.bytes()[0], 10);

@@ -235,6 +235,14 @@ impl Worker {
         self.start_flush(conn)?.map_or(Ok(()), |done| self.outcome(conn, &done))
     }
 
+    /// Has the transport order the connection, or else waits for a flush, as the core does.
+    #[track_caller]
+    pub(crate) fn fence(&mut self, conn: ConnId) {
+        if !self.transport.fence(conn) {
+            self.flush(conn).unwrap();
+        }
+    }
+
     /// Checks that a put arrives.
     #[track_caller]
     pub(crate) fn assert_works(&mut self, conn: ConnId, memory: &Memory, key: DeviceKey) {
