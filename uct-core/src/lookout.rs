@@ -3,11 +3,14 @@
 
 use std::{
     arch::asm,
-    num::NonZeroUsize,
+    iter,
+    ops::Range,
     sync::atomic::{AtomicU64, Ordering},
 };
 
 use crate::{ConnId, Feed};
+
+const LINE: usize = 64;
 
 /// Words that a worker loads in place of calling [`progress`](crate::Transport::progress), which
 /// [`Transport::watch`](crate::Transport::watch) names.
@@ -16,7 +19,8 @@ pub struct Lookout {
     signs: Vec<Sign>,
     /// The number of the transport that is being asked.
     source: usize,
-    lines: [Option<NonZeroUsize>; 2],
+    /// The addresses that each idle look fetches. There are none while the end is zero.
+    awaited: Range<usize>,
     spared: u32,
     /// Zero while it is off duty.
     limit: u32,
@@ -75,13 +79,10 @@ impl Lookout {
     }
 
     /// Names an address that is likely to be written soon after a word changes, while another core
-    /// polls it. Its cache line is then fetched during the work that leads there. Only the last two
-    /// count; zero is ignored.
+    /// polls it. The hint is ignored: fetching that line early has measured no faster.
     #[inline]
     pub fn expect_write(&mut self, address: usize) {
-        if let line @ Some(_) = NonZeroUsize::new(address) {
-            self.lines = [line, self.lines[0]];
-        }
+        let _ = address;
     }
 
     /// How many polls it has stood in for since the transports were last asked.
@@ -120,7 +121,7 @@ impl Lookout {
     pub fn post(&mut self, ask: impl FnOnce(&mut Self) -> bool) {
         self.dismiss();
         self.signs.clear();
-        self.lines = [None; 2];
+        self.awaited.end = 0;
         self.limit = if ask(self) { Self::MAX_SPARED } else { 0 };
         self.spared = 0;
     }
@@ -171,16 +172,34 @@ impl Lookout {
             }
         }
         self.spared += 1;
+        if self.awaited.end != 0 {
+            std::hint::cold_path();
+            Self::lines(self.awaited.clone()).for_each(Self::fetch);
+        }
         None
     }
 
-    /// Starts to fetch the lines that are [expected](Self::expect_write) to be written.
+    /// Has looks keep fetching the later cache lines of a sign's next record, if that has `len` bytes. They
+    /// then come at the same time as its first, and not after it.
     #[inline(always)]
-    pub fn claim_lines(&self) {
-        if let [Some(last), before] = self.lines {
-            Self::claim(last.get());
-            Self::claim(before.unwrap_or(last).get());
+    pub fn await_record(&mut self, at: usize, len: usize) {
+        self.awaited.end = 0;
+        if let (1.., Some(sign)) = (len, self.signs.get(at)) {
+            let (second, end) = ((sign.word.addr() | (LINE - 1)) + 1, sign.word.addr() + len);
+            self.awaited = second..if end > second { end } else { 0 };
         }
+    }
+
+    /// The start of each cache line that some addresses lie in.
+    #[inline(always)]
+    pub fn lines(addresses: Range<usize>) -> impl Iterator<Item = usize> {
+        let mut next =
+            if addresses.is_empty() { addresses.end } else { addresses.start & !(LINE - 1) };
+        iter::from_fn(move || {
+            let line = next;
+            next += LINE;
+            (line < addresses.end).then_some(line)
+        })
     }
 
     /// Starts to fetch an address's cache line for reading.

@@ -232,7 +232,6 @@ impl Engine {
                 return None;
             }
             let link = &mut to.association.link;
-            ifaces.forecast.note_record(link.next_address());
             let is_held = departure == Departure::Awaited && !link.do_records_leave();
             let request = is_held.then(|| link.open_departure(requests));
             Some(Appended { request, note: to.note(class) })

@@ -38,7 +38,7 @@ impl Engine {
                     let Some(word) = word_at(records, 0) else { break };
                     if word != 0 {
                         let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
-                        self.begin_work(work);
+                        self.begin_work(work, word);
                         let len = SLICE * record_size(Head::len_of(word));
                         let consumed = self.on_records(conn, records.chunk(0, len));
                         if consumed.len == 0 {
@@ -60,7 +60,7 @@ impl Engine {
                     // The peer may be on this thread, which sees its own acknowledgement before others
                     // see the stores that it covers.
                     fence(Ordering::SeqCst);
-                    self.begin_work(work);
+                    self.begin_work(work, 0);
                     self.on_count(iface, conn, count);
                     self.advance_scheduled();
                     work += 1;
@@ -76,10 +76,17 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn begin_work(&mut self, work_so_far: usize) {
+    fn begin_work(&mut self, work_so_far: usize, word: u64) {
         if work_so_far == 0 {
-            self.forecast().begin_poll();
+            self.env.res.ifaces.forecast.begin_poll(word);
         }
+    }
+
+    /// After the callbacks of what was found from the sign `at` on.
+    #[inline(always)]
+    pub(crate) fn end_work(&mut self, at: usize) {
+        let ifaces = &mut self.env.res.ifaces;
+        ifaces.watched.await_record(at, ifaces.forecast.end_poll());
     }
 
     /// The endpoint of a feed, once its peer has said hello. That holds until the lookout is dismissed.

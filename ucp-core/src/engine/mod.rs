@@ -38,7 +38,7 @@ use self::{peers::Peers, signals::SignalWait};
 use crate::{
     endpoint::{Env, Ep, WorkerFlushes},
     error::{Error, Result},
-    link::{Forecast, Ifaces, StartTimer},
+    link::{Ifaces, StartTimer},
     memory::{Domains, Regions},
     protocol::{Inbox, Left, Matcher, Resources, Settings, Spares, Store, Streams},
     request::{Outcome, RequestId, Requests, Started},
@@ -329,11 +329,6 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn has_lookout(&self) -> bool {
         self.env.res.ifaces.watched.is_on_duty()
-    }
-
-    #[inline(always)]
-    pub(crate) fn forecast(&mut self) -> &mut Forecast {
-        &mut self.env.res.ifaces.forecast
     }
 
     /// For a call that may leave chores or callbacks.

@@ -168,7 +168,6 @@ impl Watched {
         if !self.lookout.is_on_duty() {
             return News::Work;
         }
-        self.lookout.claim_lines();
         let signs = self.lookout.signs();
         let Some(sign) = signs.get_mut(*at) else { return News::Work };
         if sign.calm == NEVER_CALM {
@@ -201,6 +200,11 @@ impl Watched {
         let sign = &self.lookout.signs()[at];
         let Meaning::Records(feed, _) = &sign.meaning else { return None };
         Some((sign.source, feed.route()))
+    }
+
+    #[inline(always)]
+    pub(crate) fn await_record(&mut self, at: usize, len: usize) {
+        self.lookout.await_record(at, len);
     }
 
     #[inline(always)]

@@ -304,7 +304,7 @@ impl Shared {
             total += work + ran;
             let Some(relocked) = relocked else { break };
             state = relocked;
-            state.forecast().end_poll();
+            state.end_work(sign);
             match (unread == Unread::Records).then(|| self.look(&mut state)).flatten() {
                 Some(next) => sign = next,
                 None => break,

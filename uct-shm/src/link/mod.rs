@@ -173,8 +173,7 @@ impl Link {
         if len > MAX_RECORD {
             return Err(too_long("record", MAX_RECORD, len));
         }
-        self.sender.has_window = self.sender.reserve(self.channels.outward(), len.max(1))?;
-        Ok(self.sender.has_window.then(|| self.room()))
+        Ok(self.sender.reserve(self.channels.outward(), len.max(1))?.then(|| self.room()))
     }
 
     #[inline(always)]
@@ -253,17 +252,6 @@ impl Link {
         self.feed()
     }
 
-    /// The address of the count of acknowledgements that a target gives.
-    pub(crate) fn acknowledgement_address(&self) -> usize {
-        self.channels.outward().applied.0.as_ptr().addr()
-    }
-
-    /// The address of the next message or reply, unless only the core knows it.
-    pub(crate) fn next_address(&self) -> Option<usize> {
-        let word = self.channels.outward().ring.entries.word(self.sender.producer.room().start);
-        (!self.sender.has_window).then(|| word.as_ptr().addr())
-    }
-
     /// Has the peer say when it returns space. After `false` there is room already.
     pub(crate) fn wait_for_room(&mut self, ticket: u64) -> bool {
         if self.waiting.is_some() {
@@ -339,8 +327,7 @@ impl Link {
         // Relaxed: `drain` loads it again.
         let is_only_news = acknowledged.is_some()
             && self.consumer.head(&self.channels.inward().ring).load(Relaxed) == 0;
-        let (mut work, applied) =
-            if is_only_news { (0, 0) } else { self.drain(has_ended, events)? };
+        let mut work = if is_only_news { 0 } else { self.drain(has_ended, events)? };
         if let Some((conn, count)) = acknowledged {
             if count < self.acknowledged {
                 return Err(ring::corrupt("it took an acknowledgement back"));
@@ -355,12 +342,12 @@ impl Link {
                 work += 1;
             }
         }
-        Ok(Polled { work, has_ended, has_acknowledged: applied > 0 })
+        Ok(Polled { work, has_ended })
     }
 
-    /// Returns how many deliveries it made, and the count that it acknowledged.
+    /// Returns how many deliveries it made.
     #[inline(always)]
-    fn drain(&mut self, is_last: bool, events: &mut dyn Events) -> Result<(usize, u64)> {
+    fn drain(&mut self, is_last: bool, events: &mut dyn Events) -> Result<usize> {
         let Self { channels, route, sender, consumer, receiver, has_shown_shelf, .. } = self;
         let (channels, route) = (&*channels, *route);
         if !*has_shown_shelf {
@@ -375,7 +362,7 @@ impl Link {
         if let Route::Incoming(_) = route {
             sender.acknowledge(channels.outward(), applied);
         }
-        Ok((drained?, applied))
+        drained
     }
 
     /// The first half of parking. See [`Parking`].
@@ -450,7 +437,6 @@ pub(crate) struct Polled {
     pub(crate) work: usize,
     /// The peer has left its end, and all that it wanted delivered has been.
     pub(crate) has_ended: bool,
-    pub(crate) has_acknowledged: bool,
 }
 
 /// What is left of a link.

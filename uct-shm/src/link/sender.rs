@@ -34,8 +34,6 @@ pub(super) struct Sender {
     applied: u64,
     /// What was last refused: the size of its entry, and of its payload in the pool.
     refused: (usize, usize),
-    /// The core may have written records that `producer` doesn't know of.
-    pub(super) has_window: bool,
 }
 
 impl Sender {
@@ -50,7 +48,6 @@ impl Sender {
             sent: 0,
             applied: 0,
             refused: (0, 0),
-            has_window: false,
         }
     }
 
@@ -76,7 +73,6 @@ impl Sender {
         if len > MAX_PAYLOAD {
             return Err(too_long("message", MAX_PAYLOAD, len));
         }
-        self.has_window = false;
         let size = ring::message_size(len);
         let entry = if !self.reserve(channel, size)? {
             None

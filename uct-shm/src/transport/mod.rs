@@ -53,10 +53,6 @@ pub(crate) struct ShmTransport {
     /// The routes that found room in this `progress`, with their tickets.
     resuming: Vec<(u64, Route)>,
     polls: usize,
-    /// The route of the last message or reply, if it went out after the last news.
-    last_sent: Option<Route>,
-    /// The connection of the last news, if that was answered with an acknowledgement.
-    last_acknowledged: Option<InboundId>,
     /// Last, so that peers are told of the end when nothing is left that could touch their memory.
     local: Local,
 }
@@ -133,8 +129,6 @@ impl ShmTransport {
             tickets: 0,
             resuming: Vec::new(),
             polls: 0,
-            last_sent: None,
-            last_acknowledged: None,
         })
     }
 
@@ -145,7 +139,6 @@ impl ShmTransport {
 
     #[inline]
     fn post(&mut self, route: Route, header: Header, payload: View<'_>) -> Result<Post> {
-        self.last_sent = Some(route);
         match self.links.all.get_mut(route) {
             Some(link) => link.send(header, payload),
             None => self.open_link(route)?.map_or(Ok(Post::Full), |it| it.send(header, payload)),
@@ -192,11 +185,6 @@ impl ShmTransport {
                 if !had_spare && link.spare_mark().is_some() {
                     self.links.note_spare(route);
                 }
-                self.last_sent = None;
-                self.last_acknowledged = match route {
-                    Route::Incoming(id) if polled.has_acknowledged => Some(id),
-                    _ => None,
-                };
                 return polled.work;
             }
             Ok(_) => matches!(route, Route::Outgoing(_)).then(|| link.why_dropped()),
@@ -316,14 +304,6 @@ unsafe impl Transport for ShmTransport {
         // SAFETY: the inbox is unmapped only by the transport's drop.
         unsafe { lookout.add(doorbell, calm) };
         self.links.watch(lookout);
-        // What followed the last news is likely to follow the next.
-        if let Some(link) = self.last_acknowledged.and_then(|id| self.links.all.incoming.get(id)) {
-            lookout.expect_write(link.acknowledgement_address());
-        }
-        if let Some(address) = self.last_sent.and_then(|it| self.links.all.get(it)?.next_address())
-        {
-            lookout.expect_write(address);
-        }
         !self.links.has_spares()
     }
 
