@@ -92,13 +92,21 @@ impl Data<'_> {
         unsafe {
             match self {
                 Self::Contiguous(piece) => Ok(Memory::contiguous(piece.buffer, piece.length)),
-                _ => self.scattered_memory(side, None),
+                Self::Generic(generic, buffer, count) => {
+                    let pass = generic.start(buffer, count, side)?;
+                    Ok(if side == Side::Send {
+                        Memory::packing(pass)
+                    } else {
+                        Memory::unpacking(pass)
+                    })
+                }
+                Self::Pieces(_) => self.located_memory(None),
             }
         }
     }
 
     #[inline(never)]
-    unsafe fn scattered_memory(self, side: Side, imported: Option<&Handle>) -> Result<Memory> {
+    unsafe fn located_memory(self, imported: Option<&Handle>) -> Result<Memory> {
         // SAFETY: the caller's promise.
         unsafe {
             Ok(match self {
@@ -112,12 +120,8 @@ impl Data<'_> {
                     let len = self.packed_len()?;
                     Memory::pieces(len, pieces.map(|it| (it.buffer.cast_const(), it.length)))
                 }
-                Self::Generic(..) if imported.is_some() => {
+                Self::Generic(..) => {
                     return Err(Failure::invalid("a generic datatype can't use imported memory"));
-                }
-                Self::Generic(generic, buffer, count) => {
-                    let pass = Box::new(generic.start(buffer, count, side)?);
-                    if side == Side::Send { Memory::packing(pass) } else { Memory::unpacking(pass) }
                 }
             })
         }
@@ -147,7 +151,7 @@ pub(crate) unsafe fn memory(
         let data = Data::new(buffer, count, options.datatype_or_bytes())?;
         match options.imported() {
             None => data.memory(side),
-            imported => data.scattered_memory(side, imported),
+            imported => data.located_memory(imported),
         }
     }
 }
@@ -280,7 +284,8 @@ impl Generic {
         ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize)
     }
 
-    fn start(&self, buffer: *mut c_void, count: usize, side: Side) -> Result<Pass> {
+    #[inline(never)]
+    fn start(&self, buffer: *mut c_void, count: usize, side: Side) -> Result<Box<Pass>> {
         let (ops, packed_size) = (self.ops, given(self.ops.packed_size, "packed_size")?);
         // SAFETY: here and in `Pass`, the promises of `ucp_dt_create_generic` and `Data::new`.
         unsafe {
@@ -290,7 +295,7 @@ impl Generic {
                     given(ops.start_unpack, "start_unpack")?(self.context, buffer, count)
                 }
             };
-            Ok(Pass { ops, state, len: packed_size(state) })
+            Ok(Box::new(Pass { ops, state, len: packed_size(state) }))
         }
     }
 }

@@ -53,7 +53,8 @@ unsafe fn send(
         }
     };
     let worker = endpoint.worker.get();
-    if endpoint.is_loop {
+    // If that flush succeeds, the message has been delivered and no callback is owed.
+    if endpoint.is_loop && !(ticket.is_none() && core.flush_mapped()) {
         request::deliver_to_self(worker, tag);
     }
     request::hand_over(worker, ticket, options)

@@ -73,7 +73,7 @@ enum Owner {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
     /// The core stores it, on whichever thread ends the operation. This is for one with no callback,
-    /// unless it may have to wait for the program's code: a flush, or one whose data aren't contiguous.
+    /// unless it may have to wait for the program's code: a flush, or one with a generic datatype.
     Marked,
     /// The core ends it from progress, in order. It has a callback, or is the caller's own and can't be marked.
     Hooked,
@@ -86,7 +86,7 @@ impl Way {
     fn of(kind: Kind, owner: Owner, options: Options) -> Self {
         match () {
             () if options.callback().is_some() => Self::Hooked,
-            () if kind != Kind::Flush && options.is_contiguous() => Self::Marked,
+            () if kind != Kind::Flush && !options.has_packer() => Self::Marked,
             () if owner == Owner::Caller => Self::Hooked,
             () => Self::Tested,
         }

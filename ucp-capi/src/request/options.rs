@@ -164,8 +164,8 @@ impl Options {
     }
 
     #[inline(always)]
-    pub(super) fn is_contiguous(self) -> bool {
-        self.datatype().is_none_or(|it| it & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
+    pub(super) fn has_packer(self) -> bool {
+        self.datatype().is_some_and(|it| it & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
     }
 
     #[inline(always)]

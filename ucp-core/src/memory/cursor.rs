@@ -11,8 +11,15 @@ use uct_core::{ErrorKind, View, ViewMut};
 use super::{Local, local::Lending};
 use crate::error::{Error, Result};
 
-/// The most that a packer is asked for at once, unless a single element is longer.
-const PACK_STEP: usize = 64 << 10;
+/// How much a packer is asked for at once, unless a single element is longer or less is left.
+const LEAST_PACKED: usize = 8 << 10;
+const MOST_PACKED: usize = 64 << 10;
+
+#[cold]
+fn stopped_packing(offset: usize, left: usize) -> Error {
+    let message = format!("the datatype packed {offset} of its {} bytes", offset + left);
+    Error::new(ErrorKind::InvalidInput, message)
+}
 
 /// Data that callbacks pack and unpack, in order. It is dropped when its operation is done with it.
 ///
@@ -62,22 +69,28 @@ impl From<Local> for Cursor {
 }
 
 impl Cursor {
+    /// In line, as its callers are: a cursor that passes through memory stalls the loads that follow.
+    #[inline(always)]
     fn with(len: usize, source: Source) -> Self {
-        let rest = Box::new(Rest { len, bytes: Vec::new(), source });
-        let mut cursor = Self { rest: Some(rest), ..Local::EMPTY.into() };
+        let rest = Box::write(Box::new_uninit(), Rest { len, bytes: Vec::new(), source });
+        Self { rest: Some(rest), ..Local::EMPTY.into() }
+    }
+
+    /// `len` is the sum of the pieces.
+    #[inline(always)]
+    pub(crate) fn over(len: usize, pieces: impl Iterator<Item = Local> + Send + 'static) -> Self {
+        let mut cursor =
+            Self::with(len, Source::Pieces(Box::new(pieces.filter(|it| it.len() > 0))));
         cursor.next_piece();
         cursor
     }
 
-    /// `len` is the sum of the pieces.
-    pub(crate) fn over(len: usize, pieces: impl Iterator<Item = Local> + Send + 'static) -> Self {
-        Self::with(len, Source::Pieces(Box::new(pieces.filter(|piece| piece.len() > 0))))
-    }
-
+    #[inline(always)]
     pub(crate) fn packing(packer: Box<dyn Packer>) -> Self {
         Self::with(packer.packed_len(), Source::Packing { packer, offset: 0 })
     }
 
+    #[inline(always)]
     pub(crate) fn unpacking(packer: Box<dyn Packer>) -> Self {
         Self::with(packer.packed_len(), Source::Unpacking { packer, offset: 0 })
     }
@@ -130,21 +143,26 @@ impl Cursor {
         mem::ManuallyDrop::new(self).local()
     }
 
-    /// A copy of all the bytes to send, of which none has been taken.
-    pub(crate) fn gather(mut self) -> Result<Vec<u8>> {
-        if let (true, Some(rest)) = (self.peek(true)?.len() == self.len(), self.rest.as_deref_mut())
-            && matches!(rest.source, Source::Packing { .. })
+    /// Moves all the bytes to send, of which none has been taken, to a buffer of their length.
+    pub(crate) fn gather(&mut self, mut into: &mut [u8]) -> Result<()> {
+        if let Some(Rest { len, source: Source::Packing { packer, offset }, .. }) =
+            self.rest.as_deref_mut()
         {
-            return Ok(mem::take(&mut rest.bytes));
+            while *len > 0 {
+                let packed = packer.pack(*offset, &mut into[*offset..]).min(*len);
+                if packed == 0 {
+                    return Err(stopped_packing(*offset, *len));
+                }
+                (*offset, *len) = (*offset + packed, *len - packed);
+            }
         }
-        let mut bytes = Vec::with_capacity(self.len());
-        while let piece = self.peek(true)?
-            && let len @ 1.. = piece.len()
-        {
-            piece.append_to(&mut bytes);
+        while let len @ 1.. = self.piece.len() {
+            let (place, rest) = into.split_at_mut(len);
+            self.piece.view().copy_to(place);
             self.advance(len);
+            into = rest;
         }
-        Ok(bytes)
+        Ok(())
     }
 
     pub(crate) fn stop_lending(&mut self) {
@@ -157,20 +175,21 @@ impl Cursor {
         self.rest.as_ref().is_some_and(|rest| !matches!(rest.source, Source::Pieces(_)))
     }
 
-    /// The next bytes to send. They are empty at the end, and if packing them isn't allowed now.
+    /// The next bytes to send, up to `most`. They are empty at the end, and if packing them isn't allowed now.
     #[inline(always)]
-    pub(crate) fn peek(&mut self, may_call: bool) -> Result<View<'_>> {
+    pub(crate) fn peek(&mut self, most: usize, may_call: bool) -> Result<View<'_>> {
         if self.piece.is_empty() && self.len() > 0 && may_call {
-            self.pack()?;
+            self.pack(most)?;
         }
-        Ok(self.piece.view())
+        Ok(self.piece.view().chunk(0, most))
     }
 
+    /// Packs little more than is wanted, so that the peer unpacks one piece while this packs the next.
     #[inline(never)]
-    fn pack(&mut self) -> Result<()> {
+    fn pack(&mut self, wanted: usize) -> Result<()> {
         let Some(rest) = self.rest.as_deref_mut() else { return Ok(()) };
         let Source::Packing { packer, offset } = &mut rest.source else { return Ok(()) };
-        let mut room = PACK_STEP.min(rest.len);
+        let mut room = wanted.clamp(LEAST_PACKED, MOST_PACKED).min(rest.len);
         let mut len = 0;
         // A packer that gives little at a time is asked again, so that each piece is worth a record.
         while len < room.div_ceil(2) {
@@ -182,8 +201,7 @@ impl Cursor {
             }
         }
         if len == 0 {
-            let message = format!("the datatype packed {offset} of its {} bytes", *offset + room);
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(stopped_packing(*offset, rest.len));
         }
         rest.bytes.truncate(len);
         (*offset, rest.len) = (*offset + len, rest.len - len);

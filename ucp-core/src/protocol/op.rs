@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use uct_core::{Atomic, Rights, View, Width};
 
-use super::{Delivery, Envelope, Outgoing, Resources};
+use super::{Delivery, Envelope, MAX_GATHERED, Outgoing, Resources};
 use crate::{
     error::Result,
     link::Class,
@@ -45,6 +45,8 @@ pub(crate) struct Reducing {
 pub(crate) struct Spares {
     /// For a payload that is joined from parts.
     pub(crate) payload: Vec<u8>,
+    /// For data that are gathered outside the engine.
+    pub(crate) gathered: Option<Box<[u8; MAX_GATHERED]>>,
     fetch: Option<Box<Fetch>>,
     message: Option<Box<Outgoing>>,
 }
@@ -167,7 +169,7 @@ impl Op {
     #[inline(always)]
     pub(super) fn peek(&mut self, requests: &Requests) -> Result<View<'_>> {
         match &mut self.action {
-            Action::Put(data) => requests.next_bytes(data),
+            Action::Put(data) => requests.next_bytes(data, usize::MAX),
             Action::ShortPut { bytes, len } => Ok(bytes[..usize::from(*len)].into()),
             _ => Ok(View::EMPTY),
         }

@@ -138,11 +138,16 @@ impl Receive {
     /// Gives it a message of `len` bytes. If that is too long, it ends with nothing written.
     #[inline(always)]
     pub(crate) fn matched(self, len: usize, tag: u64, requests: &mut Requests) -> Option<Self> {
-        requests.set_value(self.request, len as u64, tag);
-        requests.mark_begun(Some(self.request));
-        let Err(error) = self.cursor.check_room(len) else { return Some(self) };
+        let Err(error) = self.begin(len, tag, requests) else { return Some(self) };
         self.finish(Err(error), requests);
         None
+    }
+
+    #[inline(always)]
+    fn begin(&self, len: usize, tag: u64, requests: &mut Requests) -> Result<()> {
+        requests.set_value(self.request, len as u64, tag);
+        requests.mark_begun(Some(self.request));
+        self.cursor.check_room(len)
     }
 
     /// Whether a message of `len` bytes fits it, and takes one copy.
@@ -174,11 +179,10 @@ impl Receive {
 
     #[cold]
     #[inline(never)]
-    fn deliver_by_cursor(self, data: View<'_>, tag: u64, requests: &mut Requests) {
-        if let Some(mut receive) = self.matched(data.len(), tag, requests) {
-            let outcome = receive.cursor.write(data, requests.may_call());
-            receive.finish(outcome, requests);
-        }
+    fn deliver_by_cursor(mut self, data: View<'_>, tag: u64, requests: &mut Requests) {
+        let outcome = self.begin(data.len(), tag, requests);
+        let outcome = outcome.and_then(|()| self.cursor.write(data, requests.may_call()));
+        self.finish(outcome, requests);
     }
 
     #[inline(always)]

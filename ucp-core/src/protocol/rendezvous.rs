@@ -182,7 +182,7 @@ impl Outbound {
         let Some((Offered { request, data, .. }, piece_len)) = self.pulled.front_mut() else {
             return Ok(None);
         };
-        let piece = requests.next_bytes(data)?.chunk(0, *piece_len);
+        let piece = requests.next_bytes(data, *piece_len)?;
         let len = piece.len();
         if len == 0 || !link.write(Head::bare(Kind::Bulk), piece, ifaces)? {
             return Ok(None);

@@ -321,7 +321,7 @@ impl Sender {
         let head = Head::bare(if is_stream { Kind::Bytes } else { Kind::More });
         while message.len() > 0 && (!is_stream || self.stored.has_room()) {
             let piece = match message.header.len() {
-                0 => requests.next_bytes(&mut message.data)?.chunk(0, message.piece_len),
+                0 => requests.next_bytes(&mut message.data, message.piece_len)?,
                 _ => View::from(&message.header[..]).chunk(0, link.max_payload()),
             };
             let len = piece.len();

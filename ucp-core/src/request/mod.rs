@@ -215,14 +215,14 @@ impl Requests {
         !self.in_background
     }
 
-    /// The next bytes to send. They are empty at the end, and if they need a packer that may not be
-    /// called now.
+    /// The next bytes to send, up to `most`. They are empty at the end, and if they need a packer that may
+    /// not be called now.
     #[inline(always)]
-    pub(crate) fn next_bytes<'a>(&self, data: &'a mut Cursor) -> Result<View<'a>> {
+    pub(crate) fn next_bytes<'a>(&self, data: &'a mut Cursor, most: usize) -> Result<View<'a>> {
         if self.in_background && data.has_packer() {
             self.has_missed_call.set(true);
         }
-        data.peek(self.may_call())
+        data.peek(most, self.may_call())
     }
 
     #[inline(always)]

@@ -318,14 +318,31 @@ impl Endpoint {
         if delivery == Delivery::Offer || keep != Keep::Memory || data.len() > MAX_GATHERED {
             return queue(&mut *self.worker.enter_to_post()?, data);
         }
-        let bytes = data.gather()?;
-        let (bytes, parts) = (&bytes, (header.into(), bytes[..].into()));
+        let (mut data, spare) = (data, self.worker.peek()?.spares().gathered.take());
+        let mut spare = spare.unwrap_or_else(|| Box::new([0; MAX_GATHERED]));
+        let bytes = &mut spare[..data.len()];
+        data.gather(bytes)?;
+        let posted = self.post_gathered(envelope, header, bytes, queue);
+        drop(self.worker.peek().map(|mut engine| engine.spares().gathered = Some(spare)));
+        // Only now is the cursor dropped, so the message doesn't wait for that.
+        posted
+    }
+
+    #[inline(always)]
+    fn post_gathered(
+        &self,
+        envelope: Envelope,
+        header: &[u8],
+        bytes: &[u8],
+        queue: impl FnOnce(&mut Engine, Cursor) -> Posted,
+    ) -> Posted {
+        let parts = (header.into(), bytes.into());
         append_or!(self, None, envelope.record_len(header.len(), bytes.len()), |engine| {
             engine.append_message(self.conn, envelope, parts, Departure::Awaited)
         } or {
             engine.write_message(self.conn, envelope, parts, Departure::Awaited)
         } else {
-            queue(engine, Cursor::owning(bytes.clone()))
+            queue(engine, Cursor::owning(bytes.to_vec()))
         })
     }
 

@@ -156,11 +156,13 @@ impl Memory {
     }
 
     /// Bytes to send, which `packer` makes.
+    #[inline(always)]
     pub fn packing(packer: Box<dyn Packer>) -> Self {
         Self(Cursor::packing(packer))
     }
 
     /// Room to fill, which `packer` empties.
+    #[inline(always)]
     pub fn unpacking(packer: Box<dyn Packer>) -> Self {
         Self(Cursor::unpacking(packer))
     }
