@@ -4,7 +4,6 @@ mod query;
 
 use std::{
     cell::Cell,
-    collections::HashMap,
     ffi::c_uint,
     net::SocketAddr,
     pin::Pin,
@@ -13,6 +12,7 @@ use std::{
     task::{Context, Waker},
 };
 
+use foldhash::HashMap;
 use rucx::{CloseMode, Connecting, Connector, EndpointId, Incoming, Message, PeerId, raw::Ticket};
 
 use crate::{

@@ -1,7 +1,8 @@
 //! Data and offers that a program holds by their address, until it receives or releases them.
 
-use std::{collections::HashMap, ffi::c_void};
+use std::ffi::c_void;
 
+use foldhash::HashMap;
 use rucx::{
     Claimed,
     raw::{InPlace, Memory, Outcome, Receipt},
@@ -41,7 +42,12 @@ impl Kept {
             let reason = format!("am_alignment is {alignment}, not a power of two");
             return Err(Failure::invalid(reason));
         }
-        Ok(Self { shown: None, latest: None, earlier: HashMap::new(), alignment: alignment.max(1) })
+        Ok(Self {
+            shown: None,
+            latest: None,
+            earlier: HashMap::default(),
+            alignment: alignment.max(1),
+        })
     }
 
     /// Keeps bytes where they are, and returns their address. There is at least one.

@@ -238,7 +238,9 @@ impl Engine {
     /// The request may have ended. It ends with any multiple of `unit` bytes but zero.
     pub(crate) fn receive_bytes(&mut self, conn: ConnId, into: Cursor, unit: usize) -> RequestId {
         // So that it hears if the peer has gone. First, since a transport's panic must find no receive.
-        self.wire_up(conn);
+        if self.endpoints[conn.into()].paths.association().is_none() {
+            self.wire_up(conn);
+        }
         let receive = self.new_receive(into);
         let (request, ep, res) = (receive.request, &self.endpoints[conn.into()], &mut self.env.res);
         let pair = ep.paths.pair();

@@ -2,24 +2,20 @@
 //!
 //! The peer polls the line of this worker's next record, so a store has to fetch it first. Asked for in
 //! time, it comes during the work that leads to the store. Asked for too early, the peer takes it back, and
-//! it travels twice. So it is asked for at the last chance, unless the peer is slow enough to leave it.
+//! it travels twice.
 
-use std::{
-    mem,
-    time::{Duration, Instant},
-};
+use std::mem;
 
 use uct_core::Lookout;
 
-use super::LINE;
+use super::{
+    LINE,
+    trials::{Moment, Trials},
+};
 use crate::wire::{Head, Kind, record_size};
 
 /// The lines of a longer record would hold each other up.
 const LONGEST: usize = 9 * LINE;
-/// An exchange of short messages takes less with a core that shares a cache, and more with any other.
-const QUICK: Duration = Duration::from_nanos(360);
-/// How many exchanges are timed together.
-const TIMED: u32 = 64;
 
 #[derive(Default)]
 pub(crate) struct Forecast {
@@ -30,7 +26,7 @@ pub(crate) struct Forecast {
     /// The first word of the records that it began with, or zero.
     word: u64,
     last: Exchange,
-    pace: Pace,
+    trials: Trials,
 }
 
 /// Records that this worker wrote, and the message that came next.
@@ -41,34 +37,9 @@ struct Exchange {
     arrived: usize,
 }
 
-#[derive(Default)]
-struct Pace {
-    exchanges: u32,
-    since: Option<Instant>,
-    is_quick: bool,
-}
-
-impl Pace {
-    #[inline(always)]
-    fn count(&mut self) {
-        self.exchanges += 1;
-        if self.exchanges == TIMED {
-            self.measure();
-        }
-    }
-
-    /// This is about the processor, so a test's clock has no say.
-    #[cold]
-    fn measure(&mut self) {
-        let now = Instant::now();
-        self.is_quick = self.since.replace(now).is_some_and(|since| now - since < QUICK * TIMED);
-        self.exchanges = 0;
-    }
-}
-
 #[inline(always)]
 fn is_message(word: u64) -> bool {
-    Head::is_of(word, Kind::Message.bit() | Kind::Tag.bit())
+    Head::is_of(word, Kind::Message.bit() | Kind::Tag.bit() | Kind::Bytes.bit())
 }
 
 impl Forecast {
@@ -81,44 +52,45 @@ impl Forecast {
     #[inline(always)]
     pub(crate) fn begin_poll(&mut self, word: u64) {
         (self.expected, self.word) = (mem::take(&mut self.next), word);
-        if self.expected != 0 && self.is_write_near(word) {
-            Lookout::claim(self.expected);
+        if self.expected == 0 {
+            return;
         }
-    }
-
-    /// Whether the next record will be written before the peer could take its line back.
-    #[inline(always)]
-    fn is_write_near(&self, word: u64) -> bool {
-        let is_brief = Head::len_of(word) < LINE && !Head::is(word, Kind::Shelved);
-        let is_one_line = || self.expected % LINE + self.last.written.min(LONGEST) <= LINE;
-        is_brief && (!is_message(word) || (!self.pace.is_quick && is_one_line()))
+        if !is_message(word) {
+            // A reply follows a short request at once, and so does the next request a short reply.
+            if Head::len_of(word) < LINE && !Head::is(word, Kind::Shelved) {
+                Lookout::claim(self.expected);
+            }
+        } else if self.trials.moment() == Moment::Start {
+            self.claim(self.last.written);
+        }
     }
 
     /// After its callbacks. Returns the size that the peer's next record is likely to have, or zero.
     #[inline(always)]
     pub(crate) fn end_poll(&mut self) -> usize {
-        let (start, is_written) = (self.expected, self.next != 0);
-        if start == 0 {
+        let is_unanswered = self.next == 0;
+        if self.expected == 0 {
             return 0;
         }
-        let (len, awaited) = if is_message(self.word) { self.foresee() } else { (1, 0) };
-        if !is_written {
-            Lookout::lines(start..start + len).for_each(Lookout::claim);
+        if !is_message(self.word) {
+            self.claim(is_unanswered.into());
+            return 0;
         }
-        awaited
+        let (end, arrived) = (self.expected, record_size(Head::len_of(self.word)));
+        // It is any number if the record before was in another ring, or another lap.
+        let written =
+            Some(end.wrapping_sub(self.last.end)).filter(|&it| it <= LONGEST).unwrap_or(0);
+        let last = mem::replace(&mut self.last, Exchange { end, written, arrived });
+        if is_unanswered && self.trials.moment() == Moment::End {
+            self.claim(written);
+        }
+        self.trials.count_exchange();
+        let is_repeated = arrived == last.arrived && arrived <= LONGEST;
+        if is_repeated && self.trials.moment() != Moment::Never { arrived } else { 0 }
     }
 
-    /// How many bytes to ask for of the next record in each direction, after a message.
     #[inline(always)]
-    fn foresee(&mut self) -> (usize, usize) {
-        self.pace.count();
-        let (end, arrived) = (self.expected, record_size(Head::len_of(self.word)));
-        let written = end.wrapping_sub(self.last.end);
-        let last = mem::replace(&mut self.last, Exchange { end, written, arrived });
-        let if_repeated = |len, last| if len == last && len <= LONGEST { len } else { 0 };
-        // The first line alone of a longer record would be gone again before the others are there.
-        let is_short = written.max(last.written) <= LINE;
-        let len = if is_short { written } else { if_repeated(written, last.written) };
-        (len, if_repeated(arrived, last.arrived))
+    fn claim(&self, len: usize) {
+        Lookout::lines(self.expected..self.expected + len).for_each(Lookout::claim);
     }
 }

@@ -8,6 +8,7 @@ mod info;
 mod lane;
 mod room;
 mod timer;
+mod trials;
 mod tx;
 mod watch;
 mod wireup;
