@@ -226,3 +226,17 @@ impl Lookout {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_are_those_that_hold_a_byte_of_the_range() {
+        for (start, end) in (0..200).flat_map(|start| (0..300).map(move |end| (start, end))) {
+            let mut lines: Vec<_> = (start..end).map(|address| address - address % LINE).collect();
+            lines.dedup();
+            assert!(Lookout::lines(start..end).eq(lines), "{start}..{end}");
+        }
+    }
+}

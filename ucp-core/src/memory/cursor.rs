@@ -143,26 +143,28 @@ impl Cursor {
         mem::ManuallyDrop::new(self).local()
     }
 
-    /// Moves all the bytes to send, of which none has been taken, to a buffer of their length.
-    pub(crate) fn gather(&mut self, mut into: &mut [u8]) -> Result<()> {
-        if let Some(Rest { len, source: Source::Packing { packer, offset }, .. }) =
+    /// Moves all the bytes to send, of which none has been taken, to the start of a buffer that has room.
+    /// Nothing that was there before shows in them.
+    pub(crate) fn gather<'a>(&mut self, into: &'a mut [u8]) -> Result<&'a [u8]> {
+        let mut filled = 0;
+        if let Some(Rest { len, source: Source::Packing { packer, .. }, .. }) =
             self.rest.as_deref_mut()
         {
-            while *len > 0 {
-                let packed = packer.pack(*offset, &mut into[*offset..]).min(*len);
-                if packed == 0 {
-                    return Err(stopped_packing(*offset, *len));
+            let into = &mut into[..mem::take(len)];
+            into.fill(0);
+            while let left @ 1.. = into.len() - filled {
+                match packer.pack(filled, &mut into[filled..]) {
+                    0 => return Err(stopped_packing(filled, left)),
+                    packed => filled += packed.min(left),
                 }
-                (*offset, *len) = (*offset + packed, *len - packed);
             }
         }
         while let len @ 1.. = self.piece.len() {
-            let (place, rest) = into.split_at_mut(len);
-            self.piece.view().copy_to(place);
+            self.piece.view().copy_to(&mut into[filled..][..len]);
             self.advance(len);
-            into = rest;
+            filled += len;
         }
-        Ok(())
+        Ok(&into[..filled])
     }
 
     pub(crate) fn stop_lending(&mut self) {
@@ -312,6 +314,69 @@ impl Drop for Rest {
     fn drop(&mut self) {
         if let Err(error) = self.unpack() {
             tracing::error!(%error, "a receive that had ended is incomplete");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Writes 7 to the first byte of each element, skips the rest, and stops at `end`.
+    struct Sparse {
+        len: usize,
+        element: usize,
+        end: usize,
+    }
+
+    impl Packer for Sparse {
+        fn packed_len(&self) -> usize {
+            self.len
+        }
+
+        fn pack(&mut self, offset: usize, into: &mut [u8]) -> usize {
+            let fits = offset < self.end && into.len() >= self.element;
+            into.first_mut().filter(|_| fits).map_or(0, |first| {
+                *first = 7;
+                self.element
+            })
+        }
+
+        fn unpack(&mut self, _: usize, _: View<'_>) -> Result<(), i32> {
+            Err(-1)
+        }
+    }
+
+    fn gathered(mut cursor: Cursor) -> Result<Vec<u8>> {
+        cursor.gather(&mut [0xff; 16]).map(<[u8]>::to_vec)
+    }
+
+    #[test]
+    fn gathered_bytes_show_nothing_of_an_earlier_message() {
+        let sparse = |end| Box::new(Sparse { len: 6, element: 3, end });
+        assert_eq!(gathered(Cursor::packing(sparse(6))), Ok(vec![7, 0, 0, 7, 0, 0]));
+        assert_eq!(gathered(Cursor::unpacking(sparse(6))), Ok(vec![]));
+        let error = gathered(Cursor::packing(sparse(3))).unwrap_err();
+        assert_eq!(error.to_string(), "the datatype packed 3 of its 6 bytes");
+
+        // SAFETY: the bytes are constants.
+        let piece = |bytes: &'static [u8]| unsafe { Local::lent(bytes.as_ptr(), bytes.len()) };
+        let too_few = [piece(b"ab"), piece(b""), piece(b"c")];
+        assert_eq!(gathered(Cursor::over(6, too_few.into_iter())), Ok(b"abc".to_vec()));
+    }
+
+    #[test]
+    fn a_long_message_is_packed_a_piece_ahead_at_most_unless_an_element_is_longer() {
+        for (element, ahead) in [(1 << 10, 16 << 10), (128 << 10, 128 << 10)] {
+            let len = 1 << 20;
+            let (mut cursor, mut sent) =
+                (Cursor::packing(Box::new(Sparse { len, element, end: len })), 0);
+            while let piece @ 1.. = cursor.peek(16 << 10, true).unwrap().len() {
+                assert!(piece <= 16 << 10 && cursor.local().len() <= ahead);
+                cursor.advance(piece);
+                sent += piece;
+            }
+            assert_eq!(sent, len);
         }
     }
 }

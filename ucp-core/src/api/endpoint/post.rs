@@ -320,8 +320,7 @@ impl Endpoint {
         }
         let (mut data, spare) = (data, self.worker.peek()?.spares().gathered.take());
         let mut spare = spare.unwrap_or_else(|| Box::new([0; MAX_GATHERED]));
-        let bytes = &mut spare[..data.len()];
-        data.gather(bytes)?;
+        let bytes = data.gather(&mut *spare)?;
         let posted = self.post_gathered(envelope, header, bytes, queue);
         drop(self.worker.peek().map(|mut engine| engine.spares().gathered = Some(spare)));
         // Only now is the cursor dropped, so the message doesn't wait for that.
