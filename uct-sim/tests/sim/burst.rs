@@ -72,6 +72,32 @@ fn held_puts_leave_with_progress_or_arm_and_a_lone_one_needs_neither() {
 }
 
 #[test]
+fn in_a_burst_to_many_peers_only_the_first_put_leaves_alone_until_the_bursts_end() {
+    on_message_lanes(|pair| {
+        let paths = [(); 5].map(|()| pair.origin.path_to(&pair.target));
+        let mut word = 0;
+        // How many messages leave within the calls, and how many with the next poll.
+        let mut round = |puts_each| {
+            let sent = || pair.port(0).counters().messages;
+            let before = sent();
+            for _ in 0..puts_each {
+                word += 1;
+                paths.iter().for_each(|path| path.put(0, word));
+            }
+            let at_once = sent() - before;
+            pair.origin.worker.progress();
+            let counts = (at_once, sent() - before - at_once);
+            pair.origin.worker.flush(PATIENCE).unwrap();
+            assert!(paths.iter().all(|path| path.word(0) == word));
+            counts
+        };
+        round(1);
+        round(1);
+        assert_eq!([4, 4, 1, 1, 3, 3].map(round), [(5, 5), (1, 5), (1, 4), (5, 0), (5, 5), (5, 5)]);
+    });
+}
+
+#[test]
 fn a_worker_does_not_sleep_on_a_failure_that_arming_caused() {
     on_message_lanes(|pair| {
         let failures = Log::new();

@@ -1,13 +1,19 @@
 //! When what has been written leaves the process.
 //!
 //! With no windows, the first operation after a poll or flush leaves at once, and later ones are
-//! gathered until the next, until the buffer is full, or until the timer rings.
+//! gathered until the next, until the buffer is full, or until the timer rings. In a burst to many peers
+//! only the first link sends at once.
+
+use std::mem;
 
 use super::{Hold, Ifaces, Link, Waiting};
 use crate::{
     error::{Error, Result},
     request::{RequestId, Requests},
 };
+
+/// A link whose last run had this many operations, or pieces of them, is likely to have another such.
+const BURST: u64 = 4;
 
 impl Link {
     /// Whether what was just appended needs [`send_off`](Self::send_off).
@@ -27,7 +33,18 @@ impl Link {
 
     #[inline(never)]
     fn choose_hold(&mut self, ifaces: &mut Ifaces) -> Result<()> {
+        let is_in_burst = match self.hold {
+            Hold::Idle => {
+                let last_run = self.pieces - mem::replace(&mut self.run_began, self.pieces);
+                last_run >= BURST && ifaces.deferred() > self.is_deferred.into()
+            }
+            hold => hold == Hold::SentOne,
+        };
         match self.hold {
+            _ if is_in_burst && ifaces.timer.hold() => {
+                self.hold = Hold::Gathering;
+                self.room.set_holding(true);
+            }
             Hold::Idle => {
                 (self.hold, self.last_lone) = (Hold::SentOne, self.last_operation());
                 let is_first = self.eager_asks > 0 && self.asked <= self.acknowledged;
@@ -36,13 +53,9 @@ impl Link {
                     self.append_ask();
                 }
             }
-            Hold::SentOne if ifaces.timer.hold() => {
-                self.hold = Hold::Gathering;
-                self.room.set_holding(true);
-            }
             _ => {}
         }
-        if !std::mem::replace(&mut self.is_deferred, true) {
+        if !mem::replace(&mut self.is_deferred, true) {
             ifaces.defer(self.conn);
         }
         Ok(())

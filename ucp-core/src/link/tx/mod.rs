@@ -80,6 +80,8 @@ pub(crate) struct Link {
     min_piece: usize,
 
     hold: Hold,
+    /// The count of pieces after the first operation since a poll or flush.
+    run_began: u64,
     /// The next poll will advance the endpoint.
     is_deferred: bool,
     /// The transport may be holding messages back, or have some that a request waits to see leave.
@@ -125,6 +127,7 @@ impl Link {
             max_message,
             min_piece: if caps.min_piece == 0 { max_message } else { caps.min_piece },
             hold: Hold::Idle,
+            run_began: 0,
             is_deferred: false,
             has_unpushed: false,
             departures: VecDeque::new(),
