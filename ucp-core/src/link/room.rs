@@ -10,7 +10,7 @@ use std::{
 use uct_core::{Lookout, RECORD_ALIGN, View, ViewMut, Window};
 
 use super::LINE;
-use crate::wire::{HEAD_LEN, Head, MAX_BATCH, record_size};
+use crate::wire::{HEAD_LEN, Head, record_size};
 
 /// A window's lines were last written by its reader. Each is asked for this far ahead, or a stream would
 /// wait for them one by one.
@@ -21,13 +21,8 @@ const MOST_CLAIMED: usize = 512;
 static ZERO: AtomicU64 = AtomicU64::new(0);
 
 /// Memory for one batch of records.
+#[derive(Default)]
 pub(super) struct Gathered(Vec<MaybeUninit<u128>>);
-
-impl Gathered {
-    pub(super) fn new() -> Self {
-        Self(Vec::with_capacity(MAX_BATCH / size_of::<u128>()))
-    }
-}
 
 pub(super) struct Room {
     /// `start..next` holds records that the transport hasn't been told of, and `next..end` is free.
@@ -75,9 +70,10 @@ impl Room {
         (self.poll_state, self.expected) = window.poll_state();
     }
 
-    /// Opens the first `len` bytes of a buffer.
+    /// Opens the first `len` bytes of a buffer, which grows to that.
     pub(super) fn open_buffer(&mut self, mut buffer: Gathered, len: usize) {
-        self.open(buffer.0.as_mut_ptr().cast(), len.min(MAX_BATCH));
+        buffer.0.reserve_exact(len.div_ceil(size_of::<u128>()));
+        self.open(buffer.0.as_mut_ptr().cast(), len);
         (self.poll_state, self.buffer) = (&raw const ZERO, Some(buffer));
     }
 
@@ -196,10 +192,10 @@ mod tests {
         for (first, second) in (0..40).flat_map(|first| (0..40).map(move |second| (first, second)))
         {
             let (mut room, head) = (Room::closed(0), Head::bare(Kind::Message));
-            room.open_buffer(Gathered::new(), MAX_BATCH);
+            room.open_buffer(Gathered::default(), 1024);
             room.append(head, View::EMPTY, 0, [0xff; 200][..].into());
             let used = room.close(0).unwrap();
-            room.open_buffer(used, MAX_BATCH);
+            room.open_buffer(used, 1024);
 
             let at = usize::next_multiple_of(first, RECORD_ALIGN);
             room.append(head, [1; 40][..first].into(), at, [2; 40][..second].into());

@@ -208,16 +208,20 @@ impl Association {
             }
             (_, Some(whole)) => self.run_whole(head, whole, regions, res),
             _ if part.total > MAX_BATCH => self.stop(Refusal::Malformed.into()),
-            _ => match payload.append_to(&mut self.assembled) {
-                Ok(_) if payload.len() > 0 => {}
-                Ok(_) => {
-                    let mut whole = mem::take(&mut self.assembled);
-                    self.run_whole(head, whole[..].into(), regions, res);
-                    whole.clear();
-                    self.assembled = whole;
+            _ => {
+                if self.assembled.capacity() == 0 {
+                    self.assembled = res.store.buffers.take(part.total.next_power_of_two());
                 }
-                Err(why) => self.stop(Stop::Fault(why.error())),
-            },
+                match payload.append_to(&mut self.assembled) {
+                    Ok(_) if payload.len() > 0 => {}
+                    Ok(_) => {
+                        let whole = mem::take(&mut self.assembled);
+                        self.run_whole(head, whole[..].into(), regions, res);
+                        res.store.buffers.give(whole);
+                    }
+                    Err(why) => self.stop(Stop::Fault(why.error())),
+                }
+            }
         }
         payload.discard();
         if payload.len() == 0 && !self.responder.is_refusing() {

@@ -21,7 +21,8 @@ use crate::{
 pub(crate) const MAX_GATHERED: usize = 16 << 10;
 
 /// Up to this length a synchronous send brings its data. A receiver can put such a message together.
-const MAX_BROUGHT: usize = MAX_BATCH / 2;
+const MAX_BROUGHT: usize = 32 << 10;
+const _: () = assert!(MAX_BROUGHT < MAX_BATCH);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Envelope {

@@ -21,8 +21,8 @@ pub(crate) const HEAD_LEN: usize = 8;
 pub(crate) const MAX_RECORD: usize = 8 << 10;
 /// The largest argument of a record that isn't shelved or out of line.
 pub(crate) const MAX_ARG: u64 = u64::MAX >> ARG_SHIFT;
-/// The most bytes of records in one [`Kind::Batch`].
-pub(crate) const MAX_BATCH: usize = 64 << 10;
+/// The most bytes of records in one [`Kind::Batch`]. With its framing it fills three of TCP's largest packets.
+pub(crate) const MAX_BATCH: usize = 190 << 10;
 /// A get of at most this many bytes is read when it arrives. A longer one, and any behind it, is
 /// *open*: it is read as its reply goes out, so later writes can overtake it.
 pub(crate) const SNAPSHOT_LEN: usize = 1 << 10;

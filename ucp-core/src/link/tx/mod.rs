@@ -13,11 +13,7 @@ use std::collections::VecDeque;
 use uct_core::{ConnId, RECORD_ALIGN, Route, Transport, View};
 
 pub(crate) use self::run::MAX_RUN;
-use super::{
-    Ifaces, LaneCounters, accepted,
-    iface::Waiting,
-    room::{Gathered, Room},
-};
+use super::{Ifaces, LaneCounters, accepted, iface::Waiting, room::Room};
 use crate::{
     error::{Error, Result},
     request::RequestId,
@@ -26,6 +22,8 @@ use crate::{
 
 /// How many acknowledgements are asked for in advance, and not needed, before that stops.
 const EAGER_ASKS: u8 = 8;
+/// The peer starts on this much of a run. Later batches are longer, which saves system calls.
+const FIRST_BATCH: usize = 63 << 10;
 const MAX_SPARE_BUFFERS: usize = 128;
 /// A transport may report acknowledgements late, so it is asked for one after this many messages.
 const MAX_UNREPORTED: usize = 1024;
@@ -273,8 +271,10 @@ impl Link {
                 // Only the next push ends their requests, and nothing more may be written before it.
                 self.has_unpushed = !self.departures.is_empty();
             }
-            let buffer = ifaces.spare.pop().unwrap_or_else(Gathered::new);
-            self.room.open_buffer(buffer, self.max_message.min(MAX_BATCH));
+            let most =
+                if is_full && self.hold == Hold::Gathering { MAX_BATCH } else { FIRST_BATCH };
+            self.room
+                .open_buffer(ifaces.spare.pop().unwrap_or_default(), self.max_message.min(most));
             self.room.set_holding(self.hold == Hold::Gathering);
         }
         Ok(self.fits(len))
