@@ -23,7 +23,13 @@ fn footprint(process: &Running) -> [usize; 3] {
         rest.split_whitespace().next().unwrap().parse::<usize>().unwrap()
     };
     let memory = amount("RssAnon:") + amount("RssShmem:");
-    [memory, fs::read_dir(descriptors).unwrap().count(), read("maps").lines().count()]
+    // The worker makes its one timer when it first holds a record back, which may be in any round.
+    let (timers, others): (Vec<_>, Vec<_>) = fs::read_dir(descriptors)
+        .unwrap()
+        .filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())
+        .partition(|target| target.as_os_str() == "anon_inode:[timerfd]");
+    assert!(timers.len() <= 1, "{timers:?}");
+    [memory, others.len(), read("maps").lines().count()]
 }
 
 #[test]

@@ -294,7 +294,7 @@ fn a_batch_that_comes_in_parts_is_checked_and_its_length_is_bounded() {
     let run = |count: usize| (0..count).flat_map(|index| put(8 * (index % 64))).collect::<Vec<_>>();
     let mut send = |batch| peer.send(&[select(&region), (BATCH, 0, batch)]);
 
-    assert_eq!(send(run(4097)), Some((1, NONSENSE)));
+    assert_eq!(send(run((190 << 10) / 16 + 1)), Some((1, NONSENSE)));
     assert_eq!(contents(&region), [0; LEN]);
     assert_eq!(send([run(40), put(LEN - 7)].concat()), Some((1 + 640, OUT_OF_BOUNDS)));
     assert_eq!(send(run(40)[..639].into()), Some((1 + 624, NONSENSE)));
