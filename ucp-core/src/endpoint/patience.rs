@@ -6,8 +6,11 @@
 
 use super::Ep;
 
-/// The polls that are spent on a peer before it counts as stalled: a few microseconds.
-const POLLS: u8 = 32;
+/// The polls that are spent on a peer before it counts as stalled: a few microseconds with windows, and
+/// otherwise the time for a batch to go out and be answered.
+const fn polls(has_windows: bool) -> u8 {
+    if has_windows { 32 } else { 128 }
+}
 
 /// How many have been spent since the peer last had room.
 #[derive(Default)]
@@ -21,12 +24,11 @@ impl Patience {
 }
 
 impl Ep {
-    /// Only a link with windows is polled for, since that takes no system call.
     pub(crate) fn should_poll_for_room(&mut self) -> bool {
-        let association = self.paths.association().filter(|it| it.link.has_windows());
-        let should = self.patience.0 < POLLS
-            && self.queue.is_empty()
-            && association.is_some_and(|it| it.is_congested());
+        let should = self.queue.is_empty()
+            && self.paths.association().is_some_and(|it| {
+                self.patience.0 < polls(it.link.has_windows()) && it.is_congested()
+            });
         self.patience.0 += u8::from(should);
         should
     }

@@ -244,9 +244,13 @@ impl Association {
         !self.receiver.is_idle()
     }
 
-    /// Whether some operations wait for the peer to make room, to reply or to pay.
+    /// Whether some operations wait for the peer to reply, to pay, or to make room in a window. Any other
+    /// room comes back too slowly to wait for.
     pub(crate) fn is_congested(&self) -> bool {
-        self.link.lacks_room() || !self.requester.has_room() || self.lacks_credit()
+        match self.link.lacks_room() {
+            true => self.link.has_windows(),
+            false => !self.requester.has_room() || self.lacks_credit(),
+        }
     }
 
     pub(crate) fn lacks_credit(&self) -> bool {

@@ -16,8 +16,8 @@ use crate::{
     },
 };
 
-/// Past this length, a copy at the target takes longer than a round trip.
-const LONGEST_SNAPSHOT: usize = 16 << 10;
+/// Past this length, a copy at the target costs more than a write's wait for the reply.
+const LONGEST_SNAPSHOT: usize = 64 << 10;
 
 // So that the numbers of replies may wrap.
 const _: () = assert!(REPLY_WINDOW.is_power_of_two());

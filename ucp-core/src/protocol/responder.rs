@@ -215,7 +215,8 @@ impl Responder {
         let (region, offset, len) = (self.region, head.arg as usize, data.len());
         // Behind another reply, the origin has that to copy meanwhile.
         let piece_len = if self.open_gets == 0 { link.piece_len(len) } else { link.max_message() };
-        let is_one_piece = link.is_one_message(len) && len <= piece_len;
+        let is_one_piece =
+            link.is_one_message(len) && (len <= piece_len || head.has(flag::SNAPSHOT));
         if is_one_piece && self.owed.is_empty() && link.shelve(DATA, (View::EMPTY, data), ifaces) {
             return Ok(());
         }

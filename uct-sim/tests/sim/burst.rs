@@ -190,3 +190,21 @@ fn a_cancel_reports_held_puts_as_lost() {
         assert_eq!(kind(pair.origin.worker.flush(PATIENCE)), ErrorKind::Cancelled);
     });
 }
+
+#[test]
+fn a_get_past_the_reply_window_takes_the_replies_that_have_come_and_queues_only_if_none_has() {
+    for (is_answered, queued) in [(true, 0), (false, 2)] {
+        on_message_lanes(|pair| {
+            let get = |_| pair.path.ep.start_get(vec![0; 8], &pair.path.key, 0).unwrap();
+            pair.origin.stall();
+            let mut gets: Vec<_> = (0..1024).map(get).collect();
+            pair.origin.worker.progress();
+            if is_answered {
+                pair.network.run_until_idle();
+            }
+            gets.extend((0..2).map(get));
+            assert_eq!(pair.origin.worker.snapshot().unwrap().endpoints[0].status.queued, queued);
+            gets.into_iter().for_each(|get| drop(get.wait(PATIENCE).unwrap()));
+        });
+    }
+}
