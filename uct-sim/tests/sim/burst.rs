@@ -72,7 +72,7 @@ fn held_puts_leave_with_progress_or_arm_and_a_lone_one_needs_neither() {
 }
 
 #[test]
-fn in_a_burst_to_many_peers_only_the_first_put_leaves_alone_until_the_bursts_end() {
+fn after_a_row_of_bursts_to_many_peers_only_the_first_put_leaves_alone() {
     on_message_lanes(|pair| {
         let paths = [(); 5].map(|()| pair.origin.path_to(&pair.target));
         let mut word = 0;
@@ -93,7 +93,21 @@ fn in_a_burst_to_many_peers_only_the_first_put_leaves_alone_until_the_bursts_end
         };
         round(1);
         round(1);
-        assert_eq!([4, 4, 1, 1, 3, 3].map(round), [(5, 5), (1, 5), (1, 4), (5, 0), (5, 5), (5, 5)]);
+        let mut expect = |puts_each, times, counts| {
+            (0..times).for_each(|_| assert_eq!(round(puts_each), counts));
+        };
+        // Data and then a flag, over and over.
+        for _ in 0..5 {
+            expect(9, 3, (5, 5));
+            expect(1, 1, (5, 0));
+        }
+        // Each wrong guess doubles the row.
+        for row in [4, 8, 16] {
+            expect(2, row, (5, 5));
+            expect(2, 3, (1, 5));
+            expect(1, 1, (1, 4));
+            expect(1, 1, (5, 0));
+        }
     });
 }
 

@@ -1,8 +1,8 @@
 //! When what has been written leaves the process.
 //!
 //! With no windows, the first operation after a poll or flush leaves at once, and later ones are
-//! gathered until the next, until the buffer is full, or until the timer rings. In a burst to many peers
-//! only the first link sends at once.
+//! gathered until the next, until the buffer is full, or until the timer rings. Once one link has sent,
+//! another that is in the [habit](super::habit) of runs gathers its first operation too.
 
 use std::mem;
 
@@ -11,9 +11,6 @@ use crate::{
     error::{Error, Result},
     request::{RequestId, Requests},
 };
-
-/// A link whose last run had this many operations, or pieces of them, is likely to have another such.
-const BURST: u64 = 4;
 
 impl Link {
     /// Whether what was just appended needs [`send_off`](Self::send_off).
@@ -33,15 +30,14 @@ impl Link {
 
     #[inline(never)]
     fn choose_hold(&mut self, ifaces: &mut Ifaces) -> Result<()> {
-        let is_in_burst = match self.hold {
+        let is_in_run = match self.hold {
             Hold::Idle => {
-                let last_run = self.pieces - mem::replace(&mut self.run_began, self.pieces);
-                last_run >= BURST && ifaces.deferred() > self.is_deferred.into()
+                self.habit.begin_run(self.pieces) && ifaces.deferred() > self.is_deferred.into()
             }
             hold => hold == Hold::SentOne,
         };
         match self.hold {
-            _ if is_in_burst && ifaces.timer.hold() => {
+            _ if is_in_run && ifaces.timer.hold() => {
                 self.hold = Hold::Gathering;
                 self.room.set_holding(true);
             }
@@ -90,17 +86,24 @@ impl Link {
         self.push_now(ifaces, requests)
     }
 
-    /// Sends off all that there is room for. The next operation is a lone one again.
+    /// Sends off all that there is room for. The next operation begins another run.
     #[inline(always)]
     pub(crate) fn push(&mut self, ifaces: &mut Ifaces, requests: &mut Requests) -> Result<()> {
         if !self.has_windows {
             if self.hold == Hold::Gathering {
                 ifaces.timer.release_one();
             }
-            self.hold = Hold::Idle;
-            self.room.set_holding(false);
+            self.end_run();
         }
         self.push_now(ifaces, requests)
+    }
+
+    #[inline]
+    fn end_run(&mut self) {
+        if mem::replace(&mut self.hold, Hold::Idle) != Hold::Idle {
+            self.habit.end_run(self.pieces);
+        }
+        self.room.set_holding(false);
     }
 
     #[inline(always)]
@@ -182,9 +185,9 @@ impl Link {
 
     /// The poll that the link was waiting for has come.
     pub(crate) fn on_next_poll(&mut self) {
-        (self.hold, self.is_deferred) = (Hold::Idle, false);
+        self.is_deferred = false;
         if !self.has_windows {
-            self.room.set_holding(false);
+            self.end_run();
         }
         if self.waiting == Waiting::ForNextPoll {
             self.waiting = Waiting::No;

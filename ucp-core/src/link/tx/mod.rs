@@ -5,6 +5,7 @@
 
 mod acknowledgements;
 mod departure;
+mod habit;
 mod long;
 mod run;
 
@@ -12,6 +13,7 @@ use std::collections::VecDeque;
 
 use uct_core::{ConnId, RECORD_ALIGN, Route, Transport, View};
 
+use self::habit::Habit;
 pub(crate) use self::run::MAX_RUN;
 use super::{Ifaces, LaneCounters, accepted, iface::Waiting, room::Room};
 use crate::{
@@ -78,8 +80,7 @@ pub(crate) struct Link {
     min_piece: usize,
 
     hold: Hold,
-    /// The count of pieces after the first operation since a poll or flush.
-    run_began: u64,
+    habit: Habit,
     /// The next poll will advance the endpoint.
     is_deferred: bool,
     /// The transport may be holding messages back, or have some that a request waits to see leave.
@@ -125,7 +126,7 @@ impl Link {
             max_message,
             min_piece: if caps.min_piece == 0 { max_message } else { caps.min_piece },
             hold: Hold::Idle,
-            run_began: 0,
+            habit: Habit::new(),
             is_deferred: false,
             has_unpushed: false,
             departures: VecDeque::new(),
