@@ -6,7 +6,10 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool,
+            Ordering::{AcqRel, Relaxed},
+        },
     },
     time::{Duration, Instant},
 };
@@ -20,6 +23,8 @@ pub(crate) struct HoldTimer {
     descriptor: Countdown,
     is_holding: AtomicBool,
     has_backlog: AtomicBool,
+    /// It has been set since the thread last woke, so that has yet to look at the others.
+    is_set: AtomicBool,
 }
 
 impl HoldTimer {
@@ -31,6 +36,7 @@ impl HoldTimer {
             descriptor: Countdown::new()?,
             is_holding: false.into(),
             has_backlog: false.into(),
+            is_set: false.into(),
         })
     }
 
@@ -40,6 +46,8 @@ impl HoldTimer {
 
     pub(crate) fn silence(&self) {
         let _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
+        // Pairs with the swap in `Timer::rearm`.
+        self.is_set.swap(false, AcqRel);
     }
 
     /// Whether a link is gathering records.
@@ -103,11 +111,15 @@ impl Timer {
         if let State::Running { timer, .. } = &self.state { Some(timer) } else { None }
     }
 
-    /// Has it ring within the limit, and not so soon that the program can't get there first.
+    /// Has it ring within the limit, and not so soon that the program can't get there first. Only a ring
+    /// tells the thread of a backlog, so then none is put off.
     fn rearm(&mut self) {
         let State::Running { timer, rings_at } = &mut self.state else { return };
         let now = Instant::now();
-        if *rings_at < now + HoldTimer::LIMIT / 3 {
+        // The swap pairs with that in `HoldTimer::silence`.
+        if *rings_at < now + HoldTimer::LIMIT / 3
+            && !(timer.is_set.swap(true, AcqRel) && self.backlogs > 0)
+        {
             *rings_at = now + HoldTimer::LIMIT;
             timer.ring_after(HoldTimer::LIMIT);
         }
@@ -147,11 +159,33 @@ impl Timer {
     /// An endpoint has begun, or ceased, to have a backlog.
     #[cold]
     pub(crate) fn count_backlog(&mut self, has_one: bool) {
-        self.backlogs = if has_one { self.backlogs + 1 } else { self.backlogs - 1 };
-        let backlogs = self.backlogs;
+        let backlogs = if has_one { self.backlogs + 1 } else { self.backlogs - 1 };
         self.running().inspect(|timer| timer.has_backlog.store(backlogs > 0, Relaxed));
         if has_one && self.holders == 0 {
             self.rearm();
         }
+        self.backlogs = backlogs;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn a_link_that_keeps_sending_never_puts_off_the_ring_for_a_backlog() {
+        let (mut timer, (give, given)) = (Timer::default(), mpsc::channel());
+        timer.enable(Box::new(move |it| Ok(drop(give.send(it)))));
+        timer.count_backlog(true);
+        let (shared, patience) = (given.try_recv().unwrap(), Some(Duration::from_secs(60)));
+        assert!(timer.hold() && uct_core::os::sleep([shared.as_fd()], patience));
+        timer.postpone();
+        assert!(uct_core::os::sleep([shared.as_fd()], Some(Duration::ZERO)));
+
+        shared.silence();
+        timer.postpone();
+        assert!(uct_core::os::sleep([shared.as_fd()], patience), "the link still holds records");
     }
 }
