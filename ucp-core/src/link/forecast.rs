@@ -73,7 +73,9 @@ impl Forecast {
             return 0;
         }
         if !is_message(self.word) {
-            self.claim(is_unanswered.into());
+            if is_unanswered {
+                Lookout::claim(self.expected);
+            }
             return 0;
         }
         let (end, arrived) = (self.expected, record_size(Head::len_of(self.word)));

@@ -30,26 +30,23 @@ impl Link {
 
     #[inline(never)]
     fn choose_hold(&mut self, ifaces: &mut Ifaces) -> Result<()> {
-        let is_in_run = match self.hold {
-            Hold::Idle => {
+        let is_first = self.hold == Hold::Idle;
+        let is_in_run = match is_first {
+            true => {
                 self.habit.begin_run(self.pieces) && ifaces.deferred() > self.is_deferred.into()
             }
-            hold => hold == Hold::SentOne,
+            false => self.hold == Hold::SentOne,
         };
-        match self.hold {
-            _ if is_in_run && ifaces.timer.hold() => {
-                self.hold = Hold::Gathering;
-                self.room.set_holding(true);
+        if is_in_run && ifaces.timer.hold() {
+            self.hold = Hold::Gathering;
+            self.room.set_holding(true);
+        } else if is_first {
+            (self.hold, self.last_lone) = (Hold::SentOne, self.last_operation());
+            let may_ask = self.eager_asks > 0 && self.asked <= self.acknowledged;
+            if may_ask && !self.gets_counts() && self.reserve(0, ifaces)? {
+                self.eager_asks -= 1;
+                self.append_ask();
             }
-            Hold::Idle => {
-                (self.hold, self.last_lone) = (Hold::SentOne, self.last_operation());
-                let is_first = self.eager_asks > 0 && self.asked <= self.acknowledged;
-                if is_first && !self.gets_counts() && self.reserve(0, ifaces)? {
-                    self.eager_asks -= 1;
-                    self.append_ask();
-                }
-            }
-            _ => {}
         }
         if !mem::replace(&mut self.is_deferred, true) {
             ifaces.defer(self.conn);
@@ -89,21 +86,22 @@ impl Link {
     /// Sends off all that there is room for. The next operation begins another run.
     #[inline(always)]
     pub(crate) fn push(&mut self, ifaces: &mut Ifaces, requests: &mut Requests) -> Result<()> {
-        if !self.has_windows {
-            if self.hold == Hold::Gathering {
-                ifaces.timer.release_one();
-            }
-            self.end_run();
+        if self.end_run() == Hold::Gathering {
+            ifaces.timer.release_one();
         }
         self.push_now(ifaces, requests)
     }
 
-    #[inline]
-    fn end_run(&mut self) {
-        if mem::replace(&mut self.hold, Hold::Idle) != Hold::Idle {
+    /// Returns how far the run had got. A link with windows has none.
+    #[inline(always)]
+    fn end_run(&mut self) -> Hold {
+        let hold = self.hold;
+        if hold != Hold::Idle {
+            self.hold = Hold::Idle;
             self.habit.end_run(self.pieces);
+            self.room.set_holding(false);
         }
-        self.room.set_holding(false);
+        hold
     }
 
     #[inline(always)]
@@ -186,9 +184,7 @@ impl Link {
     /// The poll that the link was waiting for has come.
     pub(crate) fn on_next_poll(&mut self) {
         self.is_deferred = false;
-        if !self.has_windows {
-            self.end_run();
-        }
+        self.end_run();
         if self.waiting == Waiting::ForNextPoll {
             self.waiting = Waiting::No;
         }
