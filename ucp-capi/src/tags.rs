@@ -271,8 +271,8 @@ macro_rules! older {
 }
 pub(crate) use older;
 
-/// The older receives always return a request.
-fn receiving(callback: *const c_void, datatype: u64) -> RequestParam {
+/// The older receives and synchronous sends always return a request.
+fn with_request(callback: *const c_void, datatype: u64) -> RequestParam {
     RequestParam::older(callback, datatype).with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
 }
 
@@ -305,19 +305,19 @@ older! {
     }}
     ucp_tag_send_sync_nb(ep: Option<&Endpoint>, buffer: *const c_void, count: usize, datatype: u64,
         tag: u64, callback: Function) -> StatusPtr {
-        ucp_tag_send_sync_nbx(ep, buffer, count, tag, &RequestParam::older(callback, datatype))
+        ucp_tag_send_sync_nbx(ep, buffer, count, tag, &with_request(callback, datatype))
     }
     ucp_tag_recv_nb(worker: Option<&Worker>, buffer: *mut c_void, count: usize, datatype: u64,
         tag: u64, mask: u64, callback: Function) -> StatusPtr {
-        ucp_tag_recv_nbx(worker, buffer, count, tag, mask, &receiving(callback, datatype))
+        ucp_tag_recv_nbx(worker, buffer, count, tag, mask, &with_request(callback, datatype))
     }
     ucp_tag_recv_nbr(worker: Option<&Worker>, buffer: *mut c_void, count: usize, datatype: u64,
         tag: u64, mask: u64, request: *mut c_void) -> Status {{
         let receive = |param: &RequestParam| ucp_tag_recv_nbx(worker, buffer, count, tag, mask, param);
-        in_request(request, receiving(ptr::null(), datatype), receive).min(UCS_OK)
+        in_request(request, with_request(ptr::null(), datatype), receive).min(UCS_OK)
     }}
     ucp_tag_msg_recv_nb(worker: Option<&Worker>, buffer: *mut c_void, count: usize, datatype: u64,
         message: *mut Claimed, callback: Function) -> StatusPtr {
-        ucp_tag_msg_recv_nbx(worker, buffer, count, message, &receiving(callback, datatype))
+        ucp_tag_msg_recv_nbx(worker, buffer, count, message, &with_request(callback, datatype))
     }
 }

@@ -72,9 +72,13 @@ pub(crate) extern "C" fn ucp_worker_get_efd(
     })
 }
 
+fn arm(core: &rucx::Worker) -> rucx::Result<Armed> {
+    if core.raw().spin_for_work() { Ok(Armed::Busy) } else { core.arm() }
+}
+
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_worker_arm(worker: Option<&Worker>) -> Status {
-    status("ucp_worker_arm", || match given(worker, "the worker")?.core.arm()? {
+    status("ucp_worker_arm", || match arm(&given(worker, "the worker")?.core)? {
         Armed::Ready => Ok(()),
         // C has no way to say "sleep briefly".
         Armed::Briefly | Armed::Busy => Err(Failure::expected(UCS_ERR_BUSY)),
@@ -86,7 +90,7 @@ pub(crate) extern "C" fn ucp_worker_arm(worker: Option<&Worker>) -> Status {
 pub(crate) extern "C" fn ucp_worker_wait(worker: Option<&Worker>) -> Status {
     status("ucp_worker_wait", || {
         let core = &given(worker, "the worker")?.core;
-        let limit = match core.arm()? {
+        let limit = match arm(core)? {
             Armed::Ready => None,
             Armed::Briefly => Some(NAP),
             Armed::Busy => return Ok(()),

@@ -361,6 +361,51 @@ fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
 }
 
 #[test]
+#[expect(unsafe_code, reason = "only the raw calls take a packer")]
+fn a_packer_that_fails_ends_its_operation_with_its_code_whichever_poll_took_the_bytes() {
+    struct Failing;
+
+    impl Packer for Failing {
+        fn packed_len(&self) -> usize {
+            8
+        }
+
+        fn pack(&mut self, _: usize, _: &mut [u8]) -> usize {
+            0
+        }
+
+        fn unpack(&mut self, _: usize, _: uct_core::View<'_>) -> Result<(), i32> {
+            Err(-7)
+        }
+    }
+
+    let (pair, room) = (Pair::new(), || Memory::unpacking(Box::new(Failing)));
+    let back = pair.target.connect(pair.origin.address()).unwrap();
+    let code_of = |worker: &Worker, ticket| {
+        let mut outcome = None;
+        pair.until(|| {
+            // SAFETY: the ticket is this worker's, and isn't tested once it is spent.
+            outcome = unsafe { worker.raw().test(&ticket) };
+            outcome.is_some()
+        });
+        outcome?.error?.code()
+    };
+    for is_served in [false, true] {
+        let receipts =
+            [pair.target.raw().receive(7.into(), room()), back.raw().read_stream(room(), 8)];
+        pair.endpoint.send_tagged(7, &[1; 8], PATIENCE).unwrap();
+        pair.endpoint.write_stream(&[1; 8], PATIENCE).unwrap();
+        while is_served && pair.target.raw().serve() > 0 {}
+        for receipt in receipts {
+            let Receipt::Running(ticket) = receipt else { panic!("nothing had been sent") };
+            assert_eq!(code_of(&pair.target, ticket), Some(-7));
+        }
+    }
+    let get = pair.endpoint.raw().get(room(), &pair.key, 0).unwrap().unwrap();
+    assert_eq!(code_of(&pair.origin, get), Some(-7));
+}
+
+#[test]
 fn a_read_that_its_stream_cuts_short_has_the_bytes_that_came_in_the_background() {
     struct Collecting(Arc<Mutex<Vec<u8>>>);
 

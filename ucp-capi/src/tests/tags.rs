@@ -197,6 +197,12 @@ unsafe fn a_message_to_the_own_worker_ends_its_receive_within_the_send() {
     pending(ucp_tag_recv_nbx(node.worker, room_of(&mut word), 8, 2, ALL, &receiving(0)));
     assert!(ucp_tag_send_nbx(ep, bytes_of(&7_u64), 8, 2, PLAIN).is_null());
     assert_eq!((received(), word), (vec![(UCS_OK, 2, 8)], 7));
+
+    pending(ucp_tag_recv_nbx(node.worker, room_of(&mut word), 8, 3, ALL, PLAIN));
+    let send = ucp_tag_send_sync_nb(ep, bytes_of(&9_u64), 8, BYTES, 3, Some(note));
+    assert_eq!(status_of(send), UCS_INPROGRESS, "the header promises a request");
+    ok(wait(&[node.worker], send));
+    assert_eq!((heard(), word), (vec![(send, UCS_OK, null_mut())], 9));
 }
 
 unsafe fn masks_match_oldest_first_and_nothing_overtakes(path: Path) {

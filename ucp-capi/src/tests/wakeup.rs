@@ -11,7 +11,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use super::fixture::*;
 
 tests! {
-    once: [a_send_that_ends_as_it_is_sent_off_is_never_slept_on],
+    once: [
+        a_send_that_ends_as_it_is_sent_off_is_never_slept_on,
+        a_receive_that_a_call_ends_as_it_polls_for_room_is_never_slept_on,
+        arming_takes_what_has_come_and_runs_no_callback,
+    ],
     every: [
         an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet,
         a_signal_ends_a_sleep_or_forbids_the_next,
@@ -75,6 +79,29 @@ unsafe fn a_send_that_ends_as_it_is_sent_off_is_never_slept_on() {
         assert!(is_told() || wakes_within(worker, Duration::from_secs(10)));
         ok(pair.wait(request));
     }
+}
+
+unsafe fn a_receive_that_a_call_ends_as_it_polls_for_room_is_never_slept_on() {
+    let (pair, data) = (Pair::new(Path::Heap, 512), pattern(512, 0));
+    let (worker, back) = (pair.origin.worker, pair.target.connect(&pair.origin.address()));
+    arm(worker);
+    let request = pending(ucp_tag_recv_nbx(worker, null_mut(), 0, 1, 0, PLAIN));
+    ok(wait(&[pair.target.worker], ucp_tag_send_nbx(back, null(), 0, 1, PLAIN)));
+    while ucp_request_check_status(request) == UCS_INPROGRESS {
+        ucp_put_nbi(pair.ep, data.as_ptr(), data.len(), pair.at(0), pair.key);
+    }
+    assert!(ucp_worker_progress(worker) > 0 || ucp_worker_arm(worker) == UCS_ERR_BUSY);
+    ok(pair.wait(request));
+    pair.flush();
+}
+
+unsafe fn arming_takes_what_has_come_and_runs_no_callback() {
+    let (pair, mut byte) = (Pair::new(Path::Heap, 8), 0);
+    let get = pending(ucp_get_nbx(pair.ep, &mut byte, 1, pair.at(0), pair.key, &noted(0)));
+    assert_eq!(ucp_worker_arm(pair.target.worker), UCS_ERR_BUSY);
+    assert_eq!((ucp_worker_arm(pair.origin.worker), heard()), (UCS_ERR_BUSY, vec![]));
+    drain(pair.origin.worker);
+    assert_eq!(heard(), [(get, UCS_OK, USER_DATA)]);
 }
 
 unsafe fn a_signal_ends_a_sleep_or_forbids_the_next(path: Path) {

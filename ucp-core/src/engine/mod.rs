@@ -64,6 +64,8 @@ pub(crate) struct Engine {
     runnable: Vec<ConnId>,
     /// Endpoints with a packer that a background thread couldn't call.
     postponed: HashSet<ConnId>,
+    /// There are such endpoints, or such receives.
+    has_postponed: bool,
     /// Empty between calls.
     scratch: Vec<ConnId>,
     env: Env,
@@ -121,6 +123,7 @@ impl Engine {
             endpoints: Slab::new(),
             runnable: Vec::new(),
             postponed: HashSet::default(),
+            has_postponed: false,
             scratch: Vec::new(),
             env: Env { res, flushes, fence_epoch: 0, notices: Vec::new(), peers_met: 0 },
             regions,
@@ -393,12 +396,21 @@ impl Engine {
 
     #[inline(always)]
     pub(crate) fn has_postponed(&self) -> bool {
-        !self.postponed.is_empty()
+        self.has_postponed
+    }
+
+    /// While it is set, the thread that is inside may run none of the program's code.
+    pub(crate) fn set_background(&mut self, in_background: bool) {
+        let requests = &mut self.env.res.requests;
+        requests.set_background(in_background);
+        self.has_postponed = !self.postponed.is_empty() || requests.has_receives_to_unpack();
     }
 
     #[cold]
     fn resume_postponed(&mut self) {
         if self.env.res.requests.may_call() {
+            self.env.res.requests.unpack_receives();
+            self.has_postponed = false;
             for conn in self.postponed.drain() {
                 self.endpoints
                     .get_mut(conn.into())
@@ -410,6 +422,7 @@ impl Engine {
 
     /// Says goodbye to peers, drops the transports, and ends every request.
     pub(crate) fn shut_down(&mut self) {
+        self.env.res.requests.unpack_receives();
         self.env.res.ifaces.begin_shutdown();
         self.peers.stop_telling(&mut self.env.res.requests);
         let all: Vec<_> = self.endpoints.iter().map(|(index, _)| ConnId(index as u32)).collect();

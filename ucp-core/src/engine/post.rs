@@ -70,7 +70,7 @@ impl Engine {
             && let Some(iface) =
                 ep.paths.lanes.first().map(|lane| lane.iface()).or(ep.inbound().map(|it| it.0))
         {
-            self.poll_one(iface);
+            self.poll_unasked(iface);
         }
         // Asking for room may have failed the connection, which then takes no device's operation either.
         let association = self.endpoints[conn.into()].paths.association();
@@ -82,6 +82,11 @@ impl Engine {
             self.advance(conn);
         }
         admitted
+    }
+
+    fn poll_unasked(&mut self, iface: usize) {
+        let work = self.poll_one(iface);
+        self.flags.signal_work(work);
     }
 
     fn finish_post(
@@ -115,7 +120,7 @@ impl Engine {
             let iface = association.link.iface();
             // A failure is the link's news.
             let _ = association.link.ask(position, &mut res.ifaces, &mut res.requests);
-            self.poll_one(iface);
+            self.poll_unasked(iface);
             self.advance(conn);
         }
     }

@@ -34,7 +34,8 @@ pub trait Packer: Send {
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> usize;
 
     /// Unpacks the bytes from `offset` on, which may lie in memory that is shared with a peer. An error
-    /// ends the receive, with that [code](Error::code); and so does a panic, with none.
+    /// ends the receive, with that [code](Error::code); and so does a panic, with none. That of a get whose
+    /// reply came while the worker only served is logged instead.
     fn unpack(&mut self, offset: usize, bytes: View<'_>) -> Result<(), i32>;
 }
 
@@ -274,7 +275,13 @@ impl Cursor {
         Some(Local { memory: rest.own_bytes(), lending: Lending::Allowed })
     }
 
-    /// Forgets what a packer has yet to be given.
+    /// Gives a packer the bytes that it has yet to take.
+    pub(crate) fn unpack_rest(&mut self) -> Result<()> {
+        self.piece = ViewMut::EMPTY;
+        self.rest.as_deref_mut().map_or(Ok(()), Rest::unpack)
+    }
+
+    /// Forgets those.
     pub(crate) fn discard(&mut self) {
         self.rest.iter_mut().for_each(|rest| rest.bytes.clear());
         self.piece = ViewMut::EMPTY;
@@ -313,7 +320,7 @@ impl Source {
 impl Drop for Rest {
     fn drop(&mut self) {
         if let Err(error) = self.unpack() {
-            tracing::error!(%error, "a receive that had ended is incomplete");
+            tracing::error!(%error, "a get that had ended is incomplete");
         }
     }
 }

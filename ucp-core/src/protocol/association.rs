@@ -245,11 +245,16 @@ impl Association {
     }
 
     /// Whether some operations wait for the peer to reply, to pay, or to make room in a window. Any other
-    /// room comes back too slowly to wait for.
+    /// room, and that in a full store, comes back too slowly to wait for.
     pub(crate) fn is_congested(&self) -> bool {
         match self.link.lacks_room() {
             true => self.link.has_windows(),
-            false => !self.requester.has_room() || self.lacks_credit(),
+            false => {
+                let Sender { active, stored, .. } = &self.sender;
+                !(self.requester.has_room()
+                    && active.has_room()
+                    && (stored.has_room() || stored.is_full()))
+            }
         }
     }
 

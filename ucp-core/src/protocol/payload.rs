@@ -190,8 +190,7 @@ impl Receive {
         if outcome.is_err() {
             self.cursor.discard();
         }
-        requests.retire(Some(self.request), self.cursor);
-        requests.settle(self.request, outcome);
+        requests.end_receive(self.request, self.cursor, outcome);
     }
 }
 

@@ -13,6 +13,7 @@ pub(crate) use self::losses::Losses;
 use crate::{
     allowance::Allowance,
     error::{Error, Result},
+    fifo::Fifo,
     memory::{Cursor, Local},
     sync::WorkerFlags,
     trace,
@@ -63,6 +64,8 @@ pub(crate) struct Requests {
     in_background: bool,
     /// For that reason a packer wasn't asked.
     has_missed_call: Cell<bool>,
+    /// Receives that have all their bytes, but whose packers have yet to take some.
+    unpacking: Fifo<(RequestId, Cursor, Result<()>)>,
 }
 
 #[derive(Default)]
@@ -124,6 +127,7 @@ impl Requests {
             callbacks: Callbacks::new(flags),
             in_background: false,
             has_missed_call: Cell::new(false),
+            unpacking: Fifo::default(),
         }
     }
 
@@ -253,6 +257,28 @@ impl Requests {
         id.inspect(|&id| self.slot(id).ends_last = true);
     }
 
+    /// Ends a receive. In the background one with a packer stays open, since unpacking may still fail.
+    #[inline(always)]
+    pub(crate) fn end_receive(&mut self, id: RequestId, cursor: Cursor, outcome: Result<()>) {
+        if self.in_background && cursor.has_packer() {
+            return self.unpacking.push((id, cursor, outcome));
+        }
+        drop(cursor);
+        self.settle(id, outcome);
+    }
+
+    pub(crate) fn has_receives_to_unpack(&self) -> bool {
+        !self.unpacking.is_empty()
+    }
+
+    /// Ends those that have stayed open.
+    pub(crate) fn unpack_receives(&mut self) {
+        while let Some((id, mut cursor, outcome)) = self.unpacking.pop() {
+            let unpacked = cursor.unpack_rest();
+            self.end_receive(id, cursor, outcome.and(unpacked));
+        }
+    }
+
     /// Settles one piece, and with the last one ends the request.
     #[inline(always)]
     pub(crate) fn settle(&mut self, id: impl Into<Option<RequestId>>, outcome: Result<()>) {
@@ -324,8 +350,11 @@ impl Requests {
     fn release(&mut self, id: RequestId, kept: Kept) {
         match kept {
             Kept::Cursor(mut cursor) => {
-                if self.slot(id).outcome.error.is_some() {
-                    cursor.discard();
+                let (may_call, error) = (self.may_call(), &mut self.slot(id).outcome.error);
+                match error {
+                    Some(_) => cursor.discard(),
+                    None if may_call => *error = cursor.unpack_rest().err(),
+                    None => {}
                 }
                 self.retire(Some(id), cursor);
             }

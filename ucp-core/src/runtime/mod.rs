@@ -6,6 +6,7 @@ mod deadline;
 mod dispatch;
 mod shared;
 mod sleep;
+mod spin;
 mod wait;
 
 pub use deadline::Deadline;

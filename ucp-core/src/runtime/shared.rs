@@ -18,6 +18,7 @@ use super::{
     background::{self, Thread},
     dispatch::Dispatch,
     sleep::{Sleeper, Sleepers},
+    spin::Spins,
 };
 use crate::{
     engine::{Armed, Engine, MAX_SLICES, Unread},
@@ -41,7 +42,6 @@ pub(crate) struct Shared {
     /// How many have promised to make progress.
     drivers: AtomicUsize,
     handles: AtomicUsize,
-    pub(super) signalled: AtomicBool,
     /// Handlers were set while a thread had their table.
     pub(super) handlers_changed: AtomicBool,
     /// The sleeper behind `Worker::descriptor`.
@@ -54,6 +54,7 @@ pub(crate) struct State {
     pub(super) engine: Engine,
     pub(super) sleepers: Sleepers,
     pub(super) dispatch: Dispatch,
+    pub(super) spins: Spins,
     /// Everything that polls have done so far.
     pub(super) work_done: usize,
 }
@@ -124,6 +125,7 @@ impl Shared {
                     engine,
                     sleepers: Sleepers::default(),
                     dispatch: Dispatch::new(),
+                    spins: Spins::default(),
                     work_done: 0,
                 }),
                 domains,
@@ -132,7 +134,6 @@ impl Shared {
                 polls: AtomicUsize::new(0),
                 drivers: AtomicUsize::new(0),
                 handles: AtomicUsize::new(0),
-                signalled: AtomicBool::new(false),
                 handlers_changed: AtomicBool::new(false),
                 external: OnceLock::new(),
                 threads: Mutex::default(),
@@ -354,7 +355,7 @@ impl Shared {
 
     /// Polls the engine, and runs none of the program's code.
     pub(crate) fn serve(&self) -> usize {
-        let work = self.in_background(Engine::poll);
+        let work = self.flags.signal_work(self.in_background(Engine::poll));
         self.wake_sleepers();
         work
     }
@@ -390,12 +391,12 @@ impl Shared {
 
         impl Drop for Background<'_> {
             fn drop(&mut self) {
-                self.0.requests().set_background(false);
+                self.0.set_background(false);
             }
         }
 
         let Ok(Background(state)) = &mut self.lock().map(Background) else { return 0 };
-        state.requests().set_background(true);
+        state.set_background(true);
         let work = act(state);
         state.work_done += work;
         work

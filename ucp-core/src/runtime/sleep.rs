@@ -6,7 +6,7 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, OnceLock, atomic::Ordering},
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -179,17 +179,11 @@ impl Shared {
     pub(crate) fn arm_descriptor(&self) -> Result<Armed> {
         let sleeper = self.external_sleeper()?;
         let armed = self.arm(&mut *self.lock()?, sleeper, Duties::Program)?;
-        Ok(if self.take_signal() { Armed::Busy } else { armed })
+        Ok(if self.flags.take_signal() { Armed::Busy } else { armed })
     }
 
     pub(crate) fn signal(&self) {
-        // Pairs with the swap in `take_signal`.
-        self.signalled.store(true, Ordering::Release);
+        self.flags.signal();
         self.alarm.raise();
-    }
-
-    pub(crate) fn take_signal(&self) -> bool {
-        // Pairs with the store in `signal`.
-        self.signalled.load(Ordering::Relaxed) && self.signalled.swap(false, Ordering::Acquire)
     }
 }

@@ -76,9 +76,19 @@ impl<'a> Worker<'a> {
         self.shared().begin_progress().map(|begun| Progress(self.shared(), begun))
     }
 
-    /// As `progress`, but it runs no callback and no packer.
+    /// As `progress`, but it runs no callback and no packer. Its work counts as a
+    /// [signal](api::Worker::signal).
     pub fn serve(self) -> usize {
         self.shared().serve()
+    }
+
+    /// For a program that is about to [`arm`](api::Worker::arm) and sleep: [serves](Self::serve) until there is
+    /// work or a signal, and then says `true`, which stands for [`Armed::Busy`](crate::Armed::Busy).
+    ///
+    /// It gives up after 50 µs, or the worker's [spin](crate::WorkerBuilder::spin) if that is less. While that
+    /// keeps happening, all but one call in 64 return at once.
+    pub fn spin_for_work(self) -> bool {
+        self.shared().spin_for_work()
     }
 
     /// Has the next `progress` run `callback`, after those that are due.
