@@ -257,13 +257,22 @@ impl Engine {
         request
     }
 
+    /// The same with no request, if a whole unit is waiting. It says how many bytes it took.
+    #[inline(always)]
+    pub(crate) fn copy_bytes(&mut self, conn: ConnId, into: Local, unit: usize) -> Option<usize> {
+        let (paths, res) = (&self.endpoints[conn.into()].paths, &mut self.env.res);
+        let pair = paths.association().map(|_| paths.pair())?;
+        res.streams.copy_unread(pair, (into.memory(), unit), &mut res.store).inspect(|_| self.resume_senders())
+    }
+
     /// The oldest bytes that wait in an endpoint's stream; or why there will be no more.
     pub(crate) fn take_bytes(&mut self, conn: ConnId) -> Result<Option<Vec<u8>>> {
         let (ep, res) = (&self.endpoints[conn.into()], &mut self.env.res);
         let pair = ep.paths.pair();
-        let failure = ep.failure().filter(|_| !self.peers.holds_report_for(pair));
-        let chunk = res.streams.take_chunk(pair, &mut res.store);
+        let Some(chunk) = res.streams.take_chunk(pair, &mut res.store) else {
+            return ep.failure().filter(|_| !self.peers.holds_report_for(pair)).map_or(Ok(None), Err);
+        };
         self.resume_senders();
-        failure.filter(|_| chunk.is_none()).map_or(Ok(chunk), Err)
+        Ok(Some(chunk))
     }
 }

@@ -407,6 +407,7 @@ impl Receiver {
         Ok(())
     }
 
+    #[inline(always)]
     pub(super) fn on_bytes(
         &mut self,
         head: Head,

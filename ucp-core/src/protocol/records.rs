@@ -22,6 +22,7 @@ const PUTS: u64 = Kind::Put.bit();
 const REPLIES: u64 = Kind::Data.bit();
 const MESSAGES: u64 = Kind::Message.bit();
 const TAGS: u64 = Kind::Tag.bit();
+const BYTES: u64 = Kind::Bytes.bit();
 const SHELVED: u64 = Kind::Shelved.bit();
 /// Those that are run one by one.
 const COMMON: u64 = REQUESTS | TAGS;
@@ -100,6 +101,9 @@ impl Association {
                 && let Some(left) = self.take_replies(rest, res)
             {
                 (after, has_changed) = (left, true);
+            } else if is_served && is_of(BYTES) {
+                after = self.run_while::<BYTES>(rest, regions, res);
+                has_changed |= self.receiver.stored.is_due(&res.store);
             } else if is_of(SHELVED) {
                 let (left, is_news) = self.run_shelved(rest, regions, res);
                 (rest, has_changed) = (left, has_changed | is_news);
@@ -330,6 +334,9 @@ impl Association {
             self.responder.select(payload)?;
         } else if is(Kind::Tag) {
             self.receiver.on_tag(head(Kind::Tag), payload, res)?;
+        } else if is(Kind::Bytes) {
+            let (bytes, peer) = (&mut Payload::arrived(payload), self.peer.as_ref());
+            self.receiver.on_bytes(head(Kind::Bytes), bytes, peer.ok_or(Refusal::Malformed)?, res)?;
         }
         Ok(())
     }

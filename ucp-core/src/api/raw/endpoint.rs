@@ -2,7 +2,7 @@
 
 use uct_core::{ErrorKind, View, ViewMut};
 
-use super::{Delivery, Memory, Posted, Receipt, Ticket, worker::receipt};
+use super::{Delivery, Memory, Outcome, Posted, Receipt, Ticket, worker::receipt};
 use crate::{
     api::{self, AtomicOp, Word, endpoint::post},
     endpoint::{CloseMode, FlushMode, Keep},
@@ -222,11 +222,16 @@ impl Endpoint<'_> {
     }
 
     /// Starts a read of the stream, which ends with any multiple of `unit` bytes but zero.
-    pub fn read_stream(self, into: Memory, unit: usize) -> Receipt {
-        let conn = self.0.conn();
-        receipt(self.0.shared(), Some(conn), |engine| {
-            engine.receive_bytes(conn, into.0, unit.max(1))
-        })
+    #[inline]
+    pub fn read_stream(self, Memory(into): Memory, unit: usize) -> Receipt {
+        let (worker, conn, unit) = (self.0.shared(), self.0.conn(), unit.max(1));
+        if into.is_contiguous()
+            && let Some(mut engine) = worker.enter_if_free()
+            && let Some(len) = engine.copy_bytes(conn, into.local(), unit)
+        {
+            return Receipt::Ended(Outcome { value: len as u64, ..Outcome::default() });
+        }
+        receipt(worker, Some(conn), |engine| engine.receive_bytes(conn, into, unit))
     }
 
     /// Takes the oldest bytes that wait in the stream, all from one write. An error says why no more

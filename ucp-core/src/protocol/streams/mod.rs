@@ -1,10 +1,17 @@
 //! Byte streams between paired endpoints, at the receiving end.
 
-use std::collections::{BTreeSet, VecDeque};
+mod unread;
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    mem,
+};
 
 use foldhash::HashMap;
-use uct_core::ErrorKind;
+use slab::Slab;
+use uct_core::{ErrorKind, ViewMut};
 
+use self::unread::Unread;
 use super::{Payload, Receive, Store};
 use crate::{
     error::{Error, Result},
@@ -12,11 +19,6 @@ use crate::{
     request::{RequestId, Requests},
     wire::{Refusal, WorkerId},
 };
-
-/// Short pieces that wait are joined into chunks of about this length.
-const CHUNK_LEN: usize = 4 << 10;
-/// A chunk with this much room is filled before another is begun, however slowly its bytes come.
-const MUCH_ROOM: usize = 64 << 10;
 
 /// Names a pair of endpoints at one of its workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -27,6 +29,12 @@ pub(crate) enum Pair {
     Endpoint(EndpointId),
     /// A connection that pairs with no endpoint of the program's.
     Peer(PeerId),
+}
+
+/// The largest multiple of `unit` in `len`. Most need no division.
+#[inline(always)]
+fn whole_units(len: usize, unit: usize) -> usize {
+    if unit == 1 || unit == len { len } else { len - len % unit }
 }
 
 pub(crate) struct StreamReceive {
@@ -45,9 +53,10 @@ impl StreamReceive {
     /// How many of `available` bytes it takes: whole units, or all that there is of one.
     fn wants(&self, available: usize) -> usize {
         let total = self.received + available.min(self.receive.cursor.len());
-        (if total < self.unit { total } else { total - total % self.unit }) - self.received
+        (if total < self.unit { total } else { whole_units(total, self.unit) }) - self.received
     }
 
+    #[inline(always)]
     fn take(&mut self, payload: &mut Payload<'_>, requests: &mut Requests) -> Result<()> {
         let (taken, outcome) = payload.write_at(&mut self.receive.cursor, requests.may_call());
         self.received += taken;
@@ -55,77 +64,18 @@ impl StreamReceive {
         outcome
     }
 
+    #[inline(always)]
     fn is_satisfied(&self) -> bool {
         self.receive.cursor.len() == 0
-            || (self.received > 0 && self.received.is_multiple_of(self.unit))
+            || (self.received > 0 && whole_units(self.received, self.unit) == self.received)
     }
 
+    #[inline(always)]
     fn finish(self, outcome: Result<()>, requests: &mut Requests) {
         let Receive { request, cursor } = self.receive;
         requests.set_value(request, self.received as u64, 0);
         // Even a failed one has its bytes, so a packer still gets those that came in the background.
         requests.end_receive(request, cursor, outcome);
-    }
-}
-
-/// The bytes that nobody has received yet.
-#[derive(Default)]
-struct Unread {
-    chunks: VecDeque<Vec<u8>>,
-    /// How much of the first chunk has been received, and how many bytes wait in all.
-    skipped: usize,
-    len: usize,
-    /// The lengths in which those bytes came. None spans two chunks, or two of the sender's writes.
-    pieces: VecDeque<usize>,
-}
-
-impl Unread {
-    fn front(&self) -> Option<&[u8]> {
-        self.chunks.front().map(|chunk| &chunk[self.skipped..])
-    }
-
-    fn append(&mut self, payload: &mut Payload<'_>, store: &mut Store) -> Result<(), Refusal> {
-        let wanted = payload.len().min(MUCH_ROOM);
-        let last = self
-            .chunks
-            .pop_back_if(|it| it.len() < CHUNK_LEN || it.capacity() - it.len() >= wanted);
-        let mut chunk = last.unwrap_or_else(|| store.buffers.take(payload.len()));
-        let appended = payload.append_to(&mut chunk);
-        self.chunks.extend(Some(chunk).filter(|chunk| !chunk.is_empty()));
-        let len = appended?;
-        self.pieces.extend(Some(len).filter(|&len| len > 0));
-        self.len += len;
-        store.add(len as u64);
-        Ok(())
-    }
-
-    /// Moves past some of the [`front`](Self::front), and returns the chunk if that was its end.
-    fn skip(&mut self, mut len: usize, store: &mut Store) -> Option<Vec<u8>> {
-        store.remove(len as u64);
-        (self.skipped, self.len) = (self.skipped + len, self.len - len);
-        while let Some(piece) = self.pieces.pop_front_if(|piece| *piece <= len) {
-            len -= piece;
-        }
-        self.pieces.front_mut().into_iter().for_each(|piece| *piece -= len);
-        self.chunks.pop_front_if(|chunk| chunk.len() == self.skipped).inspect(|_| self.skipped = 0)
-    }
-
-    /// Programs count their messages by these, so pieces aren't joined.
-    fn take_piece(&mut self, store: &mut Store) -> Option<Vec<u8>> {
-        let len = *self.pieces.front()?;
-        let copy = (len < self.chunks.front()?.len()).then(|| {
-            let mut copy = store.buffers.take(len);
-            copy.extend_from_slice(&self.chunks[0][self.skipped..][..len]);
-            copy
-        });
-        let chunk = self.skip(len, store);
-        match (copy, chunk) {
-            (Some(copy), Some(chunk)) => {
-                store.buffers.give(chunk);
-                Some(copy)
-            }
-            (copy, chunk) => copy.or(chunk),
-        }
     }
 }
 
@@ -135,17 +85,19 @@ struct Stream {
     receives: VecDeque<StreamReceive>,
     /// What receives get once the bytes have run out.
     end: Option<Error>,
+    /// It is among those that are ready.
+    is_announced: bool,
 }
 
 impl Stream {
     /// Gives the receives what has arrived for them.
     fn drain(&mut self, store: &mut Store, requests: &mut Requests) {
         while let Some(receive) = self.receives.front_mut() {
-            let (mut wanted, mut outcome) = (receive.wants(self.unread.len), Ok(()));
+            let (mut wanted, mut outcome) = (receive.wants(self.unread.len()), Ok(()));
             while let (1.., Some(bytes), Ok(())) = (wanted, self.unread.front(), &outcome) {
                 let len = wanted.min(bytes.len());
                 outcome = receive.take(&mut Payload::arrived(bytes[..len].into()), requests);
-                self.unread.skip(len, store).into_iter().for_each(|it| store.buffers.give(it));
+                self.unread.skip(len, store);
                 wanted -= len;
             }
             if outcome.is_ok() && !receive.is_satisfied() {
@@ -162,12 +114,41 @@ impl Stream {
 
 #[derive(Default)]
 pub(crate) struct Streams {
-    all: HashMap<Pair, Stream>,
+    all: Slab<Stream>,
+    places: HashMap<Pair, usize>,
+    /// The one that was last opened, which spares a run of calls their searches.
+    last: Option<(Pair, usize)>,
     /// Those that have had bytes left over since they were last polled.
     ready: BTreeSet<Pair>,
 }
 
 impl Streams {
+    #[inline(always)]
+    fn place(&self, pair: Pair) -> Option<usize> {
+        match self.last {
+            Some((last, place)) if last == pair => Some(place),
+            _ => self.places.get(&pair).copied(),
+        }
+    }
+
+    #[inline(always)]
+    fn get(&mut self, pair: Pair) -> Option<&mut Stream> {
+        self.place(pair).map(|place| &mut self.all[place])
+    }
+
+    #[inline(always)]
+    fn get_or_open(&mut self, pair: Pair) -> &mut Stream {
+        let place = self.place(pair).unwrap_or_else(|| self.insert(pair));
+        self.last = Some((pair, place));
+        &mut self.all[place]
+    }
+
+    #[cold]
+    fn insert(&mut self, pair: Pair) -> usize {
+        *self.places.entry(pair).or_insert(self.all.insert(Stream::default()))
+    }
+
+    #[inline(always)]
     pub(super) fn on_bytes(
         &mut self,
         pair: Pair,
@@ -175,7 +156,7 @@ impl Streams {
         store: &mut Store,
         requests: &mut Requests,
     ) -> Result<(), Refusal> {
-        let stream = self.all.entry(pair).or_default();
+        let stream = self.get_or_open(pair);
         // Straight into a receive, unless the bytes might end in the middle of a unit.
         while let Some(receive) = stream.receives.front_mut().filter(|_| payload.is_open())
             && (receive.unit == 1
@@ -194,22 +175,31 @@ impl Streams {
             return Ok(());
         }
         stream.unread.append(payload, store)?;
-        stream.drain(store, requests);
-        self.announce(pair);
+        if !stream.receives.is_empty() {
+            stream.drain(store, requests);
+        }
+        if !stream.is_announced {
+            self.announce(pair);
+        }
         Ok(())
     }
 
     /// Has [`next_ready`](Self::next_ready) name the stream, if bytes wait in it.
+    #[inline(never)]
     pub(crate) fn announce(&mut self, pair: Pair) {
-        if self.all.get(&pair).is_some_and(|stream| stream.unread.len > 0) {
+        if let Some(stream) = self.get(pair).filter(|stream| stream.unread.len() > 0) {
+            stream.is_announced = true;
             self.ready.insert(pair);
         }
     }
 
     pub(crate) fn next_ready(&mut self) -> Option<Pair> {
-        let has_bytes =
-            |pair: &Pair| self.all.get(pair).is_some_and(|stream| stream.unread.len > 0);
-        std::iter::from_fn(|| self.ready.pop_first()).find(has_bytes)
+        loop {
+            let pair = self.ready.pop_first()?;
+            if self.get(pair).is_some_and(|it| mem::take(&mut it.is_announced) && it.unread.len() > 0) {
+                return Some(pair);
+            }
+        }
     }
 
     /// Its sender has said that no more will come.
@@ -220,11 +210,11 @@ impl Streams {
     }
 
     pub(crate) fn exists(&self, pair: Pair) -> bool {
-        self.all.contains_key(&pair)
+        self.place(pair).is_some()
     }
 
     pub(crate) fn open(&mut self, pair: Pair) {
-        self.all.entry(pair).or_default();
+        self.get_or_open(pair);
     }
 
     /// No more will come, if there is such a stream. The first reason stands.
@@ -235,7 +225,7 @@ impl Streams {
         store: &mut Store,
         requests: &mut Requests,
     ) {
-        if let Some(stream) = self.all.get_mut(&pair) {
+        if let Some(stream) = self.get(pair) {
             stream.end.get_or_insert_with(|| error.clone());
             stream.drain(store, requests);
         }
@@ -252,14 +242,29 @@ impl Streams {
         if receive.is_satisfied() {
             return receive.finish(Ok(()), requests);
         }
-        let stream = self.all.entry(pair).or_default();
+        let stream = self.get_or_open(pair);
         stream.receives.push_back(receive);
-        stream.drain(store, requests);
+        if stream.unread.len() > 0 || stream.end.is_some() {
+            stream.drain(store, requests);
+        }
+    }
+
+    /// Does all of a receive, and says how many bytes it took; if a whole `unit` waits for it.
+    #[inline(always)]
+    pub(crate) fn copy_unread(
+        &mut self,
+        pair: Pair,
+        (into, unit): (ViewMut<'_>, usize),
+        store: &mut Store,
+    ) -> Option<usize> {
+        let unread = &mut self.get(pair).filter(|it| it.receives.is_empty())?.unread;
+        let len = whole_units(unread.len().min(into.len()), unit);
+        (len > 0).then(|| unread.copy_to(into.chunk(0, len), store)).map(|()| len)
     }
 
     /// Takes the oldest bytes that wait, up to the end of the write that they are from.
     pub(crate) fn take_chunk(&mut self, pair: Pair, store: &mut Store) -> Option<Vec<u8>> {
-        self.all.get_mut(&pair)?.unread.take_piece(store)
+        self.get(pair)?.unread.take_piece(store)
     }
 
     /// Ends a receive that is still waiting, and says whether there was one.
@@ -270,7 +275,7 @@ impl Streams {
         error: &Error,
         requests: &mut Requests,
     ) -> bool {
-        let Some(stream) = self.all.get_mut(&pair) else { return false };
+        let Some(stream) = self.get(pair) else { return false };
         let at = stream.receives.iter().position(|it| it.receive.request == request);
         let receive = at.and_then(|at| stream.receives.remove(at));
         receive.map(|receive| receive.finish(Err(error.clone()), requests)).is_some()
@@ -285,8 +290,9 @@ impl Streams {
         requests: &mut Requests,
     ) {
         self.end(pair, error, store, requests);
-        if let Some(stream) = self.all.remove(&pair) {
-            store.remove(stream.unread.len as u64);
+        if let Some(place) = self.places.remove(&pair) {
+            store.remove(self.all.remove(place).unread.len() as u64);
+            self.last = None;
             self.ready.remove(&pair);
         }
     }
