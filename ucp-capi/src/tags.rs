@@ -212,6 +212,7 @@ unsafe fn receive(
     }
     // SAFETY: the caller's promise.
     let into = unsafe { datatype::memory(buffer, count, options, Side::Receive) }?;
+    request::stock(worker, options)?;
     request::hand_over_receive(worker, worker.core.raw().receive(tags, into), Kind::Tagged, options)
 }
 

@@ -236,6 +236,17 @@ fn place_if_free(
     }
 }
 
+/// Sees to it that [`start_with`] finds memory for the next such call, even if this one needs none.
+#[inline(always)]
+pub(crate) fn stock(worker: &Worker, options: Options) -> Result<()> {
+    if options.callers_request().is_none() {
+        let (_turn, request) = (worker.serial.turn(), worker.requests.take()?);
+        // SAFETY: it was just taken.
+        unsafe { worker.requests.give_back(request) };
+    }
+    Ok(())
+}
+
 /// Makes the request of an operation on contiguous memory before that starts, so that the call enters
 /// the worker only once. It declines as [`turn_if_free`](crate::serial::Serial::turn_if_free) does, if it
 /// would take a call, or if `start` declines.

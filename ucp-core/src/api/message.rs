@@ -10,7 +10,7 @@ use crate::{
     engine::Dial,
     error::Result,
     ids::{EndpointId, PeerId},
-    protocol::{self, Body, InPlace, MessageInfo, Unexpected},
+    protocol::{self, Body, Contents, InPlace, MessageInfo, Unexpected},
     runtime::Arrived,
 };
 
@@ -100,14 +100,14 @@ impl<'a> Message<'a> {
     /// Takes the right to the data, whether they are here or on offer, and leaves none. An offer that
     /// its handler doesn't claim is declined with no code.
     pub fn claim(&mut self) -> Claimed {
-        let body = match mem::take(self.body) {
-            Body::Offer(offer) => Err(offer),
+        let contents = match mem::take(self.body) {
+            Body::Offer(offer) => Contents::Offered(offer),
             here => {
                 *self.body = here;
-                Ok(self.take_data())
+                Contents::Copied(self.take_data())
             }
         };
-        Claimed::new(self.arrived.worker, Unexpected { tag: self.id().into(), body })
+        Claimed::new(self.arrived.worker, Unexpected { tag: self.id().into(), contents })
     }
 
     /// Answers a [call](Endpoint::call), over the [reply endpoint](Self::reply_endpoint). It never

@@ -19,7 +19,7 @@ use crate::{
     engine::Engine,
     error::Result,
     memory::{Buffer, Cursor, Local},
-    protocol::Unexpected,
+    protocol::{Contents, Unexpected},
     request::{RequestId, Started},
     runtime::{Deadline, Shared},
 };
@@ -149,7 +149,7 @@ impl Claimed {
     pub(super) fn take(&mut self) -> Unexpected {
         Unexpected {
             tag: self.message.tag,
-            body: mem::replace(&mut self.message.body, Ok(Vec::new())),
+            contents: mem::replace(&mut self.message.contents, Contents::Copied(Vec::new())),
         }
     }
 
@@ -159,7 +159,7 @@ impl Claimed {
 
     /// Its tag and length.
     pub fn info(&self) -> Received {
-        Received { tag: self.message.tag, len: self.message.len() }
+        Received { tag: self.message.tag, len: self.message.contents.len() }
     }
 
     /// Waits for the data. If the deadline passes, the rest of them is dropped.
@@ -184,14 +184,16 @@ impl Claimed {
         self.answer(code);
     }
 
+    #[inline]
     fn answer(&mut self, code: i32) {
-        if let Err(offer) = self.take().body {
+        if let Contents::Offered(offer) = self.take().contents {
             drop(self.worker.enter().map(|mut engine| engine.decline_offer(&offer, code)));
         }
     }
 }
 
 impl Drop for Claimed {
+    #[inline]
     fn drop(&mut self) {
         self.answer(0);
     }

@@ -110,7 +110,7 @@ impl Engine {
         match matcher.take_receive(tag) {
             Some(receive) => receive.deliver(data, tag, requests),
             None if it.admits(Envelope::Tagged(tag), data.len()) && store.has_room() => {
-                matcher.keep_copy(tag, data, store)
+                matcher.keep_data((tag, data), || None, store)
             }
             None => return None,
         }

@@ -452,8 +452,6 @@ impl Engine {
         let Resources { matcher, requests, inbox, .. } = &mut self.env.res;
         // So that there is a last turn, which gives up the pins.
         inbox.after_messages(|| ());
-        matcher
-            .take_all_receives()
-            .for_each(|it| it.finish(Err(Error::worker_dropped()), requests));
+        matcher.shut_down().for_each(|it| it.finish(Err(Error::worker_dropped()), requests));
     }
 }

@@ -93,7 +93,7 @@ impl Engine {
 
     /// The tag and length of the oldest message that matches.
     pub(crate) fn probe(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
-        self.env.res.matcher.probe(tag, mask).map(|message| (message.tag, message.len()))
+        self.env.res.matcher.probe(tag, mask).map(|message| (message.tag, message.contents.len()))
     }
 
     #[inline(always)]
@@ -104,20 +104,22 @@ impl Engine {
 
     #[inline]
     pub(crate) fn receive_claimed(&mut self, message: Unexpected, into: Cursor) -> RequestId {
-        match message.body {
-            Err(offer) => {
-                let request = self.take_offer(&offer, message.tag, into);
-                self.recycle(offer.brought);
-                request
-            }
+        let request = match message.contents.data() {
+            Err(offer) => self.take_offer(offer, message.tag, into),
             Ok(data) => {
                 let receive = self.new_receive(into);
                 let request = receive.request;
-                receive.deliver(data[..].into(), message.tag, &mut self.env.res.requests);
-                self.recycle(data);
+                receive.deliver(data, message.tag, &mut self.env.res.requests);
                 request
             }
-        }
+        };
+        self.recycle_message(message);
+        request
+    }
+
+    #[inline(always)]
+    pub(crate) fn recycle_message(&mut self, message: Unexpected) {
+        message.contents.recycle(&mut self.env.res.store);
     }
 
     #[inline(always)]
@@ -262,7 +264,9 @@ impl Engine {
     pub(crate) fn copy_bytes(&mut self, conn: ConnId, into: Local, unit: usize) -> Option<usize> {
         let (paths, res) = (&self.endpoints[conn.into()].paths, &mut self.env.res);
         let pair = paths.association().map(|_| paths.pair())?;
-        res.streams.copy_unread(pair, (into.memory(), unit), &mut res.store).inspect(|_| self.resume_senders())
+        res.streams
+            .copy_unread(pair, (into.memory(), unit), &mut res.store)
+            .inspect(|_| self.resume_senders())
     }
 
     /// The oldest bytes that wait in an endpoint's stream; or why there will be no more.
@@ -270,7 +274,10 @@ impl Engine {
         let (ep, res) = (&self.endpoints[conn.into()], &mut self.env.res);
         let pair = ep.paths.pair();
         let Some(chunk) = res.streams.take_chunk(pair, &mut res.store) else {
-            return ep.failure().filter(|_| !self.peers.holds_report_for(pair)).map_or(Ok(None), Err);
+            return ep
+                .failure()
+                .filter(|_| !self.peers.holds_report_for(pair))
+                .map_or(Ok(None), Err);
         };
         self.resume_senders();
         Ok(Some(chunk))

@@ -114,6 +114,12 @@ impl Cursor {
         self.piece.len() + self.rest.as_ref().map_or(0, |rest| rest.len)
     }
 
+    /// Whether a message of `len` bytes fits a receive, and takes one copy.
+    #[inline(always)]
+    pub(crate) fn is_plain_for(&self, len: usize) -> bool {
+        self.is_contiguous() && len <= self.piece.len()
+    }
+
     /// Checks that a receive has room for a message of `len` bytes.
     #[inline(always)]
     pub(crate) fn check_room(&self, len: usize) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Active messages that a handler sees where they arrived: on a shelf, whose chunks are pinned.
+//! Messages that wait for a handler or a receive where they arrived: on a shelf, whose chunks are pinned.
 #![expect(unsafe_code, reason = "makes a slice of memory that is shared with a peer")]
 
 use std::{ops::Range, slice};
@@ -14,10 +14,21 @@ pub struct InPlace {
 }
 
 impl InPlace {
+    /// Keeps some bytes, if they lie in the chunk.
+    #[inline]
+    pub(super) fn new(chunk: Pinned, bytes: View<'_>) -> Option<Self> {
+        offset_in(&chunk, bytes).map(|start| Self { chunk, bytes: start..start + bytes.len() })
+    }
+
+    #[inline]
+    pub(super) fn view(&self) -> View<'_> {
+        self.chunk.view().chunk(self.bytes.start, self.bytes.len())
+    }
+
     /// The bytes.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        slice_of(self.chunk.view().chunk(self.bytes.start, self.bytes.len()))
+        slice_of(self.view())
     }
 
     /// Their address. They may be written through it, while no reference to them is in use.
@@ -73,10 +84,8 @@ impl Pins {
 
     /// Pins some bytes for longer, if there are any and they are in place.
     pub(crate) fn keep(&self, bytes: &[u8]) -> Option<InPlace> {
-        self.0.iter().filter(|_| !bytes.is_empty()).find_map(|chunk| {
-            let start = offset_in(chunk, bytes.into())?;
-            Some(InPlace { chunk: chunk.clone(), bytes: start..start + bytes.len() })
-        })
+        let chunk = self.0.iter().find(|chunk| offset_in(chunk, bytes.into()).is_some())?;
+        (!bytes.is_empty()).then(|| InPlace::new(chunk.clone(), bytes.into()))?
     }
 
     /// Ends a batch. The last pin stays, since the next message is likely to lie in its chunk, and a new

@@ -36,7 +36,7 @@ pub(crate) use self::{
     credit::{Store, cost},
     in_place::Pins,
     inbox::{Inbox, Takes},
-    matching::{Matcher, Posted, Stored, Unexpected},
+    matching::{Contents, Matcher, Posted, Stored, Unexpected},
     offload::{CompareSwap, atomic_lane, post_atomic, post_piece},
     op::{Action, Fetch, Op, Reducing, Spares},
     payload::{Payload, Receive},

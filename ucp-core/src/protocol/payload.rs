@@ -150,13 +150,7 @@ impl Receive {
         self.cursor.check_room(len)
     }
 
-    /// Whether a message of `len` bytes fits it, and takes one copy.
-    #[inline(always)]
-    pub(super) fn is_plain_for(&self, len: usize) -> bool {
-        self.cursor.is_contiguous() && len <= self.cursor.local().len()
-    }
-
-    /// Ends one that is plain for a whole message.
+    /// Ends one whose cursor is plain for a whole message.
     #[inline(always)]
     pub(super) fn deliver_plain(
         (request, into): (RequestId, Local),
@@ -171,7 +165,7 @@ impl Receive {
     /// Ends it with a whole message.
     #[inline(always)]
     pub(crate) fn deliver(self, data: View<'_>, tag: u64, requests: &mut Requests) {
-        if !self.is_plain_for(data.len()) {
+        if !self.cursor.is_plain_for(data.len()) {
             return self.deliver_by_cursor(data, tag, requests);
         }
         Self::deliver_plain((self.request, self.cursor.into_local()), data, tag, requests);

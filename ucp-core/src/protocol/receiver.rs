@@ -6,8 +6,8 @@ use std::{collections::VecDeque, mem, sync::Arc};
 use uct_core::{Pinned, RECORD_ALIGN, View};
 
 use super::{
-    Body, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Receive, Resources, Takes,
-    Unexpected,
+    Body, Contents, IncomingCall, IncomingOffer, MessageInfo, Payload, Peer, Receive, Resources,
+    Takes, Unexpected,
     calls::Calls,
     credit::{BILL_FROM, Debt, cost},
     inbox::MAX_SHARED,
@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
+    link::Link,
     request::{RequestId, Requests},
     wire::{
         Head, Kind, MAX_HEADER, MAX_OFFERS, MessageHeader, Refusal, flag, record_size, skip,
@@ -84,10 +85,15 @@ fn check_record(head: Head, len: usize, res: &Resources) -> Result<(usize, usize
 }
 
 #[inline(never)]
-fn match_or_keep(tag: u64, data: View<'_>, res: &mut Resources) {
+fn match_or_keep(
+    tag: u64,
+    data: View<'_>,
+    pin: impl FnOnce() -> Option<Pinned>,
+    res: &mut Resources,
+) {
     match res.matcher.take_receive(tag) {
         Some(receive) => receive.deliver(data, tag, &mut res.requests),
-        None => res.matcher.keep_copy(tag, data, &mut res.store),
+        None => res.matcher.keep_data((tag, data), pin, &mut res.store),
     }
 }
 
@@ -205,6 +211,7 @@ impl Receiver {
         &mut self,
         head: Head,
         payload: View<'_>,
+        pin: impl FnOnce() -> Option<Pinned>,
         res: &mut Resources,
     ) -> Result<(), Refusal> {
         let (tag, data) = match head.has(flag::TAG_IN_ARG) {
@@ -214,7 +221,7 @@ impl Receiver {
         self.stored.take_record(data.len())?;
         match res.matcher.take_plain_receive(tag, data.len()) {
             Some(receive) => Receive::deliver_plain(receive, data, tag, &mut res.requests),
-            None => match_or_keep(tag, data, res),
+            None => match_or_keep(tag, data, pin, res),
         }
         Ok(())
     }
@@ -223,7 +230,7 @@ impl Receiver {
         &mut self,
         head: Head,
         payload: View<'_>,
-        from: &Peer,
+        (from, link): (&Peer, &mut Link),
         res: &mut Resources,
     ) -> Result<(), Refusal> {
         let (tag, data) =
@@ -232,11 +239,16 @@ impl Receiver {
         let mut offer = self.offers.admit(head.arg, data.len(), from)?;
         if let Some(receive) = res.matcher.take_receive(tag) {
             self.offers.decline(&offer, 0);
+            // First, so that the sender goes on during the copy. A failure is the link's news.
+            let _ = self.offers.send_answers(link, &mut res.ifaces);
             receive.deliver(data, tag, &mut res.requests);
         } else {
             offer.brought = res.store.buffers.take(data.len());
             data.append_to(&mut offer.brought);
-            res.matcher.keep(Unexpected { tag, body: Err(Box::new(offer)) }, &mut res.store);
+            res.matcher.keep(
+                Unexpected { tag, contents: Contents::Offered(Box::new(offer)) },
+                &mut res.store,
+            );
         }
         Ok(())
     }
@@ -327,7 +339,8 @@ impl Receiver {
                     false => Ok(data),
                 };
                 if head.has(flag::TAGGED) {
-                    self.match_whole(Unexpected { tag, body }, res);
+                    let contents = body.map_or_else(Contents::Offered, Contents::Copied);
+                    self.match_whole(Unexpected { tag, contents }, res);
                     return Ok(());
                 }
                 self.queue_whole((head, tag), header, body, from, res)
@@ -337,15 +350,14 @@ impl Receiver {
     }
 
     fn match_whole(&mut self, message: Unexpected, res: &mut Resources) {
-        match (res.matcher.take_receive(message.tag), &message.body) {
-            (None, _) => res.matcher.keep(message, &mut res.store),
-            (Some(receive), Ok(data)) => {
-                receive.deliver(data[..].into(), message.tag, &mut res.requests)
-            }
-            (Some(receive), Err(offer)) => {
-                self.offers.take(offer, message.tag, receive, &mut res.requests)
-            }
+        let Some(receive) = res.matcher.take_receive(message.tag) else {
+            return res.matcher.keep(message, &mut res.store);
+        };
+        match message.contents.data() {
+            Ok(data) => receive.deliver(data, message.tag, &mut res.requests),
+            Err(offer) => self.offers.take(offer, message.tag, receive, &mut res.requests),
         }
+        message.contents.recycle(&mut res.store);
     }
 
     fn queue_whole(

@@ -333,10 +333,15 @@ impl Association {
         } else if is(Kind::Region) {
             self.responder.select(payload)?;
         } else if is(Kind::Tag) {
-            self.receiver.on_tag(head(Kind::Tag), payload, res)?;
+            self.receiver.on_tag(head(Kind::Tag), payload, || None, res)?;
         } else if is(Kind::Bytes) {
             let (bytes, peer) = (&mut Payload::arrived(payload), self.peer.as_ref());
-            self.receiver.on_bytes(head(Kind::Bytes), bytes, peer.ok_or(Refusal::Malformed)?, res)?;
+            self.receiver.on_bytes(
+                head(Kind::Bytes),
+                bytes,
+                peer.ok_or(Refusal::Malformed)?,
+                res,
+            )?;
         }
         Ok(())
     }
@@ -384,8 +389,7 @@ impl Association {
             }
             Kind::Message => self.receiver.on_message(head, payload, || None, peer, res)?,
             Kind::Synchronous => {
-                self.receiver.on_synchronous(head, payload, peer, res)?;
-                self.receiver.offers.send_answers(&mut self.link, &mut res.ifaces)?;
+                self.receiver.on_synchronous(head, payload, (peer, &mut self.link), res)?
             }
             Kind::Open => self.receiver.on_open(head, payload, peer, res)?,
             Kind::Ask => self.owes_ack = true,

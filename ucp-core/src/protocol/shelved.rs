@@ -66,7 +66,7 @@ impl Association {
         let (whole, peer) = (&mut Payload::arrived(payload), self.peer.as_ref());
         let outcome = match (head.kind, peer.filter(|_| !self.responder.is_refusing())) {
             (Kind::Put, Some(_)) => self.responder.put(head, whole, &mut regions.hold()),
-            (Kind::Tag, Some(_)) => self.receiver.on_tag(head, payload, res),
+            (Kind::Tag, Some(_)) => self.receiver.on_tag(head, payload, pin, res),
             (Kind::Message, Some(peer)) => self.receiver.on_message(head, payload, pin, peer, res),
             (Kind::Data, Some(_)) => {
                 let outcome = self.requester.on_data(whole, &mut self.link, &mut res.requests);

@@ -153,9 +153,20 @@ impl<'a> Worker<'a> {
     /// # Panics
     ///
     /// If another worker claimed it.
-    pub fn receive_claimed(self, mut claimed: Claimed, into: Memory) -> Receipt {
+    #[inline]
+    pub fn receive_claimed(self, mut claimed: Claimed, Memory(into): Memory) -> Receipt {
         assert!(Arc::ptr_eq(claimed.worker(), self.shared()), "the message is another worker's");
-        receipt(self.shared(), None, |engine| engine.receive_claimed(claimed.take(), into.0))
+        let message = claimed.take();
+        if let (Ok(data), Some(mut engine)) =
+            (message.contents.data(), self.shared().peek_if_free())
+            && into.is_plain_for(data.len())
+        {
+            into.local().memory().chunk(0, data.len()).copy_from(data);
+            let outcome = Outcome { error: None, value: data.len() as u64, tag: message.tag };
+            engine.recycle_message(message);
+            return Receipt::Ended(outcome);
+        }
+        receipt(self.shared(), None, |engine| engine.receive_claimed(message, into))
     }
 
     /// As [`on_message_or_offer`](api::Worker::on_message_or_offer), for every id that has no handler

@@ -4,22 +4,11 @@ use std::mem;
 
 use slab::Slab;
 
-use super::{Allowance, IncomingOffer, chains::Chains, give_back_room};
+use super::{Allowance, Unexpected, chains::Chains, give_back_room};
 use crate::fifo::Fifo;
 
 /// The masks by which the messages are indexed at one time.
 const MAX_MASKS: usize = 8;
-
-pub(crate) struct Unexpected {
-    pub(crate) tag: u64,
-    pub(crate) body: Result<Vec<u8>, Box<IncomingOffer>>,
-}
-
-impl Unexpected {
-    pub(crate) fn len(&self) -> usize {
-        self.body.as_ref().map_or_else(|offer| offer.len, Vec::len)
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Messages {

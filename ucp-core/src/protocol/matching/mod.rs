@@ -7,13 +7,20 @@
 mod chains;
 mod messages;
 mod receives;
+mod unexpected;
 
-use uct_core::{View, ViewMut};
+use uct_core::{Pinned, View, ViewMut};
 
 use self::{messages::Messages, receives::Receives};
-pub(crate) use self::{messages::Unexpected, receives::Posted};
-use super::{IncomingOffer, Receive, Store, credit::cost};
+pub(crate) use self::{
+    receives::Posted,
+    unexpected::{Contents, Unexpected},
+};
+use super::{InPlace, Receive, Store, credit::cost};
 use crate::{allowance::Allowance, fifo::Fifo, ids::PeerId, memory::Local, request::RequestId};
+
+/// From this length on, a copy costs more than a pin.
+const PINNED_FROM: usize = 2 << 10;
 
 #[inline(always)]
 fn give_back_room<T>(queue: &mut Fifo<T>, allowance: &mut Allowance) {
@@ -25,11 +32,6 @@ fn give_back_room<T>(queue: &mut Fifo<T>, allowance: &mut Allowance) {
     if allowance.renews(queue.capacity(), || queue.is_empty()) {
         renew(queue);
     }
-}
-
-#[inline(always)]
-fn cost_of(message: &Unexpected) -> u64 {
-    cost(message.body.as_ref().map_or_else(|offer| offer.brought.len(), Vec::len))
 }
 
 /// What a receive has found among the stored messages.
@@ -74,7 +76,7 @@ impl Matcher {
         tag: u64,
         len: usize,
     ) -> Option<(RequestId, Local)> {
-        let first = self.posted.take_first(tag, |it| it.is_plain_for(len))?;
+        let first = self.posted.take_first(tag, |it| it.cursor.is_plain_for(len))?;
         Some((first.request, first.cursor.into_local()))
     }
 
@@ -83,21 +85,36 @@ impl Matcher {
         self.posted.cancel(request)
     }
 
-    pub(crate) fn take_all_receives(&mut self) -> impl Iterator<Item = Receive> + use<> {
+    /// Drops the messages, whose pins would keep a transport's memory mapped, and gives up the receives.
+    pub(crate) fn shut_down(&mut self) -> impl Iterator<Item = Receive> + use<> {
+        self.unexpected = Messages::default();
         self.posted.take_all()
     }
 
     #[inline(always)]
     pub(super) fn keep(&mut self, message: Unexpected, store: &mut Store) {
-        store.add(cost_of(&message));
+        store.add(message.contents.cost());
         self.unexpected.push(message);
     }
 
+    /// Long data stay where they are, if `pin` can keep them there.
     #[inline(always)]
-    pub(crate) fn keep_copy(&mut self, tag: u64, data: View<'_>, store: &mut Store) {
-        let mut bytes = store.buffers.take(data.len());
-        data.append_to(&mut bytes);
-        self.keep(Unexpected { tag, body: Ok(bytes) }, store);
+    pub(crate) fn keep_data(
+        &mut self,
+        (tag, data): (u64, View<'_>),
+        pin: impl FnOnce() -> Option<Pinned>,
+        store: &mut Store,
+    ) {
+        let contents =
+            match (data.len() >= PINNED_FROM).then(|| InPlace::new(pin()?, data)).flatten() {
+                Some(data) => Contents::InPlace(Box::new(data)),
+                None => {
+                    let mut bytes = store.buffers.take(data.len());
+                    data.append_to(&mut bytes);
+                    Contents::Copied(bytes)
+                }
+            };
+        self.keep(Unexpected { tag, contents }, store);
     }
 
     #[inline(always)]
@@ -118,7 +135,7 @@ impl Matcher {
         store: &mut Store,
     ) -> Option<Unexpected> {
         let found = self.unexpected.find(tag, mask)?;
-        self.unexpected.take(found).inspect(|message| store.remove(cost_of(message)))
+        self.unexpected.take(found).inspect(|message| store.remove(message.contents.cost()))
     }
 
     /// Receives that message, if its data are here and fit.
@@ -131,24 +148,22 @@ impl Matcher {
         store: &mut Store,
     ) -> Stored {
         let Some(found) = self.unexpected.find(tag, mask) else { return Stored::Nothing };
-        let fits = self.unexpected.get(found).body.as_ref().is_ok_and(|it| it.len() <= into.len());
-        let Some(Unexpected { tag, body: Ok(data) }) =
-            fits.then(|| self.unexpected.take(found)).flatten()
-        else {
+        let Unexpected { tag, ref contents } = *self.unexpected.get(found);
+        let Some(data) = contents.data().ok().filter(|it| it.len() <= into.len()) else {
             return Stored::NeedsRequest;
         };
         let len = data.len();
-        into.chunk(0, len).copy_from(data[..].into());
+        into.chunk(0, len).copy_from(data);
         store.remove(cost(len));
-        store.buffers.give(data);
+        self.unexpected.take(found).into_iter().for_each(|it| it.contents.recycle(store));
         Stored::Copied { tag, len }
     }
 
     /// Forgets the offers of a peer that has withdrawn them.
     pub(super) fn forget_offers(&mut self, peer: PeerId, store: &mut Store) {
         self.unexpected.remove_if(|message| {
-            let is_void = message.body.as_ref().is_err_and(|offer| offer.peer == peer);
-            store.remove(if is_void { cost_of(message) } else { 0 });
+            let is_void = message.contents.data().is_err_and(|offer| offer.peer == peer);
+            store.remove(if is_void { message.contents.cost() } else { 0 });
             is_void
         });
     }
@@ -195,14 +210,17 @@ mod tests {
                     }
                     (false, true) => {
                         messages.push((tag, step));
-                        matcher.keep(Unexpected { tag, body: Ok(vec![0; step]) }, &mut store);
+                        matcher.keep(
+                            Unexpected { tag, contents: Contents::Copied(vec![0; step]) },
+                            &mut store,
+                        );
                     }
                     (false, false) => {
                         let oldest = messages.iter().position(|it| (it.0 ^ tag) & mask == 0);
                         let oldest = oldest.map(|at| messages.remove(at).1);
-                        assert_eq!(matcher.probe(tag, mask).map(Unexpected::len), oldest);
+                        assert_eq!(matcher.probe(tag, mask).map(|it| it.contents.len()), oldest);
                         let found = matcher.take_message(tag, mask, &mut store);
-                        assert_eq!(found.map(|it| it.len()), oldest, "seed {seed}");
+                        assert_eq!(found.map(|it| it.contents.len()), oldest, "seed {seed}");
                     }
                 }
                 assert_eq!(matcher.depths(), (receives.len(), messages.len()));

@@ -196,7 +196,10 @@ impl Streams {
     pub(crate) fn next_ready(&mut self) -> Option<Pair> {
         loop {
             let pair = self.ready.pop_first()?;
-            if self.get(pair).is_some_and(|it| mem::take(&mut it.is_announced) && it.unread.len() > 0) {
+            if self
+                .get(pair)
+                .is_some_and(|it| mem::take(&mut it.is_announced) && it.unread.len() > 0)
+            {
                 return Some(pair);
             }
         }

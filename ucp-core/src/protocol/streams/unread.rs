@@ -37,7 +37,11 @@ impl Unread {
     }
 
     #[inline(always)]
-    pub(super) fn append(&mut self, payload: &mut Payload<'_>, store: &mut Store) -> Result<(), Refusal> {
+    pub(super) fn append(
+        &mut self,
+        payload: &mut Payload<'_>,
+        store: &mut Store,
+    ) -> Result<(), Refusal> {
         let wanted = payload.len().min(MUCH_ROOM);
         let len = match self.chunks.back_mut().filter(|it| it.capacity() - it.len() >= wanted) {
             Some(last) => payload.append_to(last)?,
@@ -52,7 +56,11 @@ impl Unread {
     }
 
     #[inline(never)]
-    fn append_chunk(&mut self, payload: &mut Payload<'_>, store: &mut Store) -> Result<usize, Refusal> {
+    fn append_chunk(
+        &mut self,
+        payload: &mut Payload<'_>,
+        store: &mut Store,
+    ) -> Result<usize, Refusal> {
         // A lone piece takes little room, since many streams may have one.
         let is_joined = payload.len() <= MOST_JOINED && self.len() > 0;
         let mut chunk = store.buffers.take(if is_joined { JOINED_ROOM } else { payload.len() });
