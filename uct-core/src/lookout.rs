@@ -165,9 +165,10 @@ impl Lookout {
             // one of the vector's. Relaxed: only a hint to look closer.
             unsafe {
                 if (*sign.word).load(Ordering::Relaxed) != sign.calm {
-                    return Some(
-                        std::ptr::from_ref(sign).offset_from_unsigned(self.signs.as_ptr()),
-                    );
+                    // The assembly is empty. It keeps the loop from counting, which costs a register.
+                    let mut found = std::ptr::from_ref(sign);
+                    asm!("/* {0} */", inout(reg) found, options(nostack, preserves_flags));
+                    return Some(found.offset_from_unsigned(self.signs.as_ptr()));
                 }
             }
         }
