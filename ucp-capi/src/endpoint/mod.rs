@@ -60,6 +60,8 @@ pub(crate) struct Endpoints {
     stand_ins: HashMap<PeerId, EndpointId>,
     /// The requests of endpoints that were closed, with a flush, before their listener had answered.
     closing: Vec<Connecting>,
+    /// The last sender that wanted a reply, and where that went; until an endpoint opens or closes.
+    last_reply: Option<(PeerId, *const Endpoint)>,
 }
 
 impl Endpoints {
@@ -69,6 +71,16 @@ impl Endpoints {
 
     pub(crate) fn get(&self, id: EndpointId) -> Option<&Endpoint> {
         self.open.get(&id).map(|it| &**it)
+    }
+
+    fn insert(&mut self, endpoint: Arc<Endpoint>) {
+        self.last_reply = None;
+        self.open.insert(endpoint.core.id(), endpoint);
+    }
+
+    fn remove(&mut self, id: EndpointId) -> Option<Arc<Endpoint>> {
+        self.last_reply = None;
+        self.open.remove(&id)
     }
 
     fn keep_until_answered(&mut self, connecting: Connecting) {
@@ -136,12 +148,25 @@ impl Endpoint {
     pub(crate) fn open(self) -> *const Self {
         let (turn, this) = (self.worker.get().serial.turn(), Arc::new(self));
         let handle = Arc::as_ptr(&this);
-        turn.state().endpoints.open.insert(this.core.id(), this);
+        turn.state().endpoints.insert(this);
         handle
     }
 
     /// The endpoint that pairs with a message's sender. If the program has none, the worker keeps one.
+    #[inline(never)]
     pub(crate) fn to_sender(worker: &Worker, message: &Message<'_>) -> Result<*const Self> {
+        let (turn, peer) = (worker.serial.turn(), message.peer());
+        let last = turn.state().endpoints.last_reply.filter(|it| it.0 == peer).map(|it| it.1);
+        // SAFETY: it hasn't been closed since, so the worker still owns it.
+        if let Some(last) = last.filter(|&it| unsafe { &*it }.core.error().is_none()) {
+            return Ok(last);
+        }
+        Self::find_sender(worker, message)
+            .inspect(|&it| turn.state().endpoints.last_reply = Some((peer, it)))
+    }
+
+    #[inline(never)]
+    fn find_sender(worker: &Worker, message: &Message<'_>) -> Result<*const Self> {
         let turn = worker.serial.turn();
         let find = |id| turn.state().endpoints.get(id).map(ptr::from_ref);
         let stand_in = || turn.state().endpoints.stand_ins.get(&message.peer()).copied();
@@ -251,7 +276,7 @@ impl Endpoint {
         let endpoint = given(unsafe { handle.as_ref() }, "the endpoint")?;
         let worker = endpoint.worker.get();
         let turn = worker.serial.turn();
-        let endpoint = turn.state().endpoints.open.remove(&endpoint.core.id());
+        let endpoint = turn.state().endpoints.remove(endpoint.core.id());
         let endpoint =
             endpoint.ok_or_else(|| Failure::invalid("the endpoint is closed already"))?;
         let mut closing = endpoint.core.raw().close(mode)?;

@@ -193,6 +193,7 @@ impl Engine {
     }
 
     /// Why the endpoint takes no more operations, if it doesn't.
+    #[inline]
     pub(crate) fn endpoint_error(&self, conn: ConnId) -> Option<Error> {
         self.endpoints[conn.into()].check_open().err()
     }

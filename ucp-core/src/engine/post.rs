@@ -171,10 +171,11 @@ impl Engine {
         request: RequestId,
         why: ErrorKind,
     ) -> bool {
-        let (res, error) = (&mut self.env.res, Error::taken_back(why));
+        let res = &mut self.env.res;
         if res.requests.is_settled(request) || res.requests.has_begun(request) {
             return false;
         }
+        let error = Error::taken_back(why);
         let Some(conn) = conn else {
             let receive = res.matcher.cancel(request);
             return receive.map(|it| it.finish(Err(error.clone()), &mut res.requests)).is_some()

@@ -84,8 +84,10 @@ impl Endpoint {
     }
 
     /// Why the endpoint takes no more operations; `None` while it does.
+    #[inline]
     pub fn error(&self) -> Option<Error> {
-        self.worker.inspect().map_or_else(Some, |engine| engine.endpoint_error(self.conn))
+        let engine = self.worker.peek_if_free().map_or_else(|| self.worker.inspect(), Ok);
+        engine.map_or_else(Some, |engine| engine.endpoint_error(self.conn))
     }
 
     /// Each device of the worker, with why it was picked or refused and what it has carried. Those

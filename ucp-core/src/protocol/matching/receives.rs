@@ -128,13 +128,18 @@ impl Passed {
     /// The request of the oldest that a message matches.
     #[inline(always)]
     fn find(&self, tag: u64) -> Option<usize> {
-        let oldest_of_each = self.masks.iter().filter_map(|&(mask, _)| {
-            self.index.with_key(key(tag, mask)).find_map(|request| {
-                let (place, posted) = self.receives[request].as_ref()?;
-                posted.matches(tag).then_some((*place, request))
-            })
-        });
-        oldest_of_each.min_by_key(|it| it.0).map(|it| it.1)
+        let mut oldest: Option<(u64, usize)> = None;
+        for &(mask, _) in &self.masks {
+            for request in self.index.with_key(key(tag, mask)) {
+                if let Some((place, posted)) = &self.receives[request]
+                    && posted.matches(tag)
+                {
+                    oldest = oldest.filter(|it| it.0 < *place).or(Some((*place, request)));
+                    break;
+                }
+            }
+        }
+        oldest.map(|it| it.1)
     }
 
     #[inline(always)]
