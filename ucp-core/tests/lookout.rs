@@ -229,6 +229,30 @@ fn pins_go_as_messages_move_on_and_kept_data_outlast_many_laps_of_the_pool() {
 }
 
 #[test]
+fn unmatched_messages_keep_their_bytes_through_many_laps_of_the_pool_and_past_their_sender() {
+    const COUNT: usize = 4000;
+    let bytes = |serial: usize| vec![serial as u8; 2500 + serial * 37 % 5000];
+    let (pair, mut room) = (Pair::new(), [0; 7500]);
+    // One in each chunk or so stays unmatched, so there are more than can be pinned.
+    let (waiting, passing) = (0..COUNT).partition::<Vec<_>, _>(|serial| serial % 20 == 0);
+    for serial in 0..COUNT {
+        pair.endpoint.send_tagged(serial as u64, &bytes(serial), PATIENCE).unwrap();
+        pair.settle();
+        if passing.binary_search(&serial).is_ok() {
+            let len = pair.target.receive(serial as u64, &mut room, PATIENCE).unwrap().len;
+            assert!(room[..len] == bytes(serial), "message {serial}");
+        }
+    }
+    let Pair { endpoint, origin, target, .. } = pair;
+    drop((endpoint, origin));
+    target.wait_until(PATIENCE, || target.peers().is_empty()).unwrap();
+    for serial in waiting {
+        let len = target.claim(serial as u64).unwrap().receive(&mut room, PATIENCE).unwrap().len;
+        assert!(room[..len] == bytes(serial), "message {serial}");
+    }
+}
+
+#[test]
 fn a_worker_that_is_dropped_lets_go_of_its_pool_though_a_request_outlives_it() {
     /// The inode of the file that is mapped at an address.
     fn file_at(address: usize) -> Option<String> {
@@ -248,6 +272,7 @@ fn a_worker_that_is_dropped_lets_go_of_its_pool_though_a_request_outlives_it() {
         pair.target.on_message(MESSAGE, move |it| *log.lock().unwrap() = it.data().as_ptr().addr());
         for _ in 0..batches {
             pair.endpoint.try_send(MESSAGE, &[], &[1; 5000]).unwrap();
+            pair.endpoint.send_tagged(8, &[1; 5000], PATIENCE).unwrap();
             pair.settle();
         }
         let (request, address) = (pair.target.start_receive(7, vec![0]), *seen.lock().unwrap());

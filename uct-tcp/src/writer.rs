@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// From this size on, a payload that isn't held goes from the caller's memory straight to the socket.
-pub(crate) const GATHERED: usize = 8 << 10;
+const GATHERED: usize = 8 << 10;
 
 /// From this size on, a copy costs more than a system call, at either end.
 pub(crate) const LARGE: usize = 32 << 10;

@@ -326,7 +326,13 @@ impl Engine {
     /// After a poll that found nothing and left no chores: has the transports say what to watch.
     #[inline(always)]
     pub(crate) fn post_lookout(&mut self) {
+        self.expire_buffers();
         self.env.res.ifaces.watched.post();
+    }
+
+    #[inline(always)]
+    fn expire_buffers(&mut self) {
+        self.env.res.store.buffers.expire(|| self.domains.clock.now());
     }
 
     #[inline(always)]
@@ -376,6 +382,7 @@ impl Engine {
         if !self.signal_waits.is_empty() {
             self.await_signal();
         }
+        self.expire_buffers();
         let mut armed = if self.is_retrying() { Armed::Briefly } else { Armed::Ready };
         for transport in self.env.res.ifaces.transports() {
             match transport.arm() {
@@ -391,7 +398,10 @@ impl Engine {
     /// When a poll is next needed for what only time brings.
     pub(crate) fn wake_at(&self) -> Option<Instant> {
         let timers = self.env.res.ifaces.each().filter_map(|(_, transport)| transport.wake_at());
-        timers.chain(self.next_look_at_signals()).min()
+        timers
+            .chain(self.next_look_at_signals())
+            .chain(self.env.res.store.buffers.expires_at())
+            .min()
     }
 
     #[inline(always)]

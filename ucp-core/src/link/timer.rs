@@ -177,7 +177,7 @@ mod tests {
     #[test]
     fn a_link_that_keeps_sending_never_puts_off_the_ring_for_a_backlog() {
         let (mut timer, (give, given)) = (Timer::default(), mpsc::channel());
-        timer.enable(Box::new(move |it| Ok(drop(give.send(it)))));
+        timer.enable(Box::new(move |it| give.send(it).map_err(|_| unreachable!())));
         timer.count_backlog(true);
         let (shared, patience) = (given.try_recv().unwrap(), Some(Duration::from_secs(60)));
         assert!(timer.hold() && uct_core::os::sleep([shared.as_fd()], patience));

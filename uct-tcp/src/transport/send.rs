@@ -9,8 +9,11 @@ use super::{Tcp, receive::token};
 use crate::{
     frame::MAX_MESSAGE,
     link::{Flow, Output},
-    writer::{GATHERED, LARGE, MAX_FRAMES},
+    writer::{LARGE, MAX_FRAMES},
 };
+
+/// A push follows every batch of replies, so one below this size loses nothing by waiting for it.
+const SHORT_REPLY: usize = 2 << 10;
 
 /// Below this size, a payload is worth its copy if more are known to follow: they share a write.
 const CORKED: usize = 96 << 10;
@@ -38,9 +41,8 @@ impl Tcp {
         if !link.has_room() {
             return Ok(Post::Full);
         }
-        // A push follows every batch of replies, so a short one loses nothing by waiting for it.
         let is_urgent = link.led_in_round != self.round
-            && (matches!(route, Route::Outgoing(_)) || len >= GATHERED);
+            && (matches!(route, Route::Outgoing(_)) || len >= SHORT_REPLY);
         let is_held = link.writer.can_hold(payload)
             && if is_corked { len < CORKED } else { !is_urgent && len < LARGE };
         // What the socket doesn't take would have to be copied, so it is better to wait.
