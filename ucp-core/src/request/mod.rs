@@ -1,23 +1,21 @@
 //! Requests: each counts its open pieces, keeps its first error, and ends once.
 
 mod callbacks;
+mod fragment;
 mod losses;
+mod owner;
+mod packers;
 
-use std::{cell::Cell, mem, num::NonZeroU32, sync::Arc, task::Waker};
+use std::{mem, num::NonZeroU32, sync::Arc};
 
-use uct_core::{View, ViewMut};
-
-pub(crate) use self::callbacks::{Callback, Callbacks};
 pub use self::callbacks::{Completion, Hook, Outcome};
-pub(crate) use self::losses::Losses;
-use crate::{
-    allowance::Allowance,
-    error::{Error, Result},
-    fifo::Fifo,
-    memory::{Cursor, Local},
-    sync::WorkerFlags,
-    trace,
+pub(crate) use self::{
+    callbacks::{Callback, Callbacks},
+    fragment::{Fragment, value_of},
+    losses::Losses,
 };
+use self::{owner::Owner, packers::Packers};
+use crate::{allowance::Allowance, error::Result, memory::Cursor, sync::WorkerFlags, trace};
 
 /// A request's slot. It is reused only after the request has ended and its owner has let go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,12 +58,7 @@ pub(crate) struct Requests {
     /// Counts those that [`settle`](Self::settle) has ended.
     ended: usize,
     pub(crate) callbacks: Callbacks,
-    /// The thread that is inside only serves peers, and may run none of the program's code.
-    in_background: bool,
-    /// For that reason a packer wasn't asked.
-    has_missed_call: Cell<bool>,
-    /// Receives that have all their bytes, but whose packers have yet to take some.
-    unpacking: Fifo<(RequestId, Cursor, Result<()>)>,
+    packers: Packers,
 }
 
 #[derive(Default)]
@@ -92,30 +85,6 @@ pub(crate) enum Kept {
     Memory(Box<dyn FnOnce() -> Option<Box<dyn Send>> + Send>),
 }
 
-#[derive(Default)]
-enum Owner {
-    /// Someone will take the result, and may want to be told when.
-    #[default]
-    Present,
-    Waking(Waker),
-    Calling(Box<dyn FnOnce() + Send>),
-    Hooked(Hook),
-    /// The hook is called at once, inside the engine.
-    Marked(Hook),
-    /// Nobody will.
-    Gone,
-}
-
-impl From<Completion> for Owner {
-    #[inline(always)]
-    fn from(completion: Completion) -> Self {
-        match completion {
-            Completion::InOrder(hook) => Self::Hooked(hook),
-            Completion::AtOnce(hook) => Self::Marked(hook),
-        }
-    }
-}
-
 impl Requests {
     pub(crate) fn new(flags: Arc<WorkerFlags>) -> Self {
         Self {
@@ -125,9 +94,7 @@ impl Requests {
             taken: 0,
             ended: 0,
             callbacks: Callbacks::new(flags),
-            in_background: false,
-            has_missed_call: Cell::new(false),
-            unpacking: Fifo::default(),
+            packers: Packers::default(),
         }
     }
 
@@ -214,69 +181,9 @@ impl Requests {
         (outcome.value, outcome.tag) = (value, tag);
     }
 
-    #[inline(always)]
-    pub(crate) fn may_call(&self) -> bool {
-        !self.in_background
-    }
-
-    /// The next bytes to send, up to `most`. They are empty at the end, and if they need a packer that may
-    /// not be called now.
-    #[inline(always)]
-    pub(crate) fn next_bytes<'a>(&self, data: &'a mut Cursor, most: usize) -> Result<View<'a>> {
-        if self.in_background && data.has_packer() {
-            self.has_missed_call.set(true);
-        }
-        data.peek(most, self.may_call())
-    }
-
-    #[inline(always)]
-    pub(crate) fn take_missed_call(&mut self) -> bool {
-        self.in_background && self.has_missed_call.take()
-    }
-
-    pub(crate) fn set_background(&mut self, in_background: bool) {
-        self.in_background = in_background;
-    }
-
     pub(crate) fn keep(&mut self, id: RequestId, kept: Kept) {
         debug_assert!(self.slot(id).kept.is_none());
         self.slot(id).kept = Some(Box::new(kept));
-    }
-
-    /// Drops the cursor of a request, before that is seen to end.
-    #[inline(always)]
-    pub(crate) fn retire(&mut self, id: Option<RequestId>, cursor: Cursor) {
-        if self.in_background && cursor.has_packer() {
-            self.retire_later(id, cursor);
-        }
-    }
-
-    #[cold]
-    fn retire_later(&mut self, id: Option<RequestId>, cursor: Cursor) {
-        self.callbacks.owe(Callback::Call(Box::new(move || drop(cursor))));
-        id.inspect(|&id| self.slot(id).ends_last = true);
-    }
-
-    /// Ends a receive. In the background one with a packer stays open, since unpacking may still fail.
-    #[inline(always)]
-    pub(crate) fn end_receive(&mut self, id: RequestId, cursor: Cursor, outcome: Result<()>) {
-        if self.in_background && cursor.has_packer() {
-            return self.unpacking.push((id, cursor, outcome));
-        }
-        drop(cursor);
-        self.settle(id, outcome);
-    }
-
-    pub(crate) fn has_receives_to_unpack(&self) -> bool {
-        !self.unpacking.is_empty()
-    }
-
-    /// Ends those that have stayed open.
-    pub(crate) fn unpack_receives(&mut self) {
-        while let Some((id, mut cursor, outcome)) = self.unpacking.pop() {
-            let unpacked = cursor.unpack_rest();
-            self.end_receive(id, cursor, outcome.and(unpacked));
-        }
     }
 
     /// Settles one piece, and with the last one ends the request.
@@ -364,26 +271,6 @@ impl Requests {
         }
     }
 
-    #[inline(never)]
-    fn tell_owner(&mut self, id: RequestId) {
-        let slot = &mut self.slots[id.index()];
-        match mem::replace(&mut slot.owner, Owner::Present) {
-            Owner::Present => {}
-            Owner::Waking(waker) => self.callbacks.push(Callback::Wake(waker)),
-            Owner::Calling(call) => {
-                // It is queued behind those that the request must follow.
-                slot.after = 0;
-                self.callbacks.owe(Callback::Call(call));
-            }
-            Owner::Hooked(hook) => {
-                let outcome = self.free(id);
-                self.callbacks.owe(Callback::Ended(hook, outcome));
-            }
-            Owner::Marked(hook) => _ = hook.call(self.free(id)),
-            Owner::Gone => drop(self.free(id)),
-        }
-    }
-
     /// Frees the slot of a request that has ended and has no owner to tell.
     #[inline(always)]
     pub(crate) fn free(&mut self, id: RequestId) -> Outcome {
@@ -452,145 +339,5 @@ impl Requests {
         }
         let is_plain = self.has_ended(id) && self.slot(id).outcome.error.is_none();
         if is_plain { Some(Some(self.free(id))) } else { None }
-    }
-
-    /// Has the new owner told when the request has ended. Returns the waker that it replaces.
-    #[must_use = "the program's code must be dropped outside the engine"]
-    #[inline(always)]
-    fn hand_to(&mut self, id: RequestId, owner: Owner) -> Option<Waker> {
-        let slot = self.slot(id);
-        let replaced = mem::replace(&mut slot.owner, owner);
-        if slot.open == 0 {
-            self.tell_owner(id);
-        }
-        if let Owner::Waking(waker) = replaced {
-            return Some(waker);
-        }
-        debug_assert!(matches!(replaced, Owner::Present));
-        mem::forget(replaced);
-        None
-    }
-
-    #[must_use = "the program's code must be dropped outside the engine"]
-    #[inline(always)]
-    pub(crate) fn notify(&mut self, id: RequestId, callback: Callback) -> Option<Waker> {
-        let owner = match callback {
-            Callback::Wake(waker) => Owner::Waking(waker),
-            Callback::Call(call) => Owner::Calling(call),
-            Callback::Ended(hook, _) => Owner::Hooked(hook),
-            Callback::Taken => Owner::Present,
-        };
-        self.hand_to(id, owner)
-    }
-
-    /// Has `hook` called as soon as the request has ended, which may be now.
-    pub(crate) fn mark(&mut self, id: RequestId, hook: Hook) {
-        debug_assert!(!self.slot(id).ends_last);
-        drop(self.hand_to(id, Owner::Marked(hook)));
-    }
-
-    /// Gives the hook to a request that still runs and has no other owner, and says whether it was one.
-    #[inline(always)]
-    pub(crate) fn hook_if_running(&mut self, id: RequestId, completion: Completion) -> bool {
-        let Some(slot) = self.slots.get_mut(id.index()) else { return false };
-        let is_running = slot.open > 0 && matches!(slot.owner, Owner::Present);
-        if is_running {
-            slot.owner = completion.into();
-        }
-        is_running
-    }
-
-    /// Detaches a request that has this mark, if the slot still is that one's.
-    #[inline(always)]
-    pub(crate) fn unmark(&mut self, id: RequestId, hook: Hook) {
-        if let Some(Slot { owner, .. }) = self.slots.get_mut(id.index())
-            && matches!(owner, Owner::Marked(its) if its.is(hook))
-        {
-            *owner = Owner::Gone;
-        }
-    }
-
-    /// Takes the hook off, if the slot still is that of the request that was given it; and says
-    /// whether it was a mark.
-    #[inline(always)]
-    pub(crate) fn unhook(&mut self, id: RequestId, hook: Hook) -> Option<bool> {
-        let owner = &mut self.slots.get_mut(id.index())?.owner;
-        let is_mark = match owner {
-            Owner::Hooked(its) if its.is(hook) => false,
-            Owner::Marked(its) if its.is(hook) => true,
-            _ => return None,
-        };
-        *owner = Owner::Present;
-        Some(is_mark)
-    }
-
-    /// Lets a request run on with nobody waiting, and keeps `memory` until no device can touch it.
-    #[must_use = "the program's code must be dropped outside the engine"]
-    #[inline(always)]
-    pub(crate) fn detach(&mut self, id: RequestId, memory: Option<Kept>) -> Option<Waker> {
-        if let Some(memory) = memory.filter(|_| !self.is_settled(id)) {
-            self.keep(id, memory);
-        }
-        self.hand_to(id, Owner::Gone)
-    }
-
-    /// Every waker that hasn't been woken, whether its request has ended or not.
-    pub(crate) fn wakers(&self) -> Vec<Waker> {
-        let running = self.slots.iter().filter_map(|slot| match &slot.owner {
-            Owner::Waking(waker) => Some(waker),
-            _ => None,
-        });
-        running.chain(self.callbacks.wakers()).cloned().collect()
-    }
-}
-
-/// One piece of a request that awaits bytes, or the end of a loan.
-#[derive(Clone, Copy)]
-pub(crate) struct Fragment {
-    /// `None` if nobody waits for it but a flush.
-    pub(crate) request: Option<RequestId>,
-    /// Where the bytes go. With `None`, a word becomes the request's value and the rest is dropped.
-    pub(crate) into: Option<Local>,
-}
-
-/// A fetched word of either width, in this host's byte order.
-#[inline(always)]
-pub(crate) fn value_of(data: View<'_>) -> u64 {
-    let narrow = || data.to_array().map(u32::from_ne_bytes).map(u64::from);
-    data.to_array().map(u64::from_ne_bytes).or_else(narrow).unwrap_or(0)
-}
-
-#[cold]
-fn deliver_unequal(into: ViewMut<'_>, data: View<'_>) {
-    into.chunk(0, data.len()).copy_from(data.chunk(0, into.len()));
-}
-
-impl Fragment {
-    /// Delivers all of a small result, in this host's byte order.
-    #[inline(always)]
-    pub(crate) fn deliver(&self, data: View<'_>, requests: &mut Requests) {
-        match (&self.into, self.request) {
-            (Some(into), _) if into.len() == data.len() => into.memory().copy_from(data),
-            (Some(into), _) => deliver_unequal(into.memory(), data),
-            (None, Some(request)) => requests.set_value(request, value_of(data), 0),
-            (None, None) => {}
-        }
-    }
-
-    /// Delivers an atomic's old value, `size` bytes wide.
-    #[inline]
-    pub(crate) fn deliver_word(&self, word: u64, size: usize, requests: &mut Requests) {
-        self.deliver(word.to_le_bytes()[..size].into(), requests);
-    }
-
-    /// Forgets the caller's memory, if this fragment is of that request.
-    pub(crate) fn recall(&mut self, request: RequestId) {
-        if self.request == Some(request) {
-            self.into = None;
-        }
-    }
-
-    pub(crate) fn fail(self, error: &Error, requests: &mut Requests) {
-        requests.settle(self.request, Err(error.clone()));
     }
 }
