@@ -16,6 +16,10 @@ static const struct message_case {
     int window, peers, threads;
     /* Open MPI sets this flag on every MPI_Isend. */
     bool multi_send;
+    /* Both sides sleep whenever they have no progress to make. */
+    bool sleeps;
+    /* The receiver posts one receive at a time, so most messages come before theirs. It is only for tags. */
+    bool singly;
 } cases[] = {
     {"pingpong.16", .least = 16},
     {"pingpong.16_locked", 16, .threads = 1},
@@ -34,6 +38,13 @@ static const struct message_case {
     {"stream.to_64", 8, 64, .window = 256},
     {"stream.3000", 3000, .window = 128},
     {"stream.to_6000", 100, 6000, .window = 128},
+
+    {"sleeping.16", 16, .sleeps = true},
+    {"sleeping.to_20k", 16, 20000, .sleeps = true},
+    {"singly.16", 16, .window = 256, .singly = true},
+    {"singly.5000", 5000, .window = 128, .singly = true},
+    {"singly.to_30k", 100, 30000, .window = 64, .singly = true},
+    {"long_pingpong.8m", .least = 8 * MIB},
 }, *chosen;
 
 static bool tagged, thorough;
@@ -105,7 +116,11 @@ static long expect(int count) {
     return first + count;
 }
 
-static void await(long count) { while (arrived < count) progress(); }
+static void await(long count) {
+    if (chosen->sleeps)
+        while (arrived < count) if (ucp_worker_progress(workers[0]) == 0) OK(ucp_worker_wait(workers[0]));
+    while (arrived < count) progress();
+}
 
 static inline ucs_status_ptr_t post(long serial, size_t length) {
     static const ucp_request_param_t multi_send = {.op_attr_mask = UCP_OP_ATTR_FLAG_MULTI_SEND};
@@ -135,7 +150,8 @@ static void send_windows(int thread, long windows) {
 
 static void receive_windows(long windows) {
     while (windows--) {
-        await(expect(chosen->window));
+        const int at_once = chosen->singly ? 1 : chosen->window;
+        for (int i = 0; i < chosen->window; i += at_once) await(expect(at_once));
         finish(post(0, RECEIPT));
     }
 }
@@ -199,8 +215,9 @@ void message_cases(void) {
             char name[64];
             snprintf(name, sizeof name, "%s.%s", tags ? "tag" : "work", it->name);
             chosen = it, tagged = tags, thread_count = it->threads ? it->threads : 1;
-            uint64_t features = tags ? UCP_FEATURE_TAG : UCP_FEATURE_AM;
-            if (wanted(name)) play((struct scene){name, features, it->peers, it->threads, true, prepare, drive});
+            uint64_t features = (tags ? UCP_FEATURE_TAG : UCP_FEATURE_AM) | (it->sleeps ? UCP_FEATURE_WAKEUP : 0);
+            if (!wanted(name) || (it->singly && !tags)) continue;
+            play((struct scene){name, features, it->peers, it->threads, true, prepare, drive});
         }
     }
 }

@@ -240,3 +240,4 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
                                  size_t length, const ucp_request_param_t *param) { abort(); }
 ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data, void *into, size_t length, const ucp_request_param_t *param) { abort(); }
 ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker, const ucp_am_handler_param_t *param) { abort(); }
+ucs_status_t ucp_worker_wait(ucp_worker_h worker) { abort(); }
