@@ -387,7 +387,7 @@ fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
 
 #[test]
 #[expect(unsafe_code, reason = "only the raw calls take a packer")]
-fn a_packer_that_fails_ends_its_operation_with_its_code_whichever_poll_took_the_bytes() {
+fn a_packer_that_fails_ends_its_operation_with_its_code() {
     struct Failing;
 
     impl Packer for Failing {
@@ -416,11 +416,12 @@ fn a_packer_that_fails_ends_its_operation_with_its_code_whichever_poll_took_the_
         outcome?.error?.code()
     };
     for is_served in [false, true] {
-        let receipts =
-            [pair.target.raw().receive(7.into(), room()), back.raw().read_stream(room(), 8)];
+        let mut receipts = vec![pair.target.raw().receive(7.into(), room())];
+        receipts.extend((!is_served).then(|| back.raw().read_stream(room(), 8)));
         pair.endpoint.send_tagged(7, &[1; 8], PATIENCE).unwrap();
         pair.endpoint.write_stream(&[1; 8], PATIENCE).unwrap();
         while is_served && pair.target.raw().serve() > 0 {}
+        assert!(pair.target.progress() > 0);
         for receipt in receipts {
             let Receipt::Running(ticket) = receipt else { panic!("nothing had been sent") };
             assert_eq!(code_of(&pair.target, ticket), Some(-7));

@@ -1,6 +1,7 @@
 //! Idleness, and sleeping until there is work.
 
 use std::{
+    cell::Cell,
     os::fd::{AsRawFd, BorrowedFd},
     thread,
     time::Duration,
@@ -15,6 +16,7 @@ tests! {
         a_send_that_ends_as_it_is_sent_off_is_never_slept_on,
         a_receive_that_a_call_ends_as_it_polls_for_room_is_never_slept_on,
         arming_takes_what_has_come_and_runs_no_callback,
+        what_arming_has_taken_counts_for_the_next_progress,
     ],
     every: [
         an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet,
@@ -90,7 +92,7 @@ unsafe fn a_receive_that_a_call_ends_as_it_polls_for_room_is_never_slept_on() {
     while ucp_request_check_status(request) == UCS_INPROGRESS {
         ucp_put_nbi(pair.ep, data.as_ptr(), data.len(), pair.at(0), pair.key);
     }
-    assert!(ucp_worker_progress(worker) > 0 || ucp_worker_arm(worker) == UCS_ERR_BUSY);
+    assert!(ucp_worker_arm(worker) == UCS_ERR_BUSY && ucp_worker_progress(worker) > 0);
     ok(pair.wait(request));
     pair.flush();
 }
@@ -102,6 +104,22 @@ unsafe fn arming_takes_what_has_come_and_runs_no_callback() {
     assert_eq!((ucp_worker_arm(pair.origin.worker), heard()), (UCS_ERR_BUSY, vec![]));
     drain(pair.origin.worker);
     assert_eq!(heard(), [(get, UCS_OK, USER_DATA)]);
+}
+
+/// A program may look at its requests only after a progress that has had work.
+unsafe fn what_arming_has_taken_counts_for_the_next_progress() {
+    let (pair, open, mut word) = (Pair::new(Path::Heap, 8), Cell::new(0), 0_u16);
+    let (worker, generic) = (pair.target.worker, typed(low_bytes(&open)));
+    for param in [PLAIN, &generic] {
+        drain(worker);
+        let request = pending(ucp_tag_recv_nbx(worker, room_of(&mut word), 1, 1, 0, param));
+        ok(wait(&[pair.origin.worker], ucp_tag_send_nbx(pair.ep, &7, 1, 1, PLAIN)));
+        assert_eq!([ucp_worker_arm(worker), ucp_worker_arm(worker)], [UCS_ERR_BUSY; 2]);
+        assert!(ucp_worker_progress(worker) > 0);
+        ok(ucp_request_check_status(request));
+        ucp_request_free(request);
+    }
+    ucp_dt_destroy(generic.datatype);
 }
 
 unsafe fn a_signal_ends_a_sleep_or_forbids_the_next(path: Path) {

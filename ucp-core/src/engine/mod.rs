@@ -66,6 +66,8 @@ pub(crate) struct Engine {
     postponed: HashSet<ConnId>,
     /// There are such endpoints, or such receives.
     has_postponed: bool,
+    /// A poll that the program didn't ask for has done something.
+    has_untold_work: bool,
     /// Empty between calls.
     scratch: Vec<ConnId>,
     env: Env,
@@ -124,6 +126,7 @@ impl Engine {
             runnable: Vec::new(),
             postponed: HashSet::default(),
             has_postponed: false,
+            has_untold_work: false,
             scratch: Vec::new(),
             env: Env { res, flushes, fence_epoch: 0, notices: Vec::new(), peers_met: 0 },
             regions,
@@ -309,6 +312,22 @@ impl Engine {
         self.poll_some(iface..iface + 1)
     }
 
+    /// Has the next progress count as work, and forbids a sleep before it, if there was `work` outside one.
+    /// The program may have looked just before, and be about to wait for that.
+    #[inline]
+    pub(crate) fn note_untold(&mut self, work: usize) {
+        self.has_untold_work |= work > 0;
+    }
+
+    pub(crate) fn has_untold_work(&self) -> bool {
+        self.has_untold_work
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_untold_work(&mut self) -> bool {
+        mem::take(&mut self.has_untold_work)
+    }
+
     /// Whether the next poll has work that no transport will announce.
     #[inline(always)]
     pub(crate) fn has_chores(&self) -> bool {
@@ -326,12 +345,11 @@ impl Engine {
     /// After a poll that found nothing and left no chores: has the transports say what to watch.
     #[inline(always)]
     pub(crate) fn post_lookout(&mut self) {
-        self.expire_buffers();
         self.env.res.ifaces.watched.post();
     }
 
     #[inline(always)]
-    fn expire_buffers(&mut self) {
+    pub(crate) fn expire_buffers(&mut self) {
         self.env.res.store.buffers.expire(|| self.domains.clock.now());
     }
 
@@ -420,7 +438,7 @@ impl Engine {
     fn resume_postponed(&mut self) {
         if self.env.res.requests.may_call() {
             self.env.res.requests.unpack_receives();
-            self.has_postponed = false;
+            (self.has_postponed, self.has_untold_work) = (false, true);
             for conn in self.postponed.drain() {
                 self.endpoints
                     .get_mut(conn.into())

@@ -86,7 +86,7 @@ impl Engine {
 
     fn poll_unasked(&mut self, iface: usize) {
         let work = self.poll_one(iface);
-        self.flags.signal_work(work);
+        self.note_untold(work);
     }
 
     fn finish_post(

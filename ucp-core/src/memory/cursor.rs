@@ -34,8 +34,8 @@ pub trait Packer: Send {
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> usize;
 
     /// Unpacks the bytes from `offset` on, which may lie in memory that is shared with a peer. An error
-    /// ends the receive, with that [code](Error::code); and so does a panic, with none. That of a get whose
-    /// reply came while the worker only served is logged instead.
+    /// ends the receive, with that [code](Error::code); and so does a panic, with none. That of a get or a
+    /// stream's read whose last bytes came while the worker only served is logged instead.
     fn unpack(&mut self, offset: usize, bytes: View<'_>) -> Result<(), i32>;
 }
 
@@ -326,7 +326,7 @@ impl Source {
 impl Drop for Rest {
     fn drop(&mut self) {
         if let Err(error) = self.unpack() {
-            tracing::error!(%error, "a get that had ended is incomplete");
+            tracing::error!(%error, "an operation that had ended is incomplete");
         }
     }
 }

@@ -56,7 +56,7 @@ impl Requests {
         id.inspect(|&id| self.slot(id).ends_last = true);
     }
 
-    /// Ends a receive. In the background one with a packer stays open, since unpacking may still fail.
+    /// Ends a receive of a message. In the background one with a packer stays open, since unpacking may still fail.
     #[inline(always)]
     pub(crate) fn end_receive(&mut self, id: RequestId, cursor: Cursor, outcome: Result<()>) {
         if self.packers.in_background && cursor.has_packer() {

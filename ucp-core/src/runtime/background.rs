@@ -98,7 +98,7 @@ fn keep_time(worker: &Shared, timer: &HoldTimer, is_stopped: &dyn Fn() -> bool) 
         timer.silence();
         let is_polled = std::mem::replace(&mut seen, worker.polls()) != seen;
         if timer.has_backlog() && !is_polled {
-            let work = worker.serve();
+            let work = worker.signal_work(worker.serve());
             backoff =
                 if work > 0 { HoldTimer::LIMIT / 8 } else { LONGEST_BACKOFF.min(2 * backoff) };
         } else if timer.is_holding() {
@@ -173,9 +173,11 @@ fn is_polling(worker: &Shared) -> bool {
 }
 
 impl Shared {
-    /// The program may be asleep on that work already.
+    /// The program may have looked just before a thread did this work, and be about to wait for it.
     fn signal_work(&self, work: usize) -> usize {
-        if self.flags.signal_work(work) > 0 {
+        if work > 0 {
+            // Pairs with the swap in `take_signal`.
+            self.signalled.store(true, Ordering::Release);
             self.wake_sleepers();
         }
         work

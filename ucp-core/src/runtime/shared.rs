@@ -42,6 +42,7 @@ pub(crate) struct Shared {
     /// How many have promised to make progress.
     drivers: AtomicUsize,
     handles: AtomicUsize,
+    pub(super) signalled: AtomicBool,
     /// Handlers were set while a thread had their table.
     pub(super) handlers_changed: AtomicBool,
     /// The sleeper behind `Worker::descriptor`.
@@ -134,6 +135,7 @@ impl Shared {
                 polls: AtomicUsize::new(0),
                 drivers: AtomicUsize::new(0),
                 handles: AtomicUsize::new(0),
+                signalled: AtomicBool::new(false),
                 handlers_changed: AtomicBool::new(false),
                 external: OnceLock::new(),
                 threads: Mutex::default(),
@@ -333,7 +335,7 @@ impl Shared {
         mut work: usize,
         sleeping: Sleeping,
     ) -> (Polled, Option<Guard<'a, State>>) {
-        work += state.poll();
+        work += state.poll() + usize::from(state.take_untold_work());
         state.work_done += work;
         if work > 0 || sleeping == Sleeping::Wake {
             state.sleepers.wake_all();
@@ -342,8 +344,11 @@ impl Shared {
         if state.has_callbacks_due() {
             return (Polled { work: work + self.run_callbacks_apart(state), retrying }, None);
         }
-        if work == 0 && !state.has_chores() && state.sleepers.is_empty() {
-            state.post_lookout();
+        if work == 0 {
+            state.expire_buffers();
+            if !state.has_chores() && state.sleepers.is_empty() {
+                state.post_lookout();
+            }
         }
         (Polled { work, retrying }, Some(state))
     }
@@ -355,7 +360,7 @@ impl Shared {
 
     /// Polls the engine, and runs none of the program's code.
     pub(crate) fn serve(&self) -> usize {
-        let work = self.flags.signal_work(self.in_background(Engine::poll));
+        let work = self.in_background(Engine::poll);
         self.wake_sleepers();
         work
     }
@@ -398,6 +403,7 @@ impl Shared {
         let Ok(Background(state)) = &mut self.lock().map(Background) else { return 0 };
         state.set_background(true);
         let work = act(state);
+        state.note_untold(work);
         state.work_done += work;
         work
     }
@@ -459,8 +465,15 @@ impl Shared {
 impl State {
     #[cold]
     fn hear_alarm(&mut self) {
-        self.work_done += self.engine.poll();
+        let work = self.engine.poll();
+        self.note_untold(work);
+        self.work_done += work;
         self.sleepers.wake_all();
+    }
+
+    /// Whether the next progress has work that no transport knows of.
+    pub(super) fn owes_progress(&self) -> bool {
+        self.has_callbacks_due() || self.has_postponed() || self.has_untold_work()
     }
 
     pub(crate) fn work_done(&self) -> usize {

@@ -6,7 +6,7 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -102,9 +102,7 @@ impl Shared {
     fn arm(&self, state: &mut State, sleeper: &Arc<Sleeper>, duties: Duties) -> Result<Armed> {
         state.sleepers.remove(sleeper);
         // First, because sending what is held can end requests, and make callbacks due.
-        if duties != Duties::Serving
-            && (state.send_off() > 0 || state.has_callbacks_due() || state.has_postponed())
-        {
+        if duties != Duties::Serving && (state.send_off() > 0 || state.owes_progress()) {
             return Ok(Armed::Busy);
         }
         sleeper.bell.silence();
@@ -179,11 +177,17 @@ impl Shared {
     pub(crate) fn arm_descriptor(&self) -> Result<Armed> {
         let sleeper = self.external_sleeper()?;
         let armed = self.arm(&mut *self.lock()?, sleeper, Duties::Program)?;
-        Ok(if self.flags.take_signal() { Armed::Busy } else { armed })
+        Ok(if self.take_signal() { Armed::Busy } else { armed })
     }
 
     pub(crate) fn signal(&self) {
-        self.flags.signal();
+        // Pairs with the swap in `take_signal`.
+        self.signalled.store(true, Ordering::Release);
         self.alarm.raise();
+    }
+
+    pub(crate) fn take_signal(&self) -> bool {
+        // Pairs with the store in `signal`.
+        self.signalled.load(Ordering::Relaxed) && self.signalled.swap(false, Ordering::Acquire)
     }
 }

@@ -38,9 +38,7 @@ impl Shared {
     /// Says whether there is progress to make, or a signal has come.
     pub(crate) fn spin_for_work(&self) -> bool {
         let is_due = !(self.is_virtual || self.spin.is_zero())
-            && self.peek().is_ok_and(|mut state| {
-                !(state.has_callbacks_due() || state.has_postponed()) && state.spins.is_due()
-            });
+            && self.peek().is_ok_and(|mut state| !state.owes_progress() && state.spins.is_due());
         if !is_due {
             return false;
         }
@@ -58,7 +56,7 @@ impl Shared {
 
     fn finds_work(&self) -> bool {
         self.note_poll();
-        (self.serve() > 0) | self.flags.take_signal()
+        (self.serve() > 0) | self.take_signal()
     }
 }
 

@@ -40,8 +40,6 @@ pub(crate) struct WorkerFlags {
     quiet: AtomicBool,
     /// The callback of a request that has ended is still to run, so no flush may end.
     owes_callbacks: AtomicBool,
-    /// The program's next sleep has to end at once.
-    signalled: AtomicBool,
 }
 
 impl WorkerFlags {
@@ -51,7 +49,6 @@ impl WorkerFlags {
             unfenced: AtomicBool::new(false),
             quiet: AtomicBool::new(true),
             owes_callbacks: AtomicBool::new(false),
-            signalled: AtomicBool::new(false),
         }
     }
 
@@ -79,25 +76,6 @@ impl WorkerFlags {
     pub(crate) fn set_owes_callbacks(&self, owes: bool) {
         // Pairs with the load in `owes_callbacks`: whoever sees `false` comes after the callbacks.
         self.owes_callbacks.store(owes, Release);
-    }
-
-    pub(crate) fn signal(&self) {
-        // Pairs with the swap in `take_signal`.
-        self.signalled.store(true, Release);
-    }
-
-    /// Signals if a poll that the program didn't ask for has done `work`. The program may have looked just
-    /// before, and be about to sleep until that is done.
-    pub(crate) fn signal_work(&self, work: usize) -> usize {
-        if work > 0 {
-            self.signal();
-        }
-        work
-    }
-
-    pub(crate) fn take_signal(&self) -> bool {
-        // Pairs with the store in `signal`.
-        self.signalled.load(Relaxed) && self.signalled.swap(false, Acquire)
     }
 
     /// Flushes the mapped stores of every endpoint.

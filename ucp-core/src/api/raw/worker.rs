@@ -76,8 +76,7 @@ impl<'a> Worker<'a> {
         self.shared().begin_progress().map(|begun| Progress(self.shared(), begun))
     }
 
-    /// As `progress`, but it runs no callback and no packer. Its work counts as a
-    /// [signal](api::Worker::signal).
+    /// As `progress`, but it runs no callback and no packer. If it has work, the next `progress` counts that.
     pub fn serve(self) -> usize {
         self.shared().serve()
     }
@@ -158,7 +157,7 @@ impl<'a> Worker<'a> {
         assert!(Arc::ptr_eq(claimed.worker(), self.shared()), "the message is another worker's");
         let message = claimed.take();
         if let (Ok(data), Some(mut engine)) =
-            (message.contents.data(), self.shared().peek_if_free())
+            (message.contents.data(), self.shared().enter_if_free())
             && into.is_plain_for(data.len())
         {
             into.local().memory().chunk(0, data.len()).copy_from(data);
@@ -189,7 +188,7 @@ impl<'a> Worker<'a> {
     /// Takes back the data of a message or a stream, so that a later message needs no allocation.
     #[inline]
     pub fn recycle(self, data: Vec<u8>) {
-        drop(self.shared().peek().map(|mut engine| engine.recycle(data)));
+        drop(self.shared().enter_to_post().map(|mut engine| engine.recycle(data)));
     }
 
     /// An endpoint whose stream has received bytes since it was last named here, and still has some.

@@ -241,7 +241,7 @@ impl Worker {
         let work = || self.shared.peek().map_or(0, |engine| engine.work_done());
         let before = work();
         let happened = self.shared.wait(deadline.into(), Wakeup::Announced, &mut || {
-            self.shared.flags.take_signal() || work() != before
+            self.shared.take_signal() || work() != before
         })?;
         happened.then_some(()).ok_or_else(|| timed_out("anything happened"))
     }

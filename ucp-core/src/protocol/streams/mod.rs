@@ -75,7 +75,9 @@ impl StreamReceive {
         let Receive { request, cursor } = self.receive;
         requests.set_value(request, self.received as u64, 0);
         // Even a failed one has its bytes, so a packer still gets those that came in the background.
-        requests.end_receive(request, cursor, outcome);
+        // It can't stay open for that, or later ones would end before it.
+        requests.retire(Some(request), cursor);
+        requests.settle(request, outcome);
     }
 }
 
