@@ -20,6 +20,8 @@ static const struct message_case {
     bool sleeps;
     /* The receiver posts one receive at a time, so most messages come before theirs. It is only for tags. */
     bool singly;
+    /* In a ping-pong, both sides send before they wait. */
+    bool crosses;
 } cases[] = {
     {"pingpong.16", .least = 16},
     {"pingpong.16_locked", 16, .threads = 1},
@@ -39,6 +41,9 @@ static const struct message_case {
     {"stream.3000", 3000, .window = 128},
     {"stream.to_6000", 100, 6000, .window = 128},
 
+    {"exchange.16", 16, .crosses = true},
+    {"exchange.to_512", 16, 512, .crosses = true},
+    {"exchange.5000", 5000, .crosses = true},
     {"sleeping.16", 16, .sleeps = true},
     {"sleeping.to_20k", 16, 20000, .sleeps = true},
     {"singly.16", 16, .window = 256, .singly = true},
@@ -133,9 +138,9 @@ static inline ucs_status_ptr_t post(long serial, size_t length) {
 static void ping_pong(long trips) {
     for (long *serial = &senders[0].sent; trips--; ++*serial) {
         long count = expect(1);
-        if (me == TARGET) await(count);
+        if (me == TARGET && !chosen->crosses) await(count);
         finish(post(*serial, lengths[*serial % SCRIPT]));
-        if (me == ORIGIN) await(count);
+        await(count);
     }
 }
 

@@ -253,6 +253,21 @@ fn unmatched_messages_keep_their_bytes_through_many_laps_of_the_pool_and_past_th
 }
 
 #[test]
+fn what_follows_an_awaited_answer_is_all_taken_by_the_next_progress() {
+    let pair = Pair::new();
+    let back = pair.target.connect(pair.origin.address()).unwrap();
+    for _ in 0..20 {
+        back.send_tagged(1, &[], PATIENCE).unwrap();
+        pair.settle();
+        pair.settle();
+        (0..50).for_each(|serial| pair.endpoint.try_send(MESSAGE, &[], &[serial]).unwrap());
+        assert!(pair.target.progress() > 0);
+        pair.target.progress();
+        assert!(pair.handled.lock().unwrap().drain(..).map(|it| it.1[0]).eq(0..50));
+    }
+}
+
+#[test]
 fn a_worker_that_is_dropped_lets_go_of_its_pool_though_a_request_outlives_it() {
     /// The inode of the file that is mapped at an address.
     fn file_at(address: usize) -> Option<String> {

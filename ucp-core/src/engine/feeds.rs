@@ -38,14 +38,16 @@ impl Engine {
                     let Some(word) = word_at(records, 0) else { break };
                     if word != 0 {
                         let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
-                        self.begin_work(work, word);
-                        let len = SLICE * record_size(Head::len_of(word));
+                        let is_alone = self.begin_work(work, word);
+                        let len =
+                            if is_alone { 1 } else { SLICE } * record_size(Head::len_of(word));
                         let consumed = self.on_records(conn, records.chunk(0, len));
                         if consumed.len == 0 {
                             break;
                         }
                         work += 1;
-                        let has_more = self.env.res.ifaces.watched.advance(at, conn, consumed);
+                        let has_more =
+                            self.env.res.ifaces.watched.advance(at, conn, consumed, is_alone);
                         self.advance_scheduled();
                         slices += 1;
                         if has_more && self.has_callbacks() {
@@ -75,18 +77,18 @@ impl Engine {
         (work, Unread::Anything)
     }
 
+    /// Says whether the record that starts with `word` is likely to be alone.
     #[inline(always)]
-    fn begin_work(&mut self, work_so_far: usize, word: u64) {
-        if work_so_far == 0 {
-            self.env.res.ifaces.forecast.begin_poll(word);
-        }
+    fn begin_work(&mut self, work_so_far: usize, word: u64) -> bool {
+        let ifaces = &mut self.env.res.ifaces;
+        work_so_far == 0 && ifaces.forecast.begin_poll(word, ifaces.watched.spared())
     }
 
     /// After the callbacks of what was found from the sign `at` on.
     #[inline(always)]
     pub(crate) fn end_work(&mut self, at: usize) {
         let ifaces = &mut self.env.res.ifaces;
-        ifaces.watched.await_record(at, ifaces.forecast.end_poll());
+        ifaces.watched.await_record(at, ifaces.forecast.end_poll(ifaces.watched.spared()));
     }
 
     /// The endpoint of a feed, once its peer has said hello. That holds until the lookout is dismissed.

@@ -25,6 +25,8 @@ pub(crate) struct Forecast {
     expected: usize,
     /// The first word of the records that it began with, or zero.
     word: u64,
+    /// How many polls the lookout had stood in for as the last one with work ended.
+    spared: u32,
     last: Exchange,
     trials: Trials,
 }
@@ -48,26 +50,31 @@ impl Forecast {
         self.next = next;
     }
 
-    /// `word` is the first of the records that have come, or zero.
+    /// `word` is the first of the records that have come, or zero. It says whether that is likely to be
+    /// alone: a message that this worker has waited for, after records of its own.
     #[inline(always)]
-    pub(crate) fn begin_poll(&mut self, word: u64) {
+    pub(crate) fn begin_poll(&mut self, word: u64, spared: u32) -> bool {
         (self.expected, self.word) = (mem::take(&mut self.next), word);
         if self.expected == 0 {
-            return;
+            return false;
         }
         if !is_message(word) {
             // A reply follows a short request at once, and so does the next request a short reply.
             if Head::len_of(word) < LINE && !Head::is(word, Kind::Shelved) {
                 Lookout::claim(self.expected);
             }
-        } else if self.trials.moment() == Moment::Start {
+            return false;
+        }
+        if self.trials.moment() == Moment::Start {
             self.claim(self.last.written);
         }
+        spared != self.spared
     }
 
     /// After its callbacks. Returns the size that the peer's next record is likely to have, or zero.
     #[inline(always)]
-    pub(crate) fn end_poll(&mut self) -> usize {
+    pub(crate) fn end_poll(&mut self, spared: u32) -> usize {
+        self.spared = spared;
         let is_unanswered = self.next == 0;
         if self.expected == 0 {
             return 0;

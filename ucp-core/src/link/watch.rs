@@ -153,6 +153,11 @@ impl Watched {
         self.lookout.is_on_duty()
     }
 
+    #[inline(always)]
+    pub(crate) fn spared(&self) -> u32 {
+        self.lookout.spared()
+    }
+
     /// The first sign from `from` on that has news; any, if the lookout is off duty. With none, this
     /// counts as a poll.
     #[inline(always)]
@@ -213,9 +218,16 @@ impl Watched {
     }
 
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether there
-    /// is more to read in this turn.
+    /// is more to read in this turn. It doesn't look behind one that `is_alone`, which would take the line
+    /// that the peer is about to write.
     #[inline(always)]
-    pub(crate) fn advance(&mut self, at: usize, conn: ConnId, consumed: Consumed) -> bool {
+    pub(crate) fn advance(
+        &mut self,
+        at: usize,
+        conn: ConnId,
+        consumed: Consumed,
+        is_alone: bool,
+    ) -> bool {
         let sign = &mut self.lookout.signs()[at];
         let Meaning::Records(feed, known) = &mut sign.meaning else { return false };
         let next = sign.word.wrapping_byte_add(consumed.len);
@@ -238,7 +250,7 @@ impl Watched {
             }
         }
         // SAFETY: as above. Relaxed: only a hint to look.
-        let has_more = unsafe { &*next }.load(Ordering::Relaxed) != 0;
+        let has_more = !is_alone && unsafe { &*next }.load(Ordering::Relaxed) != 0;
         if has_more {
             (1..FETCHED_LINES).for_each(|line| Lookout::fetch(next.addr() + line * LINE));
         } else if consumed.len <= LINE {
