@@ -7,6 +7,7 @@ use uct_core::ConnId;
 use super::Engine;
 use crate::{
     link::News,
+    protocol::Resources,
     wire::{Head, record_size, word_at},
 };
 
@@ -38,7 +39,7 @@ impl Engine {
                     let Some(word) = word_at(records, 0) else { break };
                     if word != 0 {
                         let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
-                        let is_alone = self.begin_work(work, word);
+                        let is_alone = work == 0 && self.begin_with_record(word);
                         let len =
                             if is_alone { 1 } else { SLICE } * record_size(Head::len_of(word));
                         let consumed = self.on_records(conn, records.chunk(0, len));
@@ -62,7 +63,9 @@ impl Engine {
                     // The peer may be on this thread, which sees its own acknowledgement before others
                     // see the stores that it covers.
                     fence(Ordering::SeqCst);
-                    self.begin_work(work, 0);
+                    if work == 0 {
+                        self.env.res.ifaces.forecast.begin_with_count();
+                    }
                     self.on_count(iface, conn, count);
                     self.advance_scheduled();
                     work += 1;
@@ -79,9 +82,9 @@ impl Engine {
 
     /// Says whether the record that starts with `word` is likely to be alone.
     #[inline(always)]
-    fn begin_work(&mut self, work_so_far: usize, word: u64) -> bool {
-        let ifaces = &mut self.env.res.ifaces;
-        work_so_far == 0 && ifaces.forecast.begin_poll(word, ifaces.watched.spared())
+    fn begin_with_record(&mut self, word: u64) -> bool {
+        let Resources { ifaces, requests, .. } = &mut self.env.res;
+        ifaces.forecast.begin_with_record(word, ifaces.watched.spared(), requests.len() > 0)
     }
 
     /// After the callbacks of what was found from the sign `at` on.

@@ -12,16 +12,17 @@ use super::{
     LINE,
     trials::{Moment, Trials},
 };
-use crate::wire::{Head, Kind, record_size};
+use crate::wire::{Head, Kind, flag, record_size};
 
 /// The lines of a longer record would hold each other up.
 const LONGEST: usize = 9 * LINE;
+const WRITES: u64 = Kind::Put.bit() | Kind::Atomic.bit() | Kind::Region.bit();
 
 #[derive(Default)]
 pub(crate) struct Forecast {
     /// The address behind the last record that was written, or zero if none was since the last poll began.
     next: usize,
-    /// The same as the running poll began.
+    /// Where the record that follows the running poll is likely to go, or zero.
     expected: usize,
     /// The first word of the records that it began with, or zero.
     word: u64,
@@ -44,31 +45,62 @@ fn is_message(word: u64) -> bool {
     Head::is_of(word, Kind::Message.bit() | Kind::Tag.bit() | Kind::Bytes.bit())
 }
 
+#[inline(always)]
+fn asks_for_reply(word: u64) -> bool {
+    Head::is(word, Kind::Get)
+        || (Head::is(word, Kind::Atomic) && Head::flags_of(word) & flag::FETCH != 0)
+}
+
 impl Forecast {
     #[inline(always)]
     pub(crate) fn note_record(&mut self, next: usize) {
         self.next = next;
     }
 
-    /// `word` is the first of the records that have come, or zero. It says whether that is likely to be
+    /// For a poll that begins with an acknowledgement, which the next operation follows at once.
+    #[inline(always)]
+    pub(crate) fn begin_with_count(&mut self) {
+        (self.expected, self.word) = (mem::take(&mut self.next), 0);
+        self.claim_first();
+    }
+
+    /// For one that begins with records, of which `word` is the first. It says whether that is likely to be
     /// alone: a message that this worker has waited for, after records of its own.
     #[inline(always)]
-    pub(crate) fn begin_poll(&mut self, word: u64, spared: u32) -> bool {
-        (self.expected, self.word) = (mem::take(&mut self.next), word);
-        if self.expected == 0 {
+    pub(crate) fn begin_with_record(&mut self, word: u64, spared: u32, has_requests: bool) -> bool {
+        (self.expected, self.word) = (0, word);
+        if self.next == 0 || Head::is(word, Kind::Data) {
             return false;
         }
-        if !is_message(word) {
-            // A reply follows a short request at once, and so does the next request a short reply.
-            if Head::len_of(word) < LINE && !Head::is(word, Kind::Shelved) {
-                Lookout::claim(self.expected);
+        if is_message(word) {
+            self.expected = mem::take(&mut self.next);
+            if self.trials.moment() == Moment::Start {
+                self.claim(self.last.written);
             }
-            return false;
+            return spared != self.spared;
         }
-        if self.trials.moment() == Moment::Start {
-            self.claim(self.last.written);
+        // A write may be answered by another, unless this worker waits for something else.
+        if !(asks_for_reply(word) || (has_requests && Head::is_of(word, WRITES))) {
+            self.expect_after(word, self.next);
         }
-        spared != self.spared
+        false
+    }
+
+    /// RMA has come over a link whose next record goes to `next`. That is where a reply would go.
+    #[inline(always)]
+    pub(crate) fn on_request(word: u64, next: usize) {
+        if asks_for_reply(word) {
+            Lookout::claim(next);
+        }
+    }
+
+    /// The next record is likely to go to `next`; and to follow the one that has come at once, if that is short.
+    #[inline(always)]
+    pub(crate) fn expect_after(&mut self, word: u64, next: usize) {
+        (self.expected, self.next) = (next, 0);
+        if Head::len_of(word) < LINE && !Head::is(word, Kind::Shelved) {
+            self.claim_first();
+        }
     }
 
     /// After its callbacks. Returns the size that the peer's next record is likely to have, or zero.
@@ -81,7 +113,7 @@ impl Forecast {
         }
         if !is_message(self.word) {
             if is_unanswered {
-                Lookout::claim(self.expected);
+                self.claim_first();
             }
             return 0;
         }
@@ -96,6 +128,13 @@ impl Forecast {
         self.trials.count_exchange();
         let is_repeated = arrived == last.arrived && arrived <= LONGEST;
         if is_repeated && self.trials.moment() != Moment::Never { arrived } else { 0 }
+    }
+
+    #[inline(always)]
+    fn claim_first(&self) {
+        if self.expected != 0 {
+            Lookout::claim(self.expected);
+        }
     }
 
     #[inline(always)]

@@ -14,6 +14,7 @@ mod watch;
 mod wireup;
 
 pub(crate) use countdown::Countdown;
+pub(crate) use forecast::Forecast;
 pub(crate) use iface::{Iface, Ifaces, accepted};
 pub use info::{LaneCounters, LaneInfo, LaneStatus};
 pub(crate) use lane::{Effect, InFlight, Lane, LaneFlush, LaneState, MAX_LANES};

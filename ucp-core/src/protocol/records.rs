@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     error::Error,
+    link::Forecast,
     memory::{Hold, Regions},
     wire::{
         Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, flag, record_size, split_record, word_at,
@@ -90,14 +91,12 @@ impl Association {
             } else if is_served && is_of(PUTS) {
                 after = self.run_while::<PUTS>(rest, regions, res);
             } else if is_served && is_of(REQUESTS) {
-                let before = self.link.next_address();
+                Forecast::on_request(word, self.link.next_address());
                 after = self.run_while::<REQUESTS>(rest, regions, res);
-                if self.link.next_address() != before {
-                    res.ifaces.forecast.note_record(self.link.next_address());
-                }
                 has_changed |= self.responder.owed() > 0 || self.link.needs_push();
             } else if is_served
                 && is_of(REPLIES)
+                && let () = res.ifaces.forecast.expect_after(word, self.link.next_address())
                 && let Some(left) = self.take_replies(rest, res)
             {
                 (after, has_changed) = (left, true);
