@@ -369,26 +369,30 @@ fn a_connection_starts_at_its_first_record_in_the_slot_of_an_evicted_one() {
     }
 }
 
-#[test]
-fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
-    struct Panicking;
+/// Room for 8 bytes, whose unpacking fails with the function's code.
+struct Failing(fn() -> i32);
 
-    impl Packer for Panicking {
-        fn packed_len(&self) -> usize {
-            8
-        }
-
-        fn pack(&mut self, _: usize, _: &mut [u8]) -> usize {
-            0
-        }
-
-        fn unpack(&mut self, _: usize, _: uct_core::View<'_>) -> Result<(), i32> {
-            panic!("on purpose")
-        }
+impl Packer for Failing {
+    fn packed_len(&self) -> usize {
+        8
     }
 
+    fn pack(&mut self, _: usize, _: &mut [u8]) -> usize {
+        0
+    }
+
+    fn unpack(&mut self, _: usize, _: uct_core::View<'_>) -> Result<(), i32> {
+        Err(self.0())
+    }
+}
+
+#[test]
+fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
     let pair = Pair::new();
-    let receipt = pair.target.raw().receive(7.into(), Memory::unpacking(Box::new(Panicking)));
+    let receipt = pair
+        .target
+        .raw()
+        .receive(7.into(), Memory::unpacking(Box::new(Failing(|| panic!("on purpose")))));
     let Receipt::Running(ticket) = receipt else { panic!("nothing has been sent") };
     pair.endpoint.try_atomic(AtomicOp::Add(5u64), &pair.key, 0).unwrap();
     pair.endpoint.send_tagged(7, &[1; 8], PATIENCE).unwrap();
@@ -403,23 +407,7 @@ fn a_packer_that_panics_fails_its_receive_and_runs_no_record_twice() {
 #[test]
 #[expect(unsafe_code, reason = "only the raw calls take a packer")]
 fn a_packer_that_fails_ends_its_operation_with_its_code() {
-    struct Failing;
-
-    impl Packer for Failing {
-        fn packed_len(&self) -> usize {
-            8
-        }
-
-        fn pack(&mut self, _: usize, _: &mut [u8]) -> usize {
-            0
-        }
-
-        fn unpack(&mut self, _: usize, _: uct_core::View<'_>) -> Result<(), i32> {
-            Err(-7)
-        }
-    }
-
-    let (pair, room) = (Pair::new(), || Memory::unpacking(Box::new(Failing)));
+    let (pair, room) = (Pair::new(), || Memory::unpacking(Box::new(Failing(|| -7))));
     let back = pair.target.connect(pair.origin.address()).unwrap();
     let code_of = |worker: &Worker, ticket| {
         let mut outcome = None;
