@@ -161,6 +161,7 @@ impl Timer {
     pub(crate) fn count_backlog(&mut self, has_one: bool) {
         let backlogs = if has_one { self.backlogs + 1 } else { self.backlogs - 1 };
         self.running().inspect(|timer| timer.has_backlog.store(backlogs > 0, Relaxed));
+        // Before the new count stands, since `rearm` leaves a ring for an older backlog as it is.
         if has_one && self.holders == 0 {
             self.rearm();
         }

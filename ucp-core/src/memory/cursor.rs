@@ -287,7 +287,7 @@ impl Cursor {
         self.rest.as_deref_mut().map_or(Ok(()), Rest::unpack)
     }
 
-    /// Forgets those.
+    /// Drops the bytes that a packer has yet to take, so that it never sees them.
     pub(crate) fn discard(&mut self) {
         self.rest.iter_mut().for_each(|rest| rest.bytes.clear());
         self.piece = ViewMut::EMPTY;

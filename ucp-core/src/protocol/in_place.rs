@@ -84,8 +84,9 @@ impl Pins {
 
     /// Pins some bytes for longer, if there are any and they are in place.
     pub(crate) fn keep(&self, bytes: &[u8]) -> Option<InPlace> {
-        let chunk = self.0.iter().find(|chunk| offset_in(chunk, bytes.into()).is_some())?;
-        (!bytes.is_empty()).then(|| InPlace::new(chunk.clone(), bytes.into()))?
+        let mut chunks = self.0.iter().filter(|_| !bytes.is_empty());
+        let (chunk, start) = chunks.find_map(|it| Some((it, offset_in(it, bytes.into())?)))?;
+        Some(InPlace { chunk: chunk.clone(), bytes: start..start + bytes.len() })
     }
 
     /// Ends a batch. The last pin stays, since the next message is likely to lie in its chunk, and a new

@@ -19,9 +19,6 @@ pub(crate) use self::{
 use super::{InPlace, Receive, Store, credit::cost};
 use crate::{allowance::Allowance, fifo::Fifo, ids::PeerId, memory::Local, request::RequestId};
 
-/// From this length on, a copy costs more than a pin.
-const PINNED_FROM: usize = 2 << 10;
-
 #[inline(always)]
 fn give_back_room<T>(queue: &mut Fifo<T>, allowance: &mut Allowance) {
     #[cold]
@@ -97,7 +94,7 @@ impl Matcher {
         self.unexpected.push(message);
     }
 
-    /// Long data stay where they are, if `pin` can keep them there.
+    /// The data stay where they are, if `pin` can keep them there.
     #[inline(always)]
     pub(crate) fn keep_data(
         &mut self,
@@ -105,15 +102,14 @@ impl Matcher {
         pin: impl FnOnce() -> Option<Pinned>,
         store: &mut Store,
     ) {
-        let contents =
-            match (data.len() >= PINNED_FROM).then(|| InPlace::new(pin()?, data)).flatten() {
-                Some(data) => Contents::InPlace(Box::new(data)),
-                None => {
-                    let mut bytes = store.buffers.take(data.len());
-                    data.append_to(&mut bytes);
-                    Contents::Copied(bytes)
-                }
-            };
+        let contents = match pin().and_then(|chunk| InPlace::new(chunk, data)) {
+            Some(data) => Contents::InPlace(Box::new(data)),
+            None => {
+                let mut bytes = store.buffers.take(data.len());
+                data.append_to(&mut bytes);
+                Contents::Copied(bytes)
+            }
+        };
         self.keep(Unexpected { tag, contents }, store);
     }
 

@@ -147,7 +147,9 @@ impl Streams {
 
     #[cold]
     fn insert(&mut self, pair: Pair) -> usize {
-        *self.places.entry(pair).or_insert(self.all.insert(Stream::default()))
+        let place = self.all.insert(Stream::default());
+        self.places.insert(pair, place);
+        place
     }
 
     #[inline(always)]
@@ -264,7 +266,8 @@ impl Streams {
     ) -> Option<usize> {
         let unread = &mut self.get(pair).filter(|it| it.receives.is_empty())?.unread;
         let len = whole_units(unread.len().min(into.len()), unit);
-        (len > 0).then(|| unread.copy_to(into.chunk(0, len), store)).map(|()| len)
+        unread.copy_to(into.chunk(0, len), store);
+        (len > 0).then_some(len)
     }
 
     /// Takes the oldest bytes that wait, up to the end of the write that they are from.
