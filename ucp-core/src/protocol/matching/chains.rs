@@ -1,35 +1,47 @@
 //! An index of small numbers by key, which keeps those of one key in their order.
 //!
-//! Each bucket is a ring that is linked both ways, so any number is taken out in constant time.
+//! Each bucket is a ring that is linked both ways, so any number is taken out in constant time. A key's
+//! bucket is its remainder by a prime. Tags mostly count up in some field of their bits, so unlike with a
+//! hash they seldom share a bucket. The prime is random, so no choice of tags keeps doing that.
 
-use std::{hash::BuildHasher, iter, mem};
-
-use foldhash::fast::RandomState;
+use std::{
+    hash::{BuildHasher, RandomState},
+    iter, mem,
+};
 
 const NONE: u32 = u32::MAX;
-const FIRST_BUCKETS: usize = 16;
+const FEWEST_BUCKETS: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Chains {
-    /// The oldest of each bucket. Their count is a power of two, and at least twice `len`.
+    /// The oldest of each bucket. Their count is a prime, and more than twice `len`; or zero.
     oldest: Vec<u32>,
     /// By number.
     nodes: Vec<Node>,
     len: usize,
-    hasher: RandomState,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Node {
     key: u64,
+    bucket: u32,
     previous: u32,
     next: u32,
+}
+
+/// A prime that is at least `least`, and less than about twice that.
+fn random_prime(least: usize) -> usize {
+    let mut number = least + RandomState::new().hash_one(least) as usize % least;
+    while (2..=number.isqrt()).any(|factor| number.is_multiple_of(factor)) {
+        number += 1;
+    }
+    number
 }
 
 impl Chains {
     #[inline(always)]
     fn bucket(&self, key: u64) -> usize {
-        self.hasher.hash_one(key) as usize & self.oldest.len().wrapping_sub(1)
+        key.checked_rem(self.oldest.len() as u64).unwrap_or(0) as usize
     }
 
     /// Adds a number that it doesn't have.
@@ -56,7 +68,7 @@ impl Chains {
                 (newest, oldest)
             }
         };
-        self.nodes[number as usize] = Node { key, previous, next };
+        self.nodes[number as usize] = Node { key, bucket: bucket as u32, previous, next };
     }
 
     #[cold]
@@ -66,7 +78,7 @@ impl Chains {
         }
         if 2 * self.len >= self.oldest.len() {
             let all: Vec<_> = self.oldest.iter().flat_map(|&oldest| self.ring(oldest)).collect();
-            self.oldest = vec![NONE; FIRST_BUCKETS.max(2 * self.oldest.len())];
+            self.oldest = vec![NONE; random_prime(FEWEST_BUCKETS.max(3 * self.len))];
             all.into_iter().for_each(|(key, number)| self.link(key, number as u32));
         }
     }
@@ -94,8 +106,8 @@ impl Chains {
     /// Takes out a number that it has.
     #[inline(always)]
     pub(super) fn remove(&mut self, number: usize) {
-        let Node { key, previous, next } = self.nodes[number];
-        let bucket = self.bucket(key);
+        let Node { bucket, previous, next, .. } = self.nodes[number];
+        let bucket = bucket as usize;
         self.len -= 1;
         if next as usize == number {
             self.oldest[bucket] = NONE;
@@ -104,6 +116,20 @@ impl Chains {
         (self.nodes[previous as usize].next, self.nodes[next as usize].previous) = (next, previous);
         if self.oldest[bucket] as usize == number {
             self.oldest[bucket] = next;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tags_that_count_up_in_any_field_share_no_bucket() {
+        for step in [1, 1000, 1 << 20, 1 << 40] {
+            let (mut chains, keys) = (Chains::default(), (0..5000).map(|it| 7 << 60 | (it * step)));
+            keys.enumerate().for_each(|(number, key)| chains.push(key, number));
+            assert_eq!(chains.oldest.iter().filter(|&&it| it != NONE).count(), 5000);
         }
     }
 }

@@ -56,7 +56,9 @@ impl Messages {
         }
         while let Some(other) = self.queue.pop_if(|oldest| (oldest.tag ^ tag) & mask != 0) {
             let number = self.passed.vacant_key();
-            self.indexes.iter_mut().for_each(|(mask, it)| it.push(other.tag & *mask, number));
+            for (mask, index) in &mut self.indexes {
+                index.push(other.tag & *mask, number);
+            }
             self.places += 1;
             self.passed.insert((self.places, other));
         }
@@ -104,7 +106,9 @@ impl Messages {
 
     #[inline(always)]
     fn remove_passed(&mut self, number: usize) -> Unexpected {
-        self.indexes.iter_mut().for_each(|(_, index)| index.remove(number));
+        for (_, index) in &mut self.indexes {
+            index.remove(number);
+        }
         let (_, message) = self.passed.remove(number);
         if self.passed_room.renews(self.passed.capacity(), || self.passed.is_empty()) {
             (self.passed, self.indexes) = Default::default();
