@@ -359,13 +359,14 @@ fn the_rendezvous_threshold_takes_the_forms_of_ucx() {
         ("AUTO", None, None),
         ("0", Some(0), Some(0)),
         ("inf", Some(usize::MAX), Some(usize::MAX)),
+        ("-1", Some(usize::MAX), Some(usize::MAX)),
         ("intra:8kb,inter:auto", Some(8192), None),
         ("Inter : 1M", None, Some(1 << 20)),
         ("intra:auto, 16k", None, Some(16384)),
     ] {
         assert_eq!(parse(value).unwrap().rendezvous_threshold, Thresholds { intra, inter });
     }
-    for wrong in ["large", "intra:", "cuda:8k", "-1"] {
+    for wrong in ["large", "intra:", "cuda:8k", "-2"] {
         assert_eq!(parse(wrong).unwrap_err().kind(), ErrorKind::InvalidInput, "{wrong}");
     }
 }

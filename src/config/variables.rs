@@ -212,7 +212,8 @@ fn size(value: &str) -> Result<usize, String> {
 }
 
 fn size_or_inf(value: &str) -> Result<usize, String> {
-    if value.eq_ignore_ascii_case("inf") {
+    // UCX reads -1 as the largest size.
+    if value.eq_ignore_ascii_case("inf") || value == "-1" {
         return Ok(usize::MAX);
     }
     size(value).map_err(|right| right + "; or inf")

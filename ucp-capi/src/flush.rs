@@ -9,10 +9,7 @@ use std::{
     sync::atomic::{self, Ordering},
 };
 
-use rucx::{
-    FlushMode, Order,
-    raw::{Posted, Ticket},
-};
+use rucx::{FlushMode, Order, raw::Ticket};
 
 use crate::{
     abi::*,
@@ -29,7 +26,7 @@ trait Scope {
 
     fn worker(&self) -> &Worker;
     fn ticker(&self) -> &Ticker;
-    fn start_flush(&self) -> Posted;
+    fn start_flush(&self) -> Result<Option<Ticket>>;
 }
 
 impl Scope for Endpoint {
@@ -44,8 +41,9 @@ impl Scope for Endpoint {
     }
 
     #[inline(always)]
-    fn start_flush(&self) -> Posted {
-        self.core.raw().flush(FlushMode::Remote)
+    fn start_flush(&self) -> Result<Option<Ticket>> {
+        self.check_handled()?;
+        Ok(self.core.raw().flush(FlushMode::Remote)?)
     }
 }
 
@@ -61,8 +59,8 @@ impl Scope for Worker {
     }
 
     #[inline(always)]
-    fn start_flush(&self) -> Posted {
-        self.core.raw().flush(FlushMode::Remote)
+    fn start_flush(&self) -> Result<Option<Ticket>> {
+        Ok(self.core.raw().flush(FlushMode::Remote)?)
     }
 }
 

@@ -57,7 +57,13 @@ unsafe fn send(
     if endpoint.is_loop && !(ticket.is_none() && core.flush_mapped()) {
         request::deliver_to_self(worker, tag);
     }
-    request::hand_over(worker, ticket, options)
+    match ticket {
+        // The header promises a request.
+        None if delivery == Delivery::Offer => {
+            request::ended(worker, (UCS_OK, TagInfo::NONE), Kind::Send, options)
+        }
+        _ => request::hand_over(worker, ticket, options),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -272,7 +278,7 @@ macro_rules! older {
 }
 pub(crate) use older;
 
-/// The older receives and synchronous sends always return a request.
+/// The older receives always return a request.
 fn with_request(callback: *const c_void, datatype: u64) -> RequestParam {
     RequestParam::older(callback, datatype).with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
 }
@@ -306,7 +312,7 @@ older! {
     }}
     ucp_tag_send_sync_nb(ep: Option<&Endpoint>, buffer: *const c_void, count: usize, datatype: u64,
         tag: u64, callback: Function) -> StatusPtr {
-        ucp_tag_send_sync_nbx(ep, buffer, count, tag, &with_request(callback, datatype))
+        ucp_tag_send_sync_nbx(ep, buffer, count, tag, &RequestParam::older(callback, datatype))
     }
     ucp_tag_recv_nb(worker: Option<&Worker>, buffer: *mut c_void, count: usize, datatype: u64,
         tag: u64, mask: u64, callback: Function) -> StatusPtr {

@@ -11,6 +11,8 @@ use std::{
     ptr, slice,
 };
 
+use crate::allowance::Allowance;
+
 /// A queue that stays in use grows to this, however few entries it holds, so that it seldom moves back.
 const BUSY_ROOM: usize = 32;
 
@@ -98,6 +100,19 @@ impl<T> Fifo<T> {
             let oldest = self.head;
             self.head = oldest.add(1);
             Some(oldest.read())
+        }
+    }
+
+    /// Frees its memory, if it is empty and has more than its allowance.
+    #[inline(always)]
+    pub(crate) fn give_back_room(&mut self, allowance: &mut Allowance) {
+        #[cold]
+        fn renew<T>(queue: &mut Fifo<T>) {
+            *queue = Fifo::default();
+        }
+
+        if allowance.renews(self.capacity(), || self.is_empty()) {
+            renew(self);
         }
     }
 

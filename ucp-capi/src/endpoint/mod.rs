@@ -8,12 +8,18 @@ use std::{
     net::SocketAddr,
     pin::Pin,
     ptr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicI8, Ordering},
+    },
     task::{Context, Waker},
 };
 
 use foldhash::HashMap;
-use rucx::{CloseMode, Connecting, Connector, EndpointId, Incoming, Message, PeerId, raw::Ticket};
+use rucx::{
+    CloseMode, Connecting, Connector, EndpointId, Incoming, Message, PeerId,
+    raw::{Ticket, connection_endpoint},
+};
 
 use crate::{
     abi::*,
@@ -36,11 +42,11 @@ pub(crate) struct Endpoint {
     error_mode: c_uint,
     /// Used during the worker's turn. The argument doubles as the endpoint's user data.
     handler: Cell<ErrHandler>,
-    /// What the handler has been told, if it has. Also used during the worker's turn.
-    failure: Cell<Option<Status>>,
+    /// What the handler has been told, if it has.
+    failure: AtomicI8,
 }
 
-// SAFETY: only the cells aren't thread-safe, and threads reach them in turns.
+// SAFETY: only the cell isn't thread-safe, and threads reach it in turns.
 unsafe impl Send for Endpoint {}
 // SAFETY: as above.
 unsafe impl Sync for Endpoint {}
@@ -103,7 +109,7 @@ impl Endpoint {
             origin,
             error_mode: 0,
             handler: Cell::new(ErrHandler { cb: None, arg: ptr::null_mut() }),
-            failure: Cell::new(None),
+            failure: UCS_OK.into(),
         }
     }
 
@@ -152,7 +158,8 @@ impl Endpoint {
         handle
     }
 
-    /// The endpoint that pairs with a message's sender. If the program has none, the worker keeps one.
+    /// The endpoint that pairs with a message's sender. If the program has none, the worker keeps one;
+    /// unless it has closed the sender's connection, and so expects no more of its messages.
     #[inline(never)]
     pub(crate) fn to_sender(worker: &Worker, message: &Message<'_>) -> Result<*const Self> {
         let (turn, peer) = (worker.serial.turn(), message.peer());
@@ -169,6 +176,10 @@ impl Endpoint {
     fn find_sender(worker: &Worker, message: &Message<'_>) -> Result<*const Self> {
         let turn = worker.serial.turn();
         let find = |id| turn.state().endpoints.get(id).map(ptr::from_ref);
+        if let Some(id) = connection_endpoint(message) {
+            return find(id)
+                .ok_or_else(|| Failure::new(UCS_ERR_CANCELED, "its endpoint is closed"));
+        }
         let stand_in = || turn.state().endpoints.stand_ins.get(&message.peer()).copied();
         if let Some(found) = message.paired_endpoint().or_else(stand_in).and_then(find) {
             return Ok(found);
@@ -187,6 +198,15 @@ impl Endpoint {
 
     pub(crate) fn user_data(&self) -> *mut std::ffi::c_void {
         self.handler.get().arg
+    }
+
+    /// Fails once the error handler has been told of a failure.
+    pub(crate) fn check_handled(&self) -> Result<()> {
+        // Relaxed: the program has heard of it from the handler, if it is to count.
+        match self.failure.load(Ordering::Relaxed) {
+            UCS_OK => Ok(()),
+            status => Err(Failure::expected(status)),
+        }
     }
 
     /// Counts a call that may have needed no progress, and now and then serves peers.
@@ -218,7 +238,7 @@ impl Endpoint {
         let (status, is_leaving) =
             (Failure::from(error).report(&this.name), this.worker.get().is_leaving());
         if let (ErrHandler { cb: Some(callback), arg }, false) = (this.handler.get(), is_leaving) {
-            this.failure.set(Some(status));
+            this.failure.store(status, Ordering::Relaxed);
             // SAFETY: the caller's promise, when it gave the handler.
             unsafe { callback(arg, Arc::as_ptr(&this), status) };
         }
@@ -240,14 +260,14 @@ impl Endpoint {
         }
     }
 
-    /// A forced close returns no request, and the program then frees what the callbacks of the
-    /// cancelled operations use. So those run here, and no others.
+    /// A forced close returns no request, and the program then frees what the callbacks of the endpoint's
+    /// operations use. So those run here, and no others.
     ///
     /// # Safety
     ///
     /// The ticket is the worker's, and new.
-    unsafe fn finish_at_once(worker: &Worker, id: EndpointId, closing: Option<Ticket>) {
-        let core = worker.core.raw();
+    unsafe fn finish_at_once(&self, closing: Option<Ticket>) {
+        let core = self.worker.get().core.raw();
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(closing) = closing {
@@ -258,8 +278,10 @@ impl Endpoint {
                 core.detach(closing);
             }
         }
-        core.call_due_hooks(|_, ended| {
-            ended.error.as_ref().is_some_and(|it| it.endpoint() == Some(id))
+        core.call_due_hooks(|request, ended| {
+            ended.error.as_ref().is_some_and(|it| it.endpoint() == Some(self.core.id()))
+                // SAFETY: every hook of this worker is a request's, which lasts until it is called.
+                || unsafe { request::was_started_on(request, self) }
         });
     }
 
@@ -282,15 +304,15 @@ impl Endpoint {
         let mut closing = endpoint.core.raw().close(mode)?;
         if mode == CloseMode::Leave {
             // SAFETY: the ticket is this worker's, and new.
-            unsafe { Self::finish_at_once(worker, endpoint.core.id(), closing.take()) };
+            unsafe { endpoint.finish_at_once(closing.take()) };
         }
         // As in UCX, a connection that the program knows to have ended can't be flushed.
-        if let (Some(status), CloseMode::Flush) = (endpoint.failure.get(), mode)
+        if let (Err(failure), CloseMode::Flush) = (endpoint.check_handled(), mode)
             && !matches!(endpoint.origin, Origin::Address)
         {
             // SAFETY: the ticket is this worker's, and new.
-            unsafe { Self::finish_at_once(worker, endpoint.core.id(), closing) };
-            return Err(Failure::expected(status));
+            unsafe { endpoint.finish_at_once(closing) };
+            return Err(failure);
         }
         if let Some(Self { origin: Origin::Dialled(connecting), .. }) = Arc::into_inner(endpoint)
             && mode == CloseMode::Flush

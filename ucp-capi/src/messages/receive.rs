@@ -43,6 +43,7 @@ pub(crate) fn drop_unhandled(worker: &Worker) {
     worker.core.raw().on_other_messages(|message| {
         let id = message.id();
         tracing::warn!(target: "libucp", "an active message is dropped: id {id} has no handler");
+        message.claim().decline(UCS_ERR_INVALID_PARAM.into());
     });
 }
 

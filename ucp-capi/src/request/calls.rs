@@ -345,10 +345,12 @@ pub(crate) unsafe extern "C" fn ucp_request_cancel(_: *const Worker, request: *m
         let worker = (*header).worker.get();
         let _turn = worker.serial.turn();
         let hook = (*header).way.hook(request);
-        if let (UCS_INPROGRESS, Some(ticket)) = (Header::status(header), &(*header).ticket)
-            && let Some(outcome) = worker.core.raw().cancel(ticket, hook)
-        {
-            end(request.cast(), outcome, false);
+        if let (UCS_INPROGRESS, Some(ticket)) = (Header::status(header), &(*header).ticket) {
+            match worker.core.raw().cancel(ticket, hook) {
+                Some(outcome) => _ = end(request.cast(), outcome, false),
+                // It may have its message, and wait only for its turn.
+                None => worker.core.raw().call_due_hooks(|due, _| due == request.cast()),
+            }
         }
         Ok(())
     });

@@ -4,8 +4,8 @@ use std::{ffi::c_void, ptr, sync::atomic::Ordering};
 
 use rucx::raw::Outcome;
 
-use super::{Calling, Header, Kind, Owner};
-use crate::{abi::*, status::Failure, worker::Worker};
+use super::{Callback, Calling, Header, Kind, Owner};
+use crate::{abi::*, endpoint::Endpoint, status::Failure, worker::Worker};
 
 /// The status and the details that C is given for an outcome.
 #[inline(always)]
@@ -55,8 +55,15 @@ pub(super) unsafe fn mark(request: *mut (), outcome: Outcome) -> bool {
 pub(super) unsafe fn end_in_turn(request: *mut (), outcome: Outcome) -> bool {
     #[inline(never)]
     unsafe fn end_any(request: *mut (), outcome: Outcome) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { end(request, outcome, true) }
+        // SAFETY: the caller's promise. No other thread uses a worker that is being destroyed.
+        unsafe {
+            let header = Header::of(request.cast());
+            // Programs leave receives posted, and free what their callbacks use first.
+            if (*header).kind == Kind::Tagged && (*header).worker.get().is_leaving() {
+                (*header).callback = Callback::NONE;
+            }
+            end(request, outcome, true)
+        }
     }
 
     // SAFETY: the caller's promise.
@@ -109,4 +116,15 @@ pub(crate) fn deliver_to_self(worker: &Worker, tag: u64) {
         // SAFETY: every hook of this worker is a request's, which lasts until it is called.
         outcome.tag == tag && unsafe { (*Header::of(request.cast())).kind } == Kind::Tagged
     });
+}
+
+/// Whether a request whose hook is due is that of an operation on an endpoint.
+///
+/// # Safety
+///
+/// The request is live, and this is its worker's turn.
+pub(crate) unsafe fn was_started_on(request: *mut (), endpoint: &Endpoint) -> bool {
+    // SAFETY: the caller's promise.
+    let ticket = unsafe { &(*Header::of(request.cast())).ticket };
+    ticket.as_ref().is_some_and(|ticket| endpoint.core.raw().has_given(ticket))
 }

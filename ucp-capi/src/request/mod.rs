@@ -23,7 +23,7 @@ use self::{
     options::Callback,
 };
 pub(crate) use self::{
-    ending::deliver_to_self,
+    ending::{deliver_to_self, was_started_on},
     options::{Kind, Options},
     pool::{Pool, Shape},
 };
@@ -210,7 +210,7 @@ pub(crate) fn hand_over_ended(
 
 /// The caller wants a request regardless. Its callback runs at once, as in UCX.
 #[inline(never)]
-fn ended(
+pub(crate) fn ended(
     worker: &Worker,
     (status, info): (Status, TagInfo),
     kind: Kind,

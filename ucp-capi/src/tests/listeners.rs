@@ -2,11 +2,16 @@
 
 use std::{
     cell::RefCell,
+    ffi::c_void,
     net::{Ipv4Addr, SocketAddr},
 };
 
-use super::{fixture::*, streams::read};
-use crate::{endpoint::Endpoint, sockets};
+use super::{
+    fixture::*,
+    messages::{post, set_handler},
+    streams::read,
+};
+use crate::{endpoint::Endpoint, sockets, worker::Worker};
 
 tests! {
     once: [
@@ -21,6 +26,7 @@ tests! {
         a_request_tells_of_its_client_and_earlier_sends_wait_for_it,
         a_flushing_close_before_the_answer_still_delivers,
         either_close_tells_the_peer_and_keeps_what_has_arrived,
+        replies_go_to_the_accepted_endpoint_until_the_program_closes_that,
     ],
 }
 
@@ -263,8 +269,43 @@ unsafe fn either_close_tells_the_peer_and_keeps_what_has_arrived(path: Path) {
         assert_eq!(site.failure(), (left, RESET));
         let late = ucp_tag_send_nbx(left, &9, 1, 3, PLAIN);
         assert_eq!([stream, unmatched, late].map(|it| site.wait(it)), [RESET; 3]);
+        assert_eq!(ucp_ep_flush(left), RESET);
         assert_eq!(site.wait(ucp_ep_close_nbx(left, PLAIN)), RESET);
         assert!(ucp_tag_recv_nbx(worker, &mut byte, 1, 2, u64::MAX, PLAIN).is_null());
         assert_eq!(std::mem::take(&mut byte), 9);
     }
+}
+
+unsafe fn replies_go_to_the_accepted_endpoint_until_the_program_closes_that(path: Path) {
+    /// A message with data asks it to close.
+    unsafe extern "C" fn handle(
+        _: Handle,
+        _: *const c_void,
+        _: usize,
+        _: Handle,
+        len: usize,
+        param: *const AmRecvParam,
+    ) -> Status {
+        note((*param).reply_ep as Handle, UCS_OK);
+        if len > 0 {
+            assert!(ucp_ep_close_nbx((*param).reply_ep as Handle, FORCE).is_null());
+        }
+        UCS_OK
+    }
+
+    let site = Site::new(path);
+    set_handler(&site.server, Some(handle), &(), 0);
+    let (client, accepted) = (site.dial(), site.accept(site.next()));
+    site.assert_paired(client, accepted);
+    for data in [&b""[..], b"close", b"", b""] {
+        ok(wait(&[site.client.worker], post(client, &[], data, UCP_AM_SEND_FLAG_REPLY)));
+    }
+    // So the connection has ended by the time that any is handled.
+    assert!(ucp_ep_close_nbx(client, FORCE).is_null());
+    let server = &*site.server.worker.cast::<Worker>();
+    while !server.core.peers().is_empty() {
+        server.serve();
+    }
+    while ucp_worker_progress(site.server.worker) > 0 {}
+    assert_eq!(heard(), [(accepted, UCS_OK, null_mut()); 2]);
 }

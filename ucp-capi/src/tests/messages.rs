@@ -72,7 +72,7 @@ unsafe extern "C" fn file(
     mailbox.verdict.get()
 }
 
-unsafe fn set_handler<T>(node: &Node, cb: Option<MessageCallback>, arg: &T, flags: u32) {
+pub(super) unsafe fn set_handler<T>(node: &Node, cb: Option<MessageCallback>, arg: &T, flags: u32) {
     let field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID
         | UCP_AM_HANDLER_PARAM_FIELD_FLAGS
         | UCP_AM_HANDLER_PARAM_FIELD_CB
@@ -94,7 +94,7 @@ impl Mailbox {
     }
 }
 
-unsafe fn post(ep: Handle, header: &[u8], data: &[u8], flags: u32) -> StatusPtr {
+pub(super) unsafe fn post(ep: Handle, header: &[u8], data: &[u8], flags: u32) -> StatusPtr {
     let param = c!(RequestParam { op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS, flags });
     ucp_am_send_nbx(ep, ID, header.as_ptr(), header.len(), data.as_ptr(), data.len(), &param)
 }
@@ -302,6 +302,8 @@ unsafe fn a_message_with_no_handler_is_dropped_and_harms_nothing(path: Path) {
     let removed = Mailbox::at(&pair.target, 0, UCS_OK);
     set_handler(&pair.target, None, &(), 0);
     ok(pair.wait(post(pair.ep, b"lost", &[], 0)));
+    let offer = post(pair.ep, &[], b"refused", UCP_AM_SEND_FLAG_RNDV);
+    assert_eq!(pair.wait(offer), UCS_ERR_INVALID_PARAM);
     pair.flush();
     let mailbox = Mailbox::at(&pair.target, 0, UCS_OK);
     ok(pair.wait(post(pair.ep, b"found", &[], 0)));

@@ -10,6 +10,7 @@
 
 mod api;
 mod atomics;
+mod datatypes;
 mod endpoints;
 mod fixture;
 mod fork;
@@ -17,6 +18,7 @@ mod imports;
 mod listeners;
 mod memory;
 mod messages;
+mod order;
 mod requests;
 mod rma;
 mod setup;

@@ -22,6 +22,10 @@ tests! {
         an_unmatched_message_holds_up_no_flush,
         a_forced_close_cancels_what_is_unmatched_and_keeps_what_was_sent,
         a_receive_outlives_a_peer_but_not_its_own_worker,
+        a_flushing_close_leaves_unmatched_sends_to_their_receives,
+        a_withdrawn_message_stays_if_it_was_probed_or_has_all_its_data,
+        a_forced_close_loses_no_message_that_has_left,
+        a_send_below_256_kib_needs_no_receive,
     ],
 }
 
@@ -203,6 +207,9 @@ unsafe fn a_message_to_the_own_worker_ends_its_receive_within_the_send() {
     assert_eq!(status_of(send), UCS_INPROGRESS, "the header promises a request");
     ok(wait(&[node.worker], send));
     assert_eq!((heard(), word), (vec![(send, UCS_OK, null_mut())], 9));
+
+    pending(ucp_tag_recv_nbx(node.worker, room_of(&mut word), 8, 4, ALL, PLAIN));
+    assert_eq!(status_of(ucp_tag_send_sync_nbx(ep, null(), 0, 4, PLAIN)), UCS_INPROGRESS);
 }
 
 unsafe fn masks_match_oldest_first_and_nothing_overtakes(path: Path) {
@@ -412,5 +419,44 @@ unsafe fn a_receive_outlives_a_peer_but_not_its_own_worker(path: Path) {
     pair.until(|| !heard().is_empty());
     pending(request);
     pair.target.destroy_worker();
-    assert_eq!(received(), [(UCS_ERR_CANCELED, 0, 0)]);
+    assert_eq!(received(), [], "what its callback uses may have been freed");
+}
+
+unsafe fn a_flushing_close_leaves_unmatched_sends_to_their_receives(path: Path) {
+    let (pair, data, mut room) = (Pair::new(path.serving(), 8), pattern(LONG, 0), vec![0; LONG]);
+    let sends = [pair.send(1, &data), ucp_tag_send_sync_nbx(pair.ep, data.as_ptr(), 8, 2, PLAIN)];
+    ok(pair.wait(ucp_ep_close_nbx(pair.ep, PLAIN)));
+    for (tag, send) in (1..).zip(sends.map(|send| pending(send))) {
+        ok(pair.wait(pair.receive(tag, &mut room, PLAIN)));
+        ok(pair.wait(send));
+    }
+    assert!(room == data);
+}
+
+unsafe fn a_withdrawn_message_stays_if_it_was_probed_or_has_all_its_data(path: Path) {
+    let (pair, data, mut room) = (Pair::new(path.serving(), 8), pattern(LONG, 0), vec![0; LONG]);
+    let synchronous = ucp_tag_send_sync_nbx(pair.ep, data.as_ptr(), 8, 3, PLAIN);
+    let sends = [pair.send(1, &data), pair.send(2, &data), synchronous].map(|send| pending(send));
+    pair.flush();
+    assert_eq!(pair.probe(1, ALL), Some((1, LONG)));
+    assert!(ucp_ep_close_nbx(pair.ep, FORCE).is_null());
+    assert_eq!(sends.map(|send| pair.wait(send)), [UCS_ERR_CANCELED; 3]);
+    let target = &*pair.target.worker.cast::<crate::worker::Worker>();
+    pair.until(|| target.core.peers().is_empty());
+    assert_eq!(pair.probe(2, ALL), None);
+    assert_eq!(pair.wait(pair.receive(1, &mut room, PLAIN)), UCS_ERR_CONNECTION_RESET);
+    assert!(pair.receive(3, &mut room, PLAIN).is_null() && room[..8] == data[..8]);
+}
+
+unsafe fn a_forced_close_loses_no_message_that_has_left(path: Path) {
+    let (pair, mut room) = (Pair::unconnected(path, 8), [0; 4]);
+    (0..20).for_each(|_| ok(pair.wait(pair.send(1, b"sent"))));
+    assert!(ucp_ep_close_nbx(pair.ep, FORCE).is_null());
+    ok(pair.wait(ucp_worker_flush_nbx(pair.origin.worker, PLAIN)));
+    (0..20).for_each(|_| ok(pair.wait(pair.receive(1, &mut room, PLAIN))));
+}
+
+unsafe fn a_send_below_256_kib_needs_no_receive(path: Path) {
+    let pair = Pair::new(path.serving(), 8);
+    ok(pair.wait(pair.send(1, &pattern((256 << 10) - 1, 0))));
 }

@@ -21,6 +21,7 @@ tests! {
     every: [
         an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet,
         a_signal_ends_a_sleep_or_forbids_the_next,
+        arming_takes_a_signal_with_no_progress,
     ],
     served: [
         both_sides_may_sleep_between_their_polls,
@@ -139,6 +140,18 @@ unsafe fn a_signal_ends_a_sleep_or_forbids_the_next(path: Path) {
         });
         ok(ucp_worker_wait(worker));
     });
+}
+
+unsafe fn arming_takes_a_signal_with_no_progress(path: Path) {
+    let node = Node::new(path.serving());
+    arm(node.worker);
+    // Some of these spin first, and some don't.
+    for _ in 0..10 {
+        ok(ucp_worker_signal(node.worker));
+        assert!(wakes_within(node.worker, Duration::ZERO));
+        assert_eq!([(); 2].map(|()| ucp_worker_arm(node.worker)), [UCS_ERR_BUSY, UCS_OK]);
+        assert!(!wakes_within(node.worker, Duration::ZERO));
+    }
 }
 
 /// A lost wake-up hangs this. The huge put and get have to wait for room too.

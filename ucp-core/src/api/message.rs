@@ -10,8 +10,9 @@ use crate::{
     engine::Dial,
     error::Result,
     ids::{EndpointId, PeerId},
-    protocol::{self, Body, Contents, InPlace, MessageInfo, Unexpected},
+    protocol::{self, Body, Contents, InPlace, MessageInfo, Pair, Unexpected},
     runtime::Arrived,
+    wire::Pairing,
 };
 
 /// A message that has arrived, as its [handler](Worker::on_message) sees it.
@@ -189,6 +190,14 @@ impl<'a> Message<'a> {
     /// that is open.
     pub fn paired_endpoint(&self) -> Option<EndpointId> {
         self.arrived.worker.peek().ok()?.paired_with(self.arrived.sender.pair)
+    }
+
+    /// The same for a message that came over a listener's connection, even if that endpoint has ended.
+    pub(super) fn connection_endpoint(&self) -> Option<EndpointId> {
+        match (self.arrived.sender.pairing, self.arrived.sender.pair) {
+            (Pairing::Ticket(_), Pair::Endpoint(id)) => Some(id),
+            _ => None,
+        }
     }
 
     /// Whether the sender expects a reply. Only a [raw](crate::raw::Endpoint::send) one can say no.

@@ -198,6 +198,13 @@ impl Flushes {
         closes.map(|request| request.is_some()).max()
     }
 
+    /// Ends the requests of the closes that have flushed. The endpoint goes on as one that was dropped.
+    pub(super) fn end_closes_early(&mut self, env: &mut Env) {
+        for (waiter, outcome) in &mut self.last {
+            mem::replace(waiter, Waiter::Close(None)).finish(outcome.clone(), env);
+        }
+    }
+
     pub(super) fn after_release(&mut self, waiter: Waiter, outcome: Result<()>) {
         self.last.push((waiter, outcome));
     }

@@ -284,20 +284,7 @@ impl Ep {
             self.flushes.finish(&self.paths, env);
         }
         if let (Life::Closing, Some(is_awaited)) = (&self.life, self.flushes.flushed_close()) {
-            // A close withdraws the offers that nobody has taken. A dropped endpoint waits for them.
-            let is_done = self.paths.association().is_none_or(|it| {
-                let (unanswered, pulled) = it.offers();
-                (is_awaited || unanswered == 0)
-                    && pulled == 0
-                    && it.link.has_departed(u64::MAX)
-                    && (it.is_introduced() || !self.paths.has_ticket())
-            });
-            // A connection that the peer made is dropped with what is on its way.
-            let incoming = self.paths.association_mut().filter(|it| is_done && !it.is_dialled());
-            if is_done && incoming.is_none_or(|it| it.has_delivered(&mut env.res)) {
-                self.fail(Self::closed());
-                self.leave(Left::Endpoint, &mut env.res);
-            }
+            self.finish_close(is_awaited, env);
         }
         if let Life::Failing(error) = &self.life {
             self.tear_down(error.clone(), env);
@@ -307,10 +294,37 @@ impl Ep {
         }
     }
 
+    /// Ends an endpoint whose close has flushed, once all that it sent has left.
+    ///
+    /// The endpoint outlasts the close while it has offers that nobody has taken. But a close that somebody
+    /// waits for withdraws those on a listener's connection, whose other end is to hear of it.
+    fn finish_close(&mut self, is_awaited: bool, env: &mut Env) {
+        let has_ticket = self.paths.has_ticket();
+        if let Some(association) = self.paths.association_mut() {
+            let (unanswered, pulled) = association.offers();
+            if pulled > 0
+                || !association.link.has_departed(u64::MAX)
+                || (has_ticket && !association.is_introduced())
+            {
+                return;
+            }
+            if unanswered > 0 && !(is_awaited && is_by_ticket(association)) {
+                return self.flushes.end_closes_early(env);
+            }
+            // A connection that the peer made is dropped with what is on its way.
+            if !association.is_dialled() && !association.has_delivered(&mut env.res) {
+                return;
+            }
+        }
+        self.fail(Self::closed());
+        self.leave(Left::Endpoint, &mut env.res);
+    }
+
     fn tear_down(&mut self, error: Error, env: &mut Env) {
         let kind = error.kind();
+        let is_leaving = kind == ErrorKind::Cancelled && self.parting == Parting::Deliver;
         let lost = self.queue.operations().next().is_some()
-            || self.paths.association().is_some_and(|it| !it.is_settled())
+            || self.paths.association().is_some_and(|it| it.would_lose_operations(is_leaving))
             || self.paths.lanes.iter().any(Lane::would_lose_operations)
             || (kind == ErrorKind::PeerLost && self.flags.has_unflushed_stores());
         let clean = !lost && matches!(kind, ErrorKind::Closed | ErrorKind::PeerClosed);

@@ -64,7 +64,7 @@ pub(crate) struct Engine {
     runnable: Vec<ConnId>,
     /// Endpoints with a packer that a background thread couldn't call.
     postponed: HashSet<ConnId>,
-    /// There are such endpoints, or such receives.
+    /// There are such endpoints, or receives are held.
     has_postponed: bool,
     /// A poll that the program didn't ask for has done something.
     has_untold_work: bool,
@@ -207,9 +207,16 @@ impl Engine {
     /// Polls every transport once, does what follows from that, and says how much there was.
     #[inline(always)]
     pub(crate) fn poll(&mut self) -> usize {
-        let is_alarmed = self.alarm.is_raised() && self.alarm.take();
+        let (work, was_alarmed) = self.poll_apart_from_alarm();
+        work + usize::from(was_alarmed)
+    }
+
+    /// The same, but it doesn't count the alarm, and says whether that was raised.
+    #[inline(always)]
+    pub(crate) fn poll_apart_from_alarm(&mut self) -> (usize, bool) {
+        let was_alarmed = self.alarm.is_raised() && self.alarm.take();
         self.env.res.ifaces.count_poll();
-        usize::from(is_alarmed) + self.poll_some(0..usize::MAX)
+        (self.poll_some(0..usize::MAX), was_alarmed)
     }
 
     #[inline(always)]
@@ -431,13 +438,30 @@ impl Engine {
     pub(crate) fn set_background(&mut self, in_background: bool) {
         let requests = &mut self.env.res.requests;
         requests.set_background(in_background);
-        self.has_postponed = !self.postponed.is_empty() || requests.has_receives_to_unpack();
+        self.has_postponed = !self.postponed.is_empty() || requests.has_held_receives();
+    }
+
+    /// Before a call that may end a receive: has that wait for the next poll, if it would overtake another.
+    #[inline(always)]
+    fn keep_receives_in_order(&mut self) {
+        if self.env.res.requests.is_behind() && !self.has_shut_down() {
+            self.env.res.requests.hold_receives();
+            self.has_postponed = true;
+            self.dismiss_lookout();
+        }
+    }
+
+    /// Ends the receives that are held, for a call that can't leave them to the next poll.
+    pub(crate) fn release_receives(&mut self) {
+        if self.env.res.requests.holds_receives() {
+            self.env.res.requests.release_receives();
+        }
     }
 
     #[cold]
     fn resume_postponed(&mut self) {
         if self.env.res.requests.may_call() {
-            self.env.res.requests.unpack_receives();
+            self.env.res.requests.release_receives();
             (self.has_postponed, self.has_untold_work) = (false, true);
             for conn in self.postponed.drain() {
                 self.endpoints
@@ -450,7 +474,7 @@ impl Engine {
 
     /// Says goodbye to peers, drops the transports, and ends every request.
     pub(crate) fn shut_down(&mut self) {
-        self.env.res.requests.unpack_receives();
+        self.env.res.requests.release_receives();
         self.env.res.ifaces.begin_shutdown();
         self.peers.stop_telling(&mut self.env.res.requests);
         let all: Vec<_> = self.endpoints.iter().map(|(index, _)| ConnId(index as u32)).collect();

@@ -171,6 +171,7 @@ impl Engine {
         request: RequestId,
         why: ErrorKind,
     ) -> bool {
+        self.release_receives();
         let res = &mut self.env.res;
         if res.requests.is_settled(request) || res.requests.has_begun(request) {
             return false;

@@ -62,7 +62,7 @@ impl Engine {
 
     #[inline(never)]
     fn copy_stored(&mut self, tag: u64, mask: u64, into: Local) -> Stored {
-        if self.has_shut_down() {
+        if self.has_shut_down() || self.env.res.requests.is_behind() {
             return Stored::NeedsRequest;
         }
         let Resources { matcher, store, .. } = &mut self.env.res;
@@ -80,6 +80,7 @@ impl Engine {
     #[inline(never)]
     fn receive_or_post(&mut self, tag: u64, mask: u64, into: Cursor) -> RequestId {
         if let Some(message) = self.claim(tag, mask) {
+            self.keep_receives_in_order();
             return self.receive_claimed(message, into);
         }
         if !self.has_shut_down() {
@@ -104,15 +105,16 @@ impl Engine {
 
     #[inline]
     pub(crate) fn receive_claimed(&mut self, message: Unexpected, into: Cursor) -> RequestId {
-        let request = match message.contents.data() {
-            Err(offer) => self.take_offer(offer, message.tag, into),
-            Ok(data) => {
-                let receive = self.new_receive(into);
-                let request = receive.request;
-                receive.deliver(data, message.tag, &mut self.env.res.requests);
-                request
+        let receive = self.new_receive(into);
+        let request = receive.request;
+        match message.contents.data() {
+            Ok(data) => receive.deliver(data, message.tag, &mut self.env.res.requests),
+            Err(offer) if offer.has_all_data() => {
+                receive.deliver(offer.brought[..].into(), message.tag, &mut self.env.res.requests);
+                self.decline_offer(offer, 0);
             }
-        };
+            Err(offer) => self.take_offer(offer, message.tag, receive),
+        }
         self.recycle_message(message);
         request
     }
@@ -146,9 +148,8 @@ impl Engine {
         }
     }
 
-    fn take_offer(&mut self, offer: &IncomingOffer, tag: u64, into: Cursor) -> RequestId {
-        let receive = self.new_receive(into);
-        let (request, mut receive) = (receive.request, Some(receive));
+    fn take_offer(&mut self, offer: &IncomingOffer, tag: u64, receive: Receive) {
+        let mut receive = Some(receive);
         self.with_association(offer.conn, offer.peer, |association, res| {
             receive
                 .take()
@@ -159,7 +160,6 @@ impl Engine {
         if let Some(receive) = receive.and_then(|it| it.matched(offer.len, tag, requests)) {
             receive.finish(Err(offer_withdrawn()), requests);
         }
-        request
     }
 
     pub(crate) fn decline_offer(&mut self, offer: &IncomingOffer, code: i32) {
@@ -243,6 +243,7 @@ impl Engine {
         if self.endpoints[conn.into()].paths.association().is_none() {
             self.wire_up(conn);
         }
+        self.keep_receives_in_order();
         let receive = self.new_receive(into);
         let (request, ep, res) = (receive.request, &self.endpoints[conn.into()], &mut self.env.res);
         let pair = ep.paths.pair();
@@ -263,7 +264,8 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn copy_bytes(&mut self, conn: ConnId, into: Local, unit: usize) -> Option<usize> {
         let (paths, res) = (&self.endpoints[conn.into()].paths, &mut self.env.res);
-        let pair = paths.association().map(|_| paths.pair())?;
+        let pair =
+            paths.association().filter(|_| !res.requests.is_behind()).map(|_| paths.pair())?;
         res.streams
             .copy_unread(pair, (into.memory(), unit), &mut res.store)
             .inspect(|_| self.resume_senders())

@@ -8,11 +8,10 @@ use std::{
 
 use uct_core::{ErrorKind, View, ViewMut};
 
-use super::{Local, local::Lending};
+use super::{Local, fill_spare, local::Lending};
 use crate::error::{Error, Result};
 
-/// How much a packer is asked for at once, unless a single element is longer or less is left.
-const LEAST_PACKED: usize = 8 << 10;
+/// The most that a packer is asked for at once, unless a single element is longer.
 const MOST_PACKED: usize = 64 << 10;
 
 #[cold]
@@ -33,9 +32,11 @@ pub trait Packer: Send {
     /// element needs more room.
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> usize;
 
-    /// Unpacks the bytes from `offset` on, which may lie in memory that is shared with a peer. An error
-    /// ends the receive, with that [code](Error::code); and so does a panic, with none. That of a get or a
-    /// stream's read whose last bytes came while the worker only served is logged instead.
+    /// Unpacks the bytes from `offset` on, which may lie in memory that is shared with a peer. Those of a
+    /// message end where a `pack` of its sender's did, if its elements fit 8 KiB and a message of the transport's.
+    ///
+    /// An error ends the receive, with that [code](Error::code); and so does a panic, with none. That of a get
+    /// whose last bytes came while the worker only served is logged instead.
     fn unpack(&mut self, offset: usize, bytes: View<'_>) -> Result<(), i32>;
 }
 
@@ -193,12 +194,13 @@ impl Cursor {
         Ok(self.piece.view().chunk(0, most))
     }
 
-    /// Packs little more than is wanted, so that the peer unpacks one piece while this packs the next.
+    /// Packs no more than is wanted, so that a piece ends with an element, and the peer unpacks it while this
+    /// packs the next.
     #[inline(never)]
     fn pack(&mut self, wanted: usize) -> Result<()> {
         let Some(rest) = self.rest.as_deref_mut() else { return Ok(()) };
         let Source::Packing { packer, offset } = &mut rest.source else { return Ok(()) };
-        let mut room = wanted.clamp(LEAST_PACKED, MOST_PACKED).min(rest.len);
+        let mut room = wanted.clamp(1, MOST_PACKED).min(rest.len);
         let mut len = 0;
         // A packer that gives little at a time is asked again, so that each piece is worth a record.
         while len < room.div_ceil(2) {
@@ -265,11 +267,28 @@ impl Cursor {
             return Ok(());
         };
         rest.len = rest.len.saturating_sub(data.len());
-        if may_call {
-            return rest.unpack().and_then(|()| rest.source.unpack(data));
+        if may_call && rest.bytes.is_empty() {
+            return rest.source.unpack(data);
         }
         data.append_to(&mut rest.bytes);
-        Ok(())
+        if may_call { rest.unpack() } else { Ok(()) }
+    }
+
+    /// The same for a packer, where `fill` writes what has come of a piece's last `left` bytes. It says how many
+    /// that was. A part may end within an element, so the packer gets a piece only when that is whole.
+    pub(crate) fn write_part(
+        &mut self,
+        left: usize,
+        fill: impl FnOnce(ViewMut<'_>) -> usize,
+        may_call: bool,
+    ) -> (usize, Result<()>) {
+        let Some(rest) = self.rest.as_deref_mut() else { return (0, Ok(())) };
+        // A longer piece wasn't packed, so it can be cut anywhere.
+        let wanted = (left.saturating_sub(1) % MOST_PACKED + 1).min(rest.len);
+        rest.bytes.reserve(wanted);
+        let filled = fill_spare(&mut rest.bytes, wanted, fill);
+        rest.len -= filled;
+        (filled, if may_call && filled == wanted { rest.unpack() } else { Ok(()) })
     }
 
     /// Room for all of a get, which a packer is given when the cursor is dropped. The memory lasts as

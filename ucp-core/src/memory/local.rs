@@ -81,12 +81,17 @@ impl Local {
     }
 }
 
-/// Has a transport write up to `len` bytes to a vector's spare capacity, and keeps those that it did.
-pub(crate) fn fill_spare(bytes: &mut Vec<u8>, len: usize, fill: impl FnOnce(ViewMut<'_>) -> usize) {
+/// Has a transport write up to `len` bytes to a vector's spare capacity, keeps those that it did, and counts them.
+pub(crate) fn fill_spare(
+    bytes: &mut Vec<u8>,
+    len: usize,
+    fill: impl FnOnce(ViewMut<'_>) -> usize,
+) -> usize {
     let spare = &mut bytes.spare_capacity_mut()[..len];
     // SAFETY: the view is of capacity that nothing references, and `fill` has written what it counts.
     unsafe {
         let filled = fill(ViewMut::from_raw(spare.as_mut_ptr().cast(), len)).min(len);
         bytes.set_len(bytes.len() + filled);
+        filled
     }
 }

@@ -203,6 +203,14 @@ impl Association {
         self.has_applied(self.link.last_operation())
     }
 
+    /// Whether its end would leave the fate of an operation unknown. If this end `is_leaving`, the messages that
+    /// have left are delivered, and no flush has to make those visible.
+    pub(crate) fn would_lose_operations(&self, is_leaving: bool) -> bool {
+        let has_rma = self.link.has_selected() && !self.has_applied(self.link.last_ordered());
+        let has_left = self.link.error().is_none() && self.link.has_all_left();
+        !self.is_settled() && (has_rma || !(is_leaving && has_left))
+    }
+
     /// Whether every operation, and the last data of an offer, have been applied. If not, it asks.
     pub(crate) fn has_delivered(&mut self, res: &mut Resources) -> bool {
         let last_sent = self.link.last_operation().max(self.sender.offers.last_piece);

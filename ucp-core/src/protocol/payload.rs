@@ -1,9 +1,10 @@
 //! Bytes that arrive, and the receives that they go to.
 
-use std::mem;
+use std::{hint, mem};
 
 use uct_core::{View, ViewMut};
 
+use super::MAX_GATHERED;
 use crate::{
     error::{Error, Result},
     memory::{Cursor, Local, fill_spare},
@@ -13,7 +14,7 @@ use crate::{
 
 /// The most that a message's storage runs ahead of its bytes, so that a length alone claims little.
 const GROWTH_STEP: usize = 256 << 10;
-/// The most bytes that pass at once through the stack, on their way to a packer or to nowhere.
+/// The most bytes that pass at once through the stack, on their way to a list or to nowhere.
 const BOUNCE_LEN: usize = 32 << 10;
 
 /// The rest of a record's payload. Each way of taking it says how many bytes that was.
@@ -103,12 +104,11 @@ impl<'a> Payload<'a> {
 
     #[inline]
     pub(super) fn append_to(&mut self, bytes: &mut Vec<u8>) -> Result<usize, Refusal> {
-        let (before, spare) = (bytes.len(), bytes.capacity() - bytes.len());
+        let spare = bytes.capacity() - bytes.len();
         let len =
             if self.view().is_some() { self.len } else { self.len.min(GROWTH_STEP.max(spare)) };
         bytes.try_reserve(len).map_err(|_| Refusal::NoMemory)?;
-        fill_spare(bytes, len, |place| self.write_to(place, false));
-        Ok(bytes.len() - before)
+        Ok(fill_spare(bytes, len, |place| self.write_to(place, false)))
     }
 
     /// Writes as much as the cursor has room for.
@@ -116,6 +116,9 @@ impl<'a> Payload<'a> {
     pub(super) fn write_at(&mut self, cursor: &mut Cursor, may_call: bool) -> (usize, Result<()>) {
         if let Some(bytes) = self.split(cursor.len()) {
             return (bytes.len(), cursor.write(bytes, may_call));
+        }
+        if cursor.has_packer() {
+            return cursor.write_part(self.len, |place| self.fill(place), may_call);
         }
         let (piece, room) = (cursor.local(), cursor.len());
         // A system call for each short piece of a list would cost more than the copy.
@@ -159,6 +162,11 @@ impl Receive {
         requests: &mut Requests,
     ) {
         into.memory().chunk(0, data.len()).copy_from(data);
+        if requests.holds_receives() {
+            hint::cold_path();
+            requests.set_value(request, data.len() as u64, tag);
+            return requests.end_receive(request, Local::EMPTY.into(), Ok(()));
+        }
         requests.succeed(request, (data.len() as u64, tag));
     }
 
@@ -192,11 +200,13 @@ impl Receive {
 pub(super) struct Landing {
     receive: Option<Receive>,
     left: usize,
+    /// Its sender may have packed it whole, and then cut it anywhere.
+    is_short: bool,
 }
 
 impl Landing {
     pub(super) fn new(receive: Option<Receive>, len: usize) -> Self {
-        Self { receive, left: len }
+        Self { receive, left: len, is_short: len <= MAX_GATHERED }
     }
 
     pub(super) fn left(&self) -> usize {
@@ -205,8 +215,9 @@ impl Landing {
 
     /// Takes a payload of at most what is left, and says whether the message is whole now.
     pub(super) fn take(&mut self, payload: &mut Payload<'_>, requests: &mut Requests) -> bool {
+        let may_unpack = requests.may_call() && (!self.is_short || payload.len() == self.left);
         let (taken, outcome) = match &mut self.receive {
-            Some(receive) => payload.write_at(&mut receive.cursor, requests.may_call()),
+            Some(receive) => payload.write_at(&mut receive.cursor, may_unpack),
             None => (payload.discard(), Ok(())),
         };
         self.left -= taken;

@@ -31,6 +31,15 @@ pub(crate) struct IncomingOffer {
     id: u64,
     pub(crate) len: usize,
     keys: Keys,
+    /// The program knows of it.
+    pub(super) is_probed: bool,
+}
+
+impl IncomingOffer {
+    /// Whether its receive needs nothing more of the sender.
+    pub(crate) fn has_all_data(&self) -> bool {
+        self.brought.len() == self.len
+    }
 }
 
 /// What a receiver says of an offer.
@@ -277,7 +286,15 @@ impl Inbound {
         }
         self.open += 1;
         let (brought, keys) = Default::default();
-        Ok(IncomingOffer { conn: from.conn, peer: from.id, brought, id, len, keys })
+        Ok(IncomingOffer {
+            conn: from.conn,
+            peer: from.id,
+            brought,
+            id,
+            len,
+            keys,
+            is_probed: false,
+        })
     }
 
     /// Ends an offer with none of its data. The sender succeeds if `code` is zero.
@@ -300,10 +317,6 @@ impl Inbound {
         receive: Receive,
         requests: &mut Requests,
     ) {
-        if !offer.brought.is_empty() && !self.is_void {
-            self.decline(offer, 0);
-            return receive.deliver(offer.brought[..].into(), tag, requests);
-        }
         match receive.matched(offer.len, tag, requests) {
             Some(receive) if self.is_void => receive.finish(Err(offer_withdrawn()), requests),
             Some(receive) if self.may_read(offer, &receive.cursor) => {

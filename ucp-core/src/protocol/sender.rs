@@ -164,10 +164,11 @@ impl Sender {
     pub(super) fn meet(&mut self, peer: &Identity, link: &Link, res: &Resources) {
         let host = |identity: &Identity| identity.address().map(|it| it.host.to_vec()).ok();
         let chosen = res.settings.rendezvous_from[usize::from(host(peer) != host(&res.identity))];
-        // From here on, the round trip of an offer is a small part of the transfer.
+        // From here on, the round trip of an offer is a small part of the transfer. Programs that were
+        // written for UCX count on a shorter blocking send to end with no receive.
         let caps = &res.ifaces.list()[link.iface()].caps;
         let in_flight = (caps.bandwidth as f64 * caps.latency.as_secs_f64()) as usize;
-        let by_lane = in_flight.saturating_mul(16).clamp(128 << 10, 512 << 10);
+        let by_lane = in_flight.saturating_mul(16).clamp(256 << 10, 512 << 10);
         let too_long = peer.max_message.saturating_add(1);
         self.offer_active_from = chosen.unwrap_or(usize::MAX).min(too_long);
         self.offer_tagged_from = chosen.unwrap_or(by_lane).min(too_long);

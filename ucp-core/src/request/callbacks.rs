@@ -175,6 +175,12 @@ impl Callbacks {
         self.ran >= count
     }
 
+    /// Whether an operation's callback has yet to run, but for one that has its turn to itself.
+    #[inline(always)]
+    pub(super) fn are_others_owed(&self) -> bool {
+        self.last_owed > self.ran && (self.last_owed > self.ran + 1 || !self.are_running())
+    }
+
     #[inline(always)]
     pub(crate) fn are_running(&self) -> bool {
         self.runner != 0

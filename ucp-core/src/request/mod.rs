@@ -1,20 +1,20 @@
 //! Requests: each counts its open pieces, keeps its first error, and ends once.
 
+mod background;
 mod callbacks;
 mod fragment;
 mod losses;
 mod owner;
-mod packers;
 
 use std::{mem, num::NonZeroU32, sync::Arc};
 
 pub use self::callbacks::{Completion, Hook, Outcome};
+use self::{background::Background, owner::Owner};
 pub(crate) use self::{
     callbacks::{Callback, Callbacks},
     fragment::{Fragment, value_of},
     losses::Losses,
 };
-use self::{owner::Owner, packers::Packers};
 use crate::{allowance::Allowance, error::Result, memory::Cursor, sync::WorkerFlags, trace};
 
 /// A request's slot. It is reused only after the request has ended and its owner has let go.
@@ -58,7 +58,7 @@ pub(crate) struct Requests {
     /// Counts those that [`settle`](Self::settle) has ended.
     ended: usize,
     pub(crate) callbacks: Callbacks,
-    packers: Packers,
+    background: Background,
 }
 
 #[derive(Default)]
@@ -94,7 +94,7 @@ impl Requests {
             taken: 0,
             ended: 0,
             callbacks: Callbacks::new(flags),
-            packers: Packers::default(),
+            background: Background::default(),
         }
     }
 

@@ -21,7 +21,6 @@ use super::{
     sleep::{Duties, Woken},
 };
 use crate::{
-    engine::Engine,
     error::{Error, Result},
     link::{HoldTimer, StartTimer},
 };
@@ -98,11 +97,11 @@ fn keep_time(worker: &Shared, timer: &HoldTimer, is_stopped: &dyn Fn() -> bool) 
         timer.silence();
         let is_polled = std::mem::replace(&mut seen, worker.polls()) != seen;
         if timer.has_backlog() && !is_polled {
-            let work = worker.signal_work(worker.serve());
+            let work = worker.signal_work(worker.serve(Sleeping::Wake));
             backoff =
                 if work > 0 { HoldTimer::LIMIT / 8 } else { LONGEST_BACKOFF.min(2 * backoff) };
         } else if timer.is_holding() {
-            worker.signal_work(worker.in_background(Engine::send_off_late));
+            worker.signal_work(worker.in_background(|state| state.send_off_late()));
         } else {
             backoff = HoldTimer::LIMIT;
         }
@@ -130,7 +129,7 @@ impl Helper {
         if self == Self::Progress {
             return worker.signal_work(worker.poll(Sleeping::Leave).work);
         }
-        worker.signal_work(worker.serve_quietly())
+        worker.signal_work(worker.serve(Sleeping::Leave))
     }
 
     fn run(self, worker: &Arc<Shared>, is_stopped: &dyn Fn() -> bool) -> Result<()> {

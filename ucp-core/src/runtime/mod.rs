@@ -13,6 +13,6 @@ pub use deadline::Deadline;
 pub(crate) use {
     background::Helper,
     dispatch::{Arrived, Handler},
-    shared::{BegunProgress, Shared, State},
+    shared::{BegunProgress, Shared, Sleeping, State},
     wait::Wakeup,
 };

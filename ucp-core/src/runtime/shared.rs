@@ -99,7 +99,7 @@ pub(super) struct Polled {
 /// What a poll that found no work does about other threads that sleep. It may still have taken a
 /// wake-up of theirs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sleeping {
+pub(crate) enum Sleeping {
     Wake,
     /// The caller arms the transports again, or wakes them, before it is done.
     Leave,
@@ -358,24 +358,15 @@ impl Shared {
         self.run_callbacks(state).0
     }
 
-    /// Polls the engine, and runs none of the program's code.
-    pub(crate) fn serve(&self) -> usize {
-        let work = self.in_background(Engine::poll);
-        self.wake_sleepers();
-        work
-    }
-
-    /// As `serve`, for a thread that sees to the sleepers itself. An alarm alone is no work, but wakes them.
-    pub(super) fn serve_quietly(&self) -> usize {
-        let mut was_alarmed = false;
-        let work = self.in_background(|engine| {
-            was_alarmed = self.is_alarmed();
-            engine.poll().saturating_sub(was_alarmed.into())
-        });
-        if was_alarmed {
-            self.wake_sleepers();
-        }
-        work
+    /// Polls the engine, and runs none of the program's code. An alarm alone is no work.
+    pub(crate) fn serve(&self, sleeping: Sleeping) -> usize {
+        self.in_background(|state| {
+            let (work, was_alarmed) = state.poll_apart_from_alarm();
+            if was_alarmed || sleeping == Sleeping::Wake {
+                state.sleepers.wake_all();
+            }
+            work
+        })
     }
 
     /// Gives sleepers back the wake-up that an idle poll may have taken.
@@ -390,7 +381,7 @@ impl Shared {
 
     /// `act` says how much work it did. The caller arms the transports again, or wakes the sleepers, if
     /// it has polled.
-    pub(super) fn in_background(&self, act: impl FnOnce(&mut Engine) -> usize) -> usize {
+    pub(super) fn in_background(&self, act: impl FnOnce(&mut State) -> usize) -> usize {
         /// Ends the background also when a transport panics.
         struct Background<'a>(Guard<'a, State>);
 
@@ -465,7 +456,7 @@ impl Shared {
 impl State {
     #[cold]
     fn hear_alarm(&mut self) {
-        let work = self.engine.poll();
+        let (work, _) = self.engine.poll_apart_from_alarm();
         self.note_untold(work);
         self.work_done += work;
         self.sleepers.wake_all();

@@ -12,7 +12,7 @@ use std::{
 
 use uct_core::os::{self, Bell, Poller};
 
-use super::{Shared, shared::State};
+use super::{Shared, Sleeping, State};
 use crate::{engine::Armed, error::Result, link::Countdown};
 
 /// What a thread will do when it wakes.
@@ -176,6 +176,10 @@ impl Shared {
 
     pub(crate) fn arm_descriptor(&self) -> Result<Armed> {
         let sleeper = self.external_sleeper()?;
+        // A signal raises it, and the program needn't make progress before it arms again.
+        if self.is_alarmed() {
+            self.serve(Sleeping::Wake);
+        }
         let armed = self.arm(&mut *self.lock()?, sleeper, Duties::Program)?;
         Ok(if self.take_signal() { Armed::Busy } else { armed })
     }

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Shared;
+use super::{Shared, Sleeping};
 
 /// Long enough for a peer that was asleep to wake and answer.
 const LONGEST: Duration = Duration::from_micros(50);
@@ -56,7 +56,7 @@ impl Shared {
 
     fn finds_work(&self) -> bool {
         self.note_poll();
-        (self.serve() > 0) | self.take_signal()
+        (self.serve(Sleeping::Wake) > 0) | self.take_signal()
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
     memory::{Cursor, Local, RemoteKey},
     protocol::{Action, Awaiter, Delivery, Envelope, Fetch, MAX_GATHERED, Op, mapped},
     request::{Kept, Requests, Started},
-    runtime::State,
+    runtime::{Sleeping, State},
     sync::{Guard, order_mapped_accesses},
 };
 
@@ -362,7 +362,7 @@ impl Endpoint {
                 return queue(&mut engine);
             }
             drop(engine);
-            self.worker.serve();
+            self.worker.serve(Sleeping::Wake);
         }
     }
 

@@ -251,6 +251,11 @@ impl Endpoint<'_> {
         Ok(Ticket::of(self.0.shared().enter()?.close(self.0.conn(), mode)?, None))
     }
 
+    /// Whether a ticket of its worker's is that of a transfer, a message or a read that was started here.
+    pub fn has_given(self, ticket: &Ticket) -> bool {
+        ticket.conn() == Some(self.0.conn())
+    }
+
     /// Starts connecting, as its first operation would. The mapped calls decline until then.
     pub fn connect(self) {
         drop(self.0.shared().enter().map(|mut engine| engine.wire_up(self.0.conn())));

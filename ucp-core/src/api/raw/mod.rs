@@ -27,6 +27,7 @@ use crate::{
     api::Message,
     engine::Engine,
     error::Result,
+    ids::EndpointId,
     memory::{Cursor, Local},
     request::{RequestId, Started},
     wire::Address,
@@ -57,6 +58,12 @@ impl InPlace {
 #[inline]
 pub fn has_lasting_data(message: &Message<'_>) -> bool {
     message.has_lasting_data()
+}
+
+/// This end of the listener's connection that a message came over, if it came over one. The endpoint may have
+/// ended since.
+pub fn connection_endpoint(message: &Message<'_>) -> Option<EndpointId> {
+    message.connection_endpoint()
 }
 
 /// An operation that is running, or whose outcome nobody has taken. Only its own [`Worker`] may be

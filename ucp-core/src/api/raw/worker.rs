@@ -13,7 +13,7 @@ use crate::{
     memory::Local,
     protocol::{Stored, Takes},
     request::{Callback, RequestId},
-    runtime::{BegunProgress, Deadline, Shared},
+    runtime::{BegunProgress, Deadline, Shared, Sleeping},
 };
 
 /// The raw calls of a [`Worker`](api::Worker).
@@ -76,9 +76,9 @@ impl<'a> Worker<'a> {
         self.shared().begin_progress().map(|begun| Progress(self.shared(), begun))
     }
 
-    /// As `progress`, but it runs no callback and no packer. If it has work, the next `progress` counts that.
+    /// As `progress`, but it runs no callback and no packer, and ends no receive. If it has work, the next `progress` counts that.
     pub fn serve(self) -> usize {
-        self.shared().serve()
+        self.shared().serve(Sleeping::Wake)
     }
 
     /// For a program that is about to [`arm`](api::Worker::arm) and sleep: [serves](Self::serve) until there is
@@ -321,6 +321,7 @@ impl Worker<'_> {
     /// given, if any.
     pub unsafe fn cancel(self, ticket: &Ticket, hook: Option<Hook>) -> Option<Outcome> {
         let mut engine = self.shared().enter().ok()?;
+        engine.release_receives();
         // Once its hook is due, the slot may be another operation's.
         let is_mark =
             hook.map_or(Some(false), |hook| engine.requests().unhook(ticket.request(), hook))?;
@@ -352,7 +353,10 @@ impl Worker<'_> {
     /// Calls the hooks that are due and that `is_wanted`, by their argument and outcome, ahead of
     /// their turn. `is_wanted` runs inside the worker.
     pub fn call_due_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
-        let due = self.shared().peek().map(|mut it| it.requests().callbacks.take_hooks(is_wanted));
+        let due = self.shared().peek().map(|mut engine| {
+            engine.release_receives();
+            engine.requests().callbacks.take_hooks(is_wanted)
+        });
         if due.into_iter().flatten().map(Callback::run).count() > 0 {
             drop(self.shared().peek().map(|mut it| it.requests().callbacks.skip_taken()));
         }

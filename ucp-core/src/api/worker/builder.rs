@@ -61,7 +61,7 @@ impl WorkerBuilder {
     }
 
     /// The least length at which this worker's tagged messages wait for their receive, to a peer on this
-    /// host and on another. With `None`, the default, it follows from the lane: 128 to 512 KiB.
+    /// host and on another. With `None`, the default, it follows from the lane: 256 to 512 KiB.
     pub fn rendezvous_from(mut self, on_host: Option<usize>, off_host: Option<usize>) -> Self {
         self.settings.rendezvous_from = [on_host, off_host];
         self

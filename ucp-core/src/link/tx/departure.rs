@@ -151,6 +151,10 @@ impl Link {
         self.has_windows && !self.has_unpushed
     }
 
+    pub(crate) fn has_all_left(&self) -> bool {
+        self.departures.is_empty() && !self.needs_push() && !self.has_backlog()
+    }
+
     /// Keeps a request open until what was written last has left.
     #[inline]
     pub(crate) fn await_departure(&mut self, request: RequestId, requests: &mut Requests) {

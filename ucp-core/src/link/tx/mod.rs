@@ -388,7 +388,12 @@ impl Link {
         true
     }
 
-    /// The same, unless the transport is full.
+    /// Whether it has carried any RMA.
+    pub(crate) fn has_selected(&self) -> bool {
+        self.region != RegionId::NONE
+    }
+
+    /// As [`select`](Self::select), unless the transport is full.
     #[inline]
     pub(crate) fn try_select(&mut self, region: RegionId, ifaces: &mut Ifaces) -> Result<bool> {
         Ok(self.select(region) || (self.reserve(0, ifaces)? && self.select(region)))

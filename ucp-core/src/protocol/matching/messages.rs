@@ -4,8 +4,8 @@ use std::mem;
 
 use slab::Slab;
 
-use super::{Allowance, Unexpected, chains::Chains, give_back_room};
-use crate::fifo::Fifo;
+use super::{Unexpected, chains::Chains};
+use crate::{allowance::Allowance, fifo::Fifo};
 
 /// The masks by which the messages are indexed at one time.
 const MAX_MASKS: usize = 8;
@@ -62,7 +62,7 @@ impl Messages {
             self.places += 1;
             self.passed.insert((self.places, other));
         }
-        give_back_room(&mut self.queue, &mut self.queue_room);
+        self.queue.give_back_room(&mut self.queue_room);
         (!self.queue.is_empty()).then_some(Found::InFront)
     }
 
@@ -87,10 +87,10 @@ impl Messages {
     }
 
     #[inline(always)]
-    pub(super) fn get(&self, found: Found) -> &Unexpected {
+    pub(super) fn get(&mut self, found: Found) -> &mut Unexpected {
         match found {
-            Found::Passed(number) => &self.passed[number].1,
-            Found::InFront => &self.queue[0],
+            Found::Passed(number) => &mut self.passed[number].1,
+            Found::InFront => &mut self.queue[0],
         }
     }
 
@@ -99,7 +99,7 @@ impl Messages {
         match found {
             Found::Passed(number) => Some(self.remove_passed(number)),
             Found::InFront => {
-                self.queue.pop().inspect(|_| give_back_room(&mut self.queue, &mut self.queue_room))
+                self.queue.pop().inspect(|_| self.queue.give_back_room(&mut self.queue_room))
             }
         }
     }

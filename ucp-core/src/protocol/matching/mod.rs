@@ -17,19 +17,7 @@ pub(crate) use self::{
     unexpected::{Contents, Unexpected},
 };
 use super::{InPlace, Receive, Store, credit::cost};
-use crate::{allowance::Allowance, fifo::Fifo, ids::PeerId, memory::Local, request::RequestId};
-
-#[inline(always)]
-fn give_back_room<T>(queue: &mut Fifo<T>, allowance: &mut Allowance) {
-    #[cold]
-    fn renew<T>(queue: &mut Fifo<T>) {
-        *queue = Fifo::default();
-    }
-
-    if allowance.renews(queue.capacity(), || queue.is_empty()) {
-        renew(queue);
-    }
-}
+use crate::{ids::PeerId, memory::Local, request::RequestId};
 
 /// What a receive has found among the stored messages.
 #[derive(Clone, Copy)]
@@ -120,7 +108,12 @@ impl Matcher {
 
     /// The oldest message that a receive matches.
     pub(crate) fn probe(&mut self, tag: u64, mask: u64) -> Option<&Unexpected> {
-        self.unexpected.find(tag, mask).map(|found| self.unexpected.get(found))
+        let found = self.unexpected.find(tag, mask)?;
+        let message = self.unexpected.get(found);
+        if let Contents::Offered(offer) = &mut message.contents {
+            offer.is_probed = true;
+        }
+        Some(message)
     }
 
     #[inline(always)]
@@ -155,10 +148,14 @@ impl Matcher {
         Stored::Copied { tag, len }
     }
 
-    /// Forgets the offers of a peer that has withdrawn them.
+    /// Forgets the offers of a peer that has withdrawn them, unless their data are here. One that a probe has seen
+    /// stays too, to fail the receive that would otherwise wait for it for ever.
     pub(super) fn forget_offers(&mut self, peer: PeerId, store: &mut Store) {
         self.unexpected.remove_if(|message| {
-            let is_void = message.contents.data().is_err_and(|offer| offer.peer == peer);
+            let is_void = message
+                .contents
+                .data()
+                .is_err_and(|it| it.peer == peer && !it.has_all_data() && !it.is_probed);
             store.remove(if is_void { message.contents.cost() } else { 0 });
             is_void
         });

@@ -2,8 +2,8 @@
 
 use std::{iter, mem};
 
-use super::{Allowance, Receive, chains::Chains, give_back_room};
-use crate::{fifo::Fifo, request::RequestId};
+use super::{Receive, chains::Chains};
+use crate::{allowance::Allowance, fifo::Fifo, request::RequestId};
 
 pub(crate) struct Posted {
     pub(crate) tag: u64,
@@ -66,7 +66,7 @@ impl Receives {
             return None;
         }
         let first = self.queue.pop_if(|first| first.matches(tag) && is_wanted(&first.receive))?;
-        give_back_room(&mut self.queue, &mut self.queue_room);
+        self.queue.give_back_room(&mut self.queue_room);
         Some(first.receive)
     }
 
@@ -80,7 +80,7 @@ impl Receives {
         }
         loop {
             let oldest = self.queue.pop()?;
-            give_back_room(&mut self.queue, &mut self.queue_room);
+            self.queue.give_back_room(&mut self.queue_room);
             if oldest.matches(tag) {
                 return Some(oldest.receive);
             }
@@ -91,7 +91,7 @@ impl Receives {
     pub(super) fn cancel(&mut self, request: RequestId) -> Option<Receive> {
         self.passed.remove(request.index()).or_else(|| {
             let posted = self.queue.remove(|it| it.receive.request == request)?;
-            give_back_room(&mut self.queue, &mut self.queue_room);
+            self.queue.give_back_room(&mut self.queue_room);
             Some(posted.receive)
         })
     }

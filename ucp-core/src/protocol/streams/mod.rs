@@ -72,12 +72,11 @@ impl StreamReceive {
 
     #[inline(always)]
     fn finish(self, outcome: Result<()>, requests: &mut Requests) {
-        let Receive { request, cursor } = self.receive;
+        let Receive { request, mut cursor } = self.receive;
         requests.set_value(request, self.received as u64, 0);
-        // Even a failed one has its bytes, so a packer still gets those that came in the background.
-        // It can't stay open for that, or later ones would end before it.
-        requests.retire(Some(request), cursor);
-        requests.settle(request, outcome);
+        // Even a failed one has its bytes, and a packer may have yet to take some.
+        let unpacked = if requests.may_call() { cursor.unpack_rest() } else { Ok(()) };
+        requests.end_receive(request, cursor, outcome.and(unpacked));
     }
 }
 

@@ -1,0 +1,166 @@
+//! The order in which receives end, where their messages were taken ahead of the program's progress.
+
+use std::{cell::Cell, ffi::c_void};
+
+use super::fixture::*;
+use crate::worker::Worker;
+
+tests! {
+    served: [
+        a_receive_with_no_callback_ends_no_sooner_than_earlier_ones,
+        a_receive_doesnt_end_within_its_call_ahead_of_an_earlier_one,
+        nor_does_one_that_a_callback_posts,
+        a_cancel_ends_a_receive_that_has_its_message,
+        a_forced_close_ends_a_read_that_has_its_bytes,
+        a_read_fails_if_its_datatype_cant_unpack_what_has_come,
+    ],
+}
+
+/// The third argument differs from one kind of receive to the next.
+unsafe extern "C" fn note_receive(request: Handle, status: Status, _: usize, data: Handle) {
+    note_nbx(request, status, data);
+}
+
+/// Parameters for a receive that always has a request, and is heard of by its number.
+unsafe fn numbered(number: usize) -> RequestParam {
+    let param = noted(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    RequestParam { cb: note_receive as *const _, user_data: number as Handle, ..param }
+}
+
+fn numbers() -> Vec<usize> {
+    heard().into_iter().inspect(|it| ok(it.1)).map(|it| it.2.addr()).collect()
+}
+
+/// A pair with the partner of its endpoint, and a byte of room for each of a few receives.
+struct Scene {
+    pair: Pair,
+    back: Handle,
+    rooms: [Cell<u8>; 3],
+}
+
+impl Scene {
+    unsafe fn new(path: Path) -> Self {
+        let pair = Pair::new(path, 8);
+        Self { back: pair.target.connect(&pair.origin.address()), pair, rooms: Default::default() }
+    }
+
+    unsafe fn receive(&self, is_stream: bool, number: usize, param: &RequestParam) -> StatusPtr {
+        let into = self.rooms[number].as_ptr();
+        match is_stream {
+            true => ucp_stream_recv_nbx(self.back, into, 1, &mut 0, param),
+            false => ucp_tag_recv_nbx(self.pair.target.worker, into, 1, 0, 0, param),
+        }
+    }
+
+    /// Sends each byte, and has the target take them as its serving thread would.
+    unsafe fn bring(&self, is_stream: bool, bytes: &[u8]) {
+        let (ep, origin) = (self.pair.ep, [self.pair.origin.worker]);
+        for byte in bytes {
+            let send = match is_stream {
+                true => ucp_stream_send_nbx(ep, byte, 1, PLAIN),
+                false => ucp_tag_send_nbx(ep, byte, 1, 0, PLAIN),
+            };
+            ok(wait(&origin, send));
+        }
+        let flush = ucp_ep_flush_nbx(ep, PLAIN);
+        progress_until(&origin, || {
+            (*self.pair.target.worker.cast::<Worker>()).serve();
+            flush.is_null() || ucp_request_check_status(flush) != UCS_INPROGRESS
+        });
+        ok(wait(&[], flush));
+    }
+
+    unsafe fn drain(&self) {
+        while ucp_worker_progress(self.pair.target.worker) > 0 {}
+    }
+
+    fn take_rooms(&self) -> [u8; 3] {
+        self.rooms.each_ref().map(Cell::take)
+    }
+}
+
+unsafe fn a_receive_with_no_callback_ends_no_sooner_than_earlier_ones(path: Path) {
+    let scene = Scene::new(path);
+    for is_stream in [false, true] {
+        pending(scene.receive(is_stream, 0, &numbered(0)));
+        let last = scene.receive(is_stream, 1, PLAIN);
+        scene.bring(is_stream, b"ab");
+        ok(scene.pair.wait(last));
+        assert_eq!((numbers(), scene.take_rooms()), (vec![0], *b"ab\0"));
+    }
+}
+
+unsafe fn a_receive_doesnt_end_within_its_call_ahead_of_an_earlier_one(path: Path) {
+    let scene = Scene::new(path);
+    for is_stream in [false, true] {
+        pending(scene.receive(is_stream, 0, &numbered(0)));
+        scene.bring(is_stream, b"abc");
+        pending(scene.receive(is_stream, 1, &numbered(1)));
+        scene.drain();
+        assert!(scene.receive(is_stream, 2, PLAIN).is_null());
+        assert_eq!((numbers(), scene.take_rooms()), (vec![0, 1], *b"abc"));
+    }
+}
+
+unsafe fn nor_does_one_that_a_callback_posts(path: Path) {
+    unsafe extern "C" fn post_third(request: Handle, status: Status, _: usize, data: Handle) {
+        let (scene, is_stream) = *data.cast::<(&Scene, bool)>();
+        note(request, status);
+        scene.receive(is_stream, 2, &numbered(2));
+    }
+
+    let scene = Scene::new(path);
+    for is_stream in [false, true] {
+        let data = (&scene, is_stream);
+        let first = RequestParam {
+            cb: post_third as *const _,
+            ..numbered(bytes_of(&data).expose_provenance())
+        };
+        pending(scene.receive(is_stream, 0, &first));
+        pending(scene.receive(is_stream, 1, &numbered(1)));
+        scene.bring(is_stream, b"abc");
+        scene.drain();
+        assert_eq!((numbers(), scene.take_rooms()), (vec![0, 1, 2], *b"abc"));
+    }
+}
+
+unsafe fn a_cancel_ends_a_receive_that_has_its_message(path: Path) {
+    let scene = Scene::new(path);
+    for (param, expected) in [(PLAIN, &[][..]), (&numbered(0), &[0])] {
+        let request = pending(scene.receive(false, 0, param));
+        scene.bring(false, b"a");
+        ucp_request_cancel(scene.pair.target.worker, request);
+        ok(ucp_request_check_status(request));
+        assert_eq!((&numbers()[..], scene.take_rooms()[0]), (expected, b'a'));
+        scene.drain();
+    }
+}
+
+unsafe fn a_forced_close_ends_a_read_that_has_its_bytes(path: Path) {
+    let scene = Scene::new(path);
+    pending(scene.receive(true, 0, &numbered(0)));
+    scene.bring(true, b"a");
+    assert!(ucp_ep_close_nbx(scene.back, FORCE).is_null());
+    assert_eq!(numbers(), [0]);
+}
+
+unsafe fn a_read_fails_if_its_datatype_cant_unpack_what_has_come(path: Path) {
+    unsafe extern "C" fn start(_: Handle, buffer: Handle, _: usize) -> Handle {
+        buffer
+    }
+    unsafe extern "C" fn size(_: Handle) -> usize {
+        1
+    }
+    unsafe extern "C" fn unpack(_: Handle, _: usize, _: *const c_void, _: usize) -> Status {
+        UCS_ERR_IO_ERROR
+    }
+
+    let scene = Scene::new(path);
+    let ops =
+        c!(GenericOps { start_unpack: Some(start), packed_size: Some(size), unpack: Some(unpack) });
+    let generic = typed(made(|out| ucp_dt_create_generic(&ops, null_mut(), out)));
+    let request = pending(scene.receive(true, 0, &generic));
+    scene.bring(true, b"a");
+    assert_eq!(scene.pair.wait(request), UCS_ERR_IO_ERROR);
+    ucp_dt_destroy(generic.datatype);
+}

@@ -1,0 +1,106 @@
+//! What a thread that only serves peers leaves for the program's next poll.
+//!
+//! It may call no packer. And it ends no receive: the program would see that one end, or the next end within
+//! its call, before it had heard of earlier messages.
+
+use std::cell::Cell;
+
+use uct_core::View;
+
+use super::{Callback, RequestId, Requests};
+use crate::{allowance::Allowance, error::Result, fifo::Fifo, memory::Cursor};
+
+#[derive(Default)]
+pub(super) struct Background {
+    /// The thread that is inside only serves peers, and may run none of the program's code.
+    is_on: bool,
+    /// For that reason a packer wasn't asked.
+    has_missed_call: Cell<bool>,
+    /// Receives that have all their bytes, oldest first. Their packers have yet to take some.
+    held: Fifo<(RequestId, Cursor, Result<()>)>,
+    room: Allowance,
+    /// The next to have its bytes joins those.
+    holds: bool,
+}
+
+impl Requests {
+    #[inline(always)]
+    pub(crate) fn may_call(&self) -> bool {
+        !self.background.is_on
+    }
+
+    /// The next bytes to send, up to `most`. They are empty at the end, and if they need a packer that may
+    /// not be called now.
+    #[inline(always)]
+    pub(crate) fn next_bytes<'a>(&self, data: &'a mut Cursor, most: usize) -> Result<View<'a>> {
+        if self.background.is_on && data.has_packer() {
+            self.background.has_missed_call.set(true);
+        }
+        data.peek(most, self.may_call())
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_missed_call(&mut self) -> bool {
+        self.background.is_on && self.background.has_missed_call.take()
+    }
+
+    pub(crate) fn set_background(&mut self, is_on: bool) {
+        (self.background.is_on, self.background.holds) = (is_on, is_on || self.has_held_receives());
+    }
+
+    /// Drops the cursor of a request, before that is seen to end.
+    #[inline(always)]
+    pub(crate) fn retire(&mut self, id: Option<RequestId>, cursor: Cursor) {
+        if self.background.is_on && cursor.has_packer() {
+            self.retire_later(id, cursor);
+        }
+    }
+
+    #[cold]
+    fn retire_later(&mut self, id: Option<RequestId>, cursor: Cursor) {
+        self.callbacks.owe(Callback::Call(Box::new(move || drop(cursor))));
+        id.inspect(|&id| self.slot(id).ends_last = true);
+    }
+
+    /// Whether a receive that has all its bytes stays open.
+    #[inline(always)]
+    pub(crate) fn holds_receives(&self) -> bool {
+        self.background.holds
+    }
+
+    /// Whether one that ended within its call could overtake another.
+    #[inline(always)]
+    pub(crate) fn is_behind(&self) -> bool {
+        self.holds_receives() || self.callbacks.are_others_owed()
+    }
+
+    /// Has receives stay open until they are [released](Self::release_receives).
+    pub(crate) fn hold_receives(&mut self) {
+        self.background.holds = true;
+    }
+
+    #[inline(always)]
+    pub(crate) fn end_receive(&mut self, id: RequestId, cursor: Cursor, outcome: Result<()>) {
+        if self.holds_receives() {
+            self.mark_begun(Some(id));
+            return self.background.held.push((id, cursor, outcome));
+        }
+        drop(cursor);
+        self.settle(id, outcome);
+    }
+
+    pub(crate) fn has_held_receives(&self) -> bool {
+        !self.background.held.is_empty()
+    }
+
+    /// Ends those that have stayed open.
+    pub(crate) fn release_receives(&mut self) {
+        while let Some((id, mut cursor, outcome)) = self.background.held.pop() {
+            let unpacked = cursor.unpack_rest();
+            drop(cursor);
+            self.settle(id, outcome.and(unpacked));
+        }
+        self.background.holds = self.background.is_on;
+        self.background.held.give_back_room(&mut self.background.room);
+    }
+}
