@@ -642,3 +642,30 @@ fn writes_stop_waiting_for_long_gets_and_never_overtake_them() {
     }
     assert!(unqueued > 240, "{unqueued}");
 }
+
+/// More rings than are polled at a time, so most messages find theirs parked.
+#[test]
+fn one_progress_takes_a_message_from_any_of_many_peers_and_answers_or_ends_its_connection() {
+    let (pair, mut random) = (Pair::new(), fastrand::Rng::with_seed(1));
+    let connect = || {
+        let endpoint = pair.origin.connect(pair.target.address()).unwrap();
+        endpoint.try_put(&[0], &pair.key, 0).unwrap();
+        pair.settle();
+        endpoint
+    };
+    let mut endpoints: Vec<_> = std::iter::repeat_with(connect).take(300).collect();
+    for serial in 0..5000u32 {
+        let endpoint = &mut endpoints[random.usize(..300)];
+        endpoint.try_send(MESSAGE, &[], &serial.to_le_bytes()).unwrap();
+        let mut get = endpoint.start_get(vec![0; 8], &pair.key, 0).unwrap();
+        assert!(pair.target.progress() > 0 && pair.origin.progress() > 0 && get.has_ended());
+        let handled = pair.handled.lock().unwrap().pop_front();
+        assert_eq!(handled, Some((Vec::new(), serial.to_le_bytes().to_vec())));
+        pair.settle();
+        if serial % 50 == 0 {
+            endpoints[random.usize(..300)] = connect();
+            pair.settle();
+            assert_eq!(pair.target.peers().len(), 301);
+        }
+    }
+}

@@ -303,6 +303,14 @@ pub unsafe trait Transport: Send {
         false
     }
 
+    /// One of the words that it has [named](Self::watch) has changed. It says whether that only meant more words
+    /// to watch, which it has added to the lookout, so that no `progress` is needed.
+    #[doc(hidden)]
+    fn watch_more(&mut self, lookout: &mut Lookout) -> bool {
+        let _ = lookout;
+        false
+    }
+
     /// Tells the origin, through [`Events::acknowledged`], that the first `count` messages of this
     /// connection have been applied. Only the latest count need arrive, and what this thread wrote
     /// before is visible by then. It may overtake replies.

@@ -70,6 +70,7 @@ impl Engine {
                     self.advance_scheduled();
                     work += 1;
                 }
+                News::Work if self.env.res.ifaces.watched.watch_more(at) => {}
                 News::Work => break,
             }
             match self.env.res.ifaces.watched.look(at) {

@@ -45,7 +45,7 @@ pub(crate) enum Haul {
 
 /// What a lookout has seen, at one of its signs.
 pub(crate) enum News {
-    /// Only a poll of the transports can tell.
+    /// Only its transport can tell.
     Work,
     /// A feed may have records. They are valid until a transport is next polled, or ends a connection.
     /// The endpoint is known once the feed has had some.
@@ -197,6 +197,14 @@ impl Watched {
             }
             Meaning::Work => News::Work,
         }
+    }
+
+    /// Whether the news of [`News::Work`] at a sign was only that there are more signs, which have been added.
+    #[inline(never)]
+    pub(crate) fn watch_more(&mut self, at: usize) -> bool {
+        let is_on_duty = self.lookout.is_on_duty();
+        let source = self.lookout.signs().get(at).filter(|_| is_on_duty).map(|sign| sign.source);
+        source.is_some_and(|iface| self.transports[iface].watch_more(self.lookout.of(iface)))
     }
 
     /// The interface and the route of the feed at a sign.

@@ -306,7 +306,7 @@ impl Link {
 
     /// Whether the peer is still at its end.
     #[inline(always)]
-    fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.open_stage.is_on(self.channels.inward())
     }
 

@@ -10,6 +10,12 @@ use crate::{
     poll_state::Parking,
 };
 
+/// How many looks at rings pass between two sweeps for idle ones: some 100 µs of spinning, which is
+/// long beside the cost of parking a ring and taking it up again.
+pub(super) const LOOKS_PER_SWEEP: usize = 1 << 16;
+/// A look at more rings than this takes longer than the doorbell, so then newcomers bring a sweep too.
+const CROWD: usize = 96;
+const NEWCOMERS_PER_SWEEP: usize = CROWD / 3;
 /// How long a spare chunk keeps its memory after its last payload.
 const SPARE_KEPT: Duration = Duration::from_millis(10);
 
@@ -51,6 +57,9 @@ pub(super) struct Links {
     pub(super) all: ByRoute,
     /// Those that aren't [`Polling::Parked`].
     polled: Vec<Route>,
+    /// Since the last sweep: the looks at those, and how many have joined them.
+    looks: usize,
+    newcomers: usize,
     /// Those whose spare chunks may have memory, each with its mark at the last look.
     spares: Vec<(Route, u64)>,
     next_trim: Option<Instant>,
@@ -62,14 +71,35 @@ impl Links {
         self.polled.len()
     }
 
+    #[inline(always)]
+    pub(super) fn count_polls(&mut self, polls: u32) {
+        self.looks += polls as usize * self.polled();
+    }
+
+    /// `polls` more have yet to be counted.
+    #[inline(always)]
+    pub(super) fn is_sweep_due(&self, polls: u32) -> bool {
+        self.looks + polls as usize * self.polled() >= LOOKS_PER_SWEEP
+            || (self.polled() > CROWD && self.newcomers >= NEWCOMERS_PER_SWEEP)
+    }
+
     /// Starts to poll a link, and says whether there is one.
     pub(super) fn unpark(&mut self, route: Route) -> bool {
         let Some(link) = self.all.get_mut(route) else { return false };
         link.has_any_news();
         if std::mem::replace(&mut link.polling, Polling::Busy) == Polling::Parked {
             self.polled.push(route);
+            self.newcomers += 1;
         }
         true
+    }
+
+    /// The same for a lookout that is on duty, if the link is parked and the lookout can tell all its news.
+    pub(super) fn unpark_for(&mut self, route: Route, lookout: &mut Lookout) -> bool {
+        let is_fit = |link: &Link| link.polling == Polling::Parked && link.is_open();
+        self.all.get(route).is_some_and(is_fit)
+            && self.unpark(route)
+            && self.all.get(route).inspect(|link| link.watch(lookout)).is_some()
     }
 
     /// Takes a link out. Only the polled ones after it change places.
@@ -101,6 +131,7 @@ impl Links {
     /// Stops polling some links, except those that turn out to have news.
     #[cold]
     pub(super) fn sweep(&mut self, which: Sweep) {
+        (self.looks, self.newcomers) = (0, 0);
         let mut parking = Parking::default();
         for &route in &self.polled {
             let Some(link) = self.all.get_mut(route) else { continue };

@@ -40,10 +40,6 @@ use crate::{
     weak_map::WeakMap,
 };
 
-/// How many looks at rings pass between two sweeps for idle ones: some 100 µs of spinning, which is
-/// long beside the cost of parking a ring and taking it up again.
-const POLLS_PER_SWEEP: usize = 1 << 16;
-
 pub(crate) struct ShmTransport {
     outgoing: Outgoing,
     incoming: Incoming,
@@ -52,7 +48,6 @@ pub(crate) struct ShmTransport {
     tickets: u64,
     /// The routes that found room in this `progress`, with their tickets.
     resuming: Vec<(u64, Route)>,
-    polls: usize,
     /// Last, so that peers are told of the end when nothing is left that could touch their memory.
     local: Local,
 }
@@ -128,7 +123,6 @@ impl ShmTransport {
             links: Links::default(),
             tickets: 0,
             resuming: Vec::new(),
-            polls: 0,
         })
     }
 
@@ -160,8 +154,8 @@ impl ShmTransport {
         if !self.resuming.is_empty() {
             work += self.resume(events);
         }
-        self.polls += self.links.polled();
-        if self.polls >= POLLS_PER_SWEEP {
+        self.links.count_polls(1);
+        if self.links.is_sweep_due(0) {
             self.sweep(Sweep::Idle);
         }
         if self.links.has_spares() {
@@ -240,7 +234,6 @@ impl ShmTransport {
 
     #[cold]
     fn sweep(&mut self, which: Sweep) {
-        self.polls = 0;
         self.links.sweep(which);
         self.review_writers();
     }
@@ -298,13 +291,34 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn watch(&mut self, lookout: &mut Lookout) -> bool {
-        self.polls += lookout.spared() as usize * self.links.polled();
+        self.links.count_polls(lookout.spared());
         // First, since it may say that an origin wants nothing more run.
         let (doorbell, calm) = self.local.inbox.doorbell.sign();
         // SAFETY: the inbox is unmapped only by the transport's drop.
         unsafe { lookout.add(doorbell, calm) };
         self.links.watch(lookout);
         !self.links.has_spares()
+    }
+
+    /// So the first message on a parked ring doesn't cost a poll of all the others.
+    fn watch_more(&mut self, lookout: &mut Lookout) -> bool {
+        let doorbell = &self.local.inbox.doorbell;
+        let mut is_done = doorbell.is_rung() && !self.links.is_sweep_due(lookout.spared());
+        if is_done {
+            doorbell.answer(|number| {
+                let route = match Call::from_number(number) {
+                    Call::Incoming(id) => Some(Route::Incoming(id)),
+                    Call::Outgoing(conn) => self.outgoing.sole_route(conn),
+                    Call::Review | Call::Signal => None,
+                };
+                if !route.is_some_and(|route| self.links.unpark_for(route, lookout)) {
+                    // It is for `answer`, and this thread is awake.
+                    let _ = doorbell.ring(number);
+                    is_done = false;
+                }
+            });
+        }
+        is_done
     }
 
     fn flush(&mut self, _: ConnId, _: FlushScope, _: Token) -> Result<Flush> {

@@ -37,6 +37,11 @@ struct Target {
 }
 
 impl Outgoing {
+    /// The route of a number on the doorbell, unless several may share that.
+    pub(super) fn sole_route(&self, first: ConnId) -> Option<Route> {
+        (self.highest < first.0 + OUTGOING_CALLS).then_some(Route::Outgoing(first))
+    }
+
     pub(super) fn peer(&self, conn: ConnId) -> Option<&Arc<Peer>> {
         self.targets.get(conn).map(|target| &target.peer)
     }

@@ -52,7 +52,7 @@ fn idle_connections_are_parked_and_a_message_brings_one_back() {
     let (mut origin, mut target, inbound) = pair(&conns);
     // Enough for this sender to drop its fence.
     (0..200).for_each(|_| send(&mut origin, conns[42], 8));
-    for _ in 0..3 * POLLS_PER_SWEEP {
+    for _ in 0..3 * links::LOOKS_PER_SWEEP {
         target.progress(&mut Recorder::default());
     }
     assert_eq!(target.links.polled(), 0);
