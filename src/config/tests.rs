@@ -392,7 +392,7 @@ fn variables_reach_their_transports() {
     let config = environment(&[
         ("UCX_IB_GID_INDEX", "3"),
         ("UCX_IB_SL", "Auto"),
-        ("UCX_IB_TRAFFIC_CLASS", "106"),
+        ("UCX_IB_TRAFFIC_CLASS", "0x6a"),
         ("UCX_IB_PKEY", "0x80a1"),
         ("UCX_RCACHE_MAX_SIZE", "64M"),
         ("RUCX_IB_READ_AT_FENCE", "y"),

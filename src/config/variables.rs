@@ -298,7 +298,9 @@ fn rc_number(
     set: fn(uct_verbs::Config, u8) -> uct_verbs::Config,
 ) -> Result<Config, String> {
     let number = |value: &str| {
-        let number = value.parse().ok().filter(|number| *number <= most);
+        let hexadecimal = value.strip_prefix("0x").or(value.strip_prefix("0X"));
+        let number = hexadecimal.map_or(value.parse(), |digits| u8::from_str_radix(digits, 16));
+        let number = number.ok().filter(|number| *number <= most);
         number.ok_or_else(|| format!("expected a number from 0 to {most}"))
     };
     rc_or_auto(config, value, number, set)

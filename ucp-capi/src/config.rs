@@ -20,6 +20,9 @@ const DEFAULTS: [(&str, &str); 1] = [("UCX_NET_DEVICES", "all")];
 #[derive(Clone)]
 pub(crate) struct Config {
     rucx: rucx::Config,
+    /// Why the program's `TLS` leaves no transport. As in UCX it is `ucp_init` that fails, since programs take
+    /// an error from `ucp_config_modify` for an unknown name, and go on with transports that they didn't want.
+    no_transport: Option<String>,
 }
 
 impl Config {
@@ -32,17 +35,25 @@ impl Config {
         let read = rucx.read(file.map(Path::new), prefix);
         // Also on failure, so that the reason is seen.
         rucx.start_logging();
-        read.map(|()| Self { rucx }).map_err(|error| match error.kind() {
+        read.map(|()| Self { rucx, no_transport: None }).map_err(|error| match error.kind() {
             ErrorKind::InvalidInput => error.into(),
             _ => Failure::new(UCS_ERR_IO_ERROR, error.to_string()),
         })
     }
 
     fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        self.rucx.modify(name, value).map_err(|error| Failure::invalid(error.to_string()))
+        let outcome = self.rucx.modify(name, value).map_err(|error| error.to_string());
+        if name == "UCX_TLS" {
+            self.no_transport = outcome.err();
+            return Ok(());
+        }
+        outcome.map_err(Failure::invalid)
     }
 
     pub(crate) fn open(&self) -> Result<rucx::Context> {
+        if let Some(reason) = &self.no_transport {
+            return Err(Failure::new(UCS_ERR_NO_DEVICE, reason));
+        }
         for setting in self.rucx.settings().into_iter().filter(|it| it.is_ignored) {
             let (name, value) = (setting.name, setting.value);
             tracing::debug!(target: "libucp", "{name}={value:?} has no meaning here, and is ignored");

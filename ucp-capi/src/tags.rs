@@ -58,10 +58,7 @@ unsafe fn send(
         request::deliver_to_self(worker, tag);
     }
     match ticket {
-        // The header promises a request.
-        None if delivery == Delivery::Offer => {
-            request::ended(worker, (UCS_OK, TagInfo::NONE), Kind::Send, options)
-        }
+        None if delivery == Delivery::Offer => request::ended_send(worker, options),
         _ => request::hand_over(worker, ticket, options),
     }
 }

@@ -21,11 +21,13 @@ tests! {
         an_accept_handler_gets_an_endpoint,
         a_request_wakes_a_sleeping_worker,
         a_client_may_leave_before_it_is_answered,
+        a_flush_of_a_new_endpoint_tells_the_listeners_answer,
     ],
     served: [
         a_request_tells_of_its_client_and_earlier_sends_wait_for_it,
         a_flushing_close_before_the_answer_still_delivers,
         either_close_tells_the_peer_and_keeps_what_has_arrived,
+        a_flushing_close_ends_only_once_the_peer_has_heard,
         replies_go_to_the_accepted_endpoint_until_the_program_closes_that,
     ],
 }
@@ -76,13 +78,13 @@ struct Site {
 
 impl Site {
     unsafe fn new(path: Path) -> Self {
-        Self::with(path, UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
+        Self::with(path.serving(), UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
     }
 
-    unsafe fn with(path: Path, handler: u64) -> Self {
-        let mut setup = path.serving();
+    unsafe fn with(server: Setup, handler: u64) -> Self {
+        let mut setup = server;
         (setup.worker.field_mask, setup.worker.client_id) = (UCP_WORKER_PARAM_FIELD_CLIENT_ID, 42);
-        let (client, server, queue) = (Node::new(setup), Node::new(path.serving()), Box::default());
+        let (client, server, queue) = (Node::new(setup), Node::new(server), Box::default());
         let any_port = sockets::write((Ipv4Addr::LOCALHOST, 0).into());
         let params = listening(&any_port, handler, &queue);
         let listener = made(|out| ucp_listener_create(server.worker, &params, out));
@@ -201,7 +203,7 @@ unsafe fn a_request_tells_of_its_client_and_earlier_sends_wait_for_it(path: Path
 }
 
 unsafe fn an_accept_handler_gets_an_endpoint() {
-    let site = Site::with(Path::Heap, UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER);
+    let site = Site::with(Path::Heap.serving(), UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER);
     site.assert_paired(site.dial(), site.next());
 }
 
@@ -308,4 +310,33 @@ unsafe fn replies_go_to_the_accepted_endpoint_until_the_program_closes_that(path
     }
     while ucp_worker_progress(site.server.worker) > 0 {}
     assert_eq!(heard(), [(accepted, UCS_OK, null_mut()); 2]);
+}
+
+unsafe fn a_flush_of_a_new_endpoint_tells_the_listeners_answer() {
+    let site = Site::new(Path::Heap);
+    let (accepted, request) = (ucp_ep_flush_nbx(site.dial(), PLAIN), site.next());
+    pending(accepted);
+    let endpoint = site.accept(request);
+    ok(site.wait(ucp_ep_flush_nbx(endpoint, PLAIN)));
+    assert!((*endpoint.cast::<Endpoint>()).core.peer().is_some());
+    ok(site.wait(accepted));
+
+    let rejected = ucp_ep_flush_nbx(site.dial(), PLAIN);
+    ok(ucp_listener_reject(site.listener, site.next()));
+    assert_eq!(site.wait(rejected), UCS_ERR_REJECTED);
+}
+
+unsafe fn a_flushing_close_ends_only_once_the_peer_has_heard(path: Path) {
+    let site = Site::with(path.into(), UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
+    for is_client in [false, true] {
+        let ends = (site.dial(), site.accept(site.next()));
+        let (closing, left) = if is_client { ends } else { (ends.1, ends.0) };
+        site.assert_paired(closing, left);
+        ok(site.wait(ucp_ep_flush_nbx(closing, PLAIN)));
+        ok(site.wait(pending(ucp_ep_close_nbx(closing, PLAIN))));
+        assert_eq!(heard(), [(left, RESET, null_mut())]);
+    }
+    let ends = [site.dial(), site.accept(site.next())];
+    site.assert_paired(ends[0], ends[1]);
+    assert_eq!(ends.map(|end| ucp_ep_close_nbx(end, PLAIN)).map(|it| site.wait(it)), [UCS_OK; 2]);
 }

@@ -197,6 +197,8 @@ unsafe fn wrong_settings_are_errors() {
         assert_eq!(ucp_config_modify(config, name.as_ptr(), value.as_ptr()), UCS_ERR_INVALID_PARAM);
     }
     ucp_config_release(config);
+    let setup = Setup { settings: &[("TLS", "abcd")], ..Path::Heap.into() };
+    assert_eq!(setup.init(&mut null_mut()), UCS_ERR_NO_DEVICE);
 }
 
 unsafe fn the_named_signal_prints_each_living_worker() {

@@ -205,6 +205,7 @@ unsafe fn a_message_to_the_own_worker_ends_its_receive_within_the_send() {
     pending(ucp_tag_recv_nbx(node.worker, room_of(&mut word), 8, 3, ALL, PLAIN));
     let send = ucp_tag_send_sync_nb(ep, bytes_of(&9_u64), 8, BYTES, 3, Some(note));
     assert_eq!(status_of(send), UCS_INPROGRESS, "the header promises a request");
+    assert_eq!(heard(), [], "the caller has yet to fill in its part of that");
     ok(wait(&[node.worker], send));
     assert_eq!((heard(), word), (vec![(send, UCS_OK, null_mut())], 9));
 

@@ -107,6 +107,8 @@ pub(super) struct Flushes {
     /// Closes that have flushed, and flushes of an endpoint that has ended. They wait until it has,
     /// and its lanes have drained.
     last: Vec<(Waiter, Result<()>)>,
+    /// They also wait until the other end of a listener's connection has heard of the close.
+    pub(super) await_peer: bool,
 }
 
 impl Flushes {
@@ -128,6 +130,10 @@ impl Flushes {
         flags: &EndpointFlags,
         res: &mut Resources,
     ) -> Result<bool> {
+        // Programs flush a new endpoint to learn whether it connects.
+        if matches!(flush, (FlushScope::Remote, Waiter::Request(_))) && paths.awaits_partner() {
+            return Ok(false);
+        }
         let records = Self::start_records(flush.0, paths, flags, res)?;
         let (started, has_lanes) =
             (&mut self.started[flush.0 as usize], !paths.lanes.are_settled());
@@ -294,6 +300,7 @@ impl Ep {
     fn flush_anyhow(&mut self, mode: FlushMode, waiter: Waiter, res: &mut Resources) {
         let Some(scope) = mode.scope() else {
             self.fail(Error::new(ErrorKind::Cancelled, "it has been cancelled"));
+            self.flushes.await_peer = false;
             return self.flushes.after_release(waiter, Ok(()));
         };
         if let Life::Ended { .. } = self.life {

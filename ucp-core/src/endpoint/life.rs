@@ -308,7 +308,8 @@ impl Ep {
             {
                 return;
             }
-            if unanswered > 0 && !(is_awaited && is_by_ticket(association)) {
+            self.flushes.await_peer = is_awaited && is_by_ticket(association);
+            if unanswered > 0 && !self.flushes.await_peer {
                 return self.flushes.end_closes_early(env);
             }
             // A connection that the peer made is dropped with what is on its way.
@@ -368,13 +369,16 @@ impl Ep {
             .filter(is_up)
             .filter(|it| !it.is_dialled() || (may_linger && it.is_two_way()));
         let kept_lane = kept.filter(|it| it.is_dialled()).and(self.paths.lanes.message_lane());
+        let awaits_peer = kept.is_some() && clean && self.flushes.await_peer;
         if kept.is_none() {
             self.end_association(env);
         }
         let Resources { ifaces, requests, .. } = &mut env.res;
         self.paths.lanes.disconnect((error, self.parting), kept_lane, ifaces, requests);
         let mut lanes = self.paths.lanes.iter().enumerate();
-        if lanes.all(|(index, lane)| lane.state() == LaneState::Gone || Some(index) == kept_lane) {
+        let is_released =
+            lanes.all(|(index, lane)| lane.state() == LaneState::Gone || Some(index) == kept_lane);
+        if is_released && !awaits_peer {
             self.flushes.finish_after_release(env);
         }
     }

@@ -85,6 +85,15 @@ impl Paths {
         matches!(self.pairing, Pairing::Ticket(_))
     }
 
+    /// Whether it waits for a listener's answer, or for the client that was accepted.
+    #[inline(always)]
+    pub(super) fn awaits_partner(&self) -> bool {
+        match self.lanes.needs_messages() {
+            true => self.peer.is_none(),
+            false => self.association.is_none() && !self.is_reader(),
+        }
+    }
+
     pub(crate) fn set_pairing(&mut self, pairing: Pairing) {
         self.pairing = pairing;
     }

@@ -27,7 +27,8 @@ impl Ep {
         let association = self.paths.association();
         let is_clear = matches!(self.life, Life::Open)
             && self.queue.is_empty()
-            && self.paths.lanes.are_settled();
+            && self.paths.lanes.are_settled()
+            && !self.paths.awaits_partner();
         let peer = self.paths.peer().filter(|_| is_clear).map_or(0, |peer| peer.context.bits());
         // Until it has a connection, nobody is watching for the peer's death.
         let is_watched = association.is_some() || !self.paths.lanes.is_empty();
@@ -66,7 +67,7 @@ impl Ep {
     }
 
     /// Closes every route until the endpoint is next advanced.
-    pub(super) fn close_routes(&mut self) {
+    pub(crate) fn close_routes(&mut self) {
         self.flags.publish(false, 0);
         self.route = RouteCache { has_backlog: self.route.has_backlog, ..RouteCache::default() };
     }

@@ -89,6 +89,9 @@ impl Engine {
         };
         let (conn, ep) = self.add_entry(pairing, pair, order);
         peer.into_iter().for_each(|peer| ep.paths.meet(peer, pair));
+        if let Dial::Later | Dial::Expect(..) = dial {
+            ep.close_routes();
+        }
         if let Dial::Expect(_, ticket) = dial {
             self.env.res.invitations.insert(ticket, (conn, pair));
             self.peers.tickets.insert(conn, ticket);

@@ -163,7 +163,8 @@ impl Endpoint {
     /// Flushes the endpoint and ends it, for all its handles. If the deadline passes first, what is
     /// left is cancelled.
     ///
-    /// Messages whose data wait for a receive go on waiting, unless this is a listener's connection.
+    /// Messages whose data wait for a receive go on waiting. But on a listener's connection they are cancelled,
+    /// and it returns only once the other end has heard.
     pub fn close(self, deadline: impl Into<Deadline>) -> Result<()> {
         let result = self.clone().start_close(CloseMode::Flush)?.wait(deadline);
         if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut) {

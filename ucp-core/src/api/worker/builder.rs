@@ -88,7 +88,7 @@ impl WorkerBuilder {
     }
 
     /// Starts a thread that serves peers within 20 ms when the application has stopped making progress,
-    /// and runs none of its code: callbacks and handlers wait for the application. A
+    /// and runs none of its code: callbacks, handlers and the ends of receives wait for the application. A
     /// [progress thread](Self::progress_thread) takes its place.
     pub fn serving_thread(mut self, enabled: bool) -> Self {
         self.serving_thread = enabled;
