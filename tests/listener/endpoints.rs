@@ -80,11 +80,12 @@ fn closing_either_end_tells_the_other() {
 #[test]
 fn an_endpoint_that_is_closed_before_its_client_has_come_fails_the_client() {
     for transports in ["tcp", "sm"] {
-        let (client, server) = (idle_worker(transports), worker(transports));
+        // The server doesn't poll meanwhile, or the client might come first.
+        let (client, server) = (worker(transports), idle_worker(transports));
         let listener = listener();
         let connecting = Connector::new().start(&client, listener.local_addr()).unwrap();
         drop(listener.wait(&server, PATIENCE).unwrap().accept(&server, &[]).unwrap());
-        assert_eq!(failure(&client, connecting.endpoint()), ErrorKind::PeerLost);
+        assert_eq!(failure(&server, connecting.endpoint()), ErrorKind::PeerLost);
     }
 }
 

@@ -102,8 +102,8 @@ pub(crate) unsafe extern "C" fn ucp_listener_create(
         let asks = field!(params.conn_handler if UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
         let accepts = field!(params.accept_handler if UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER);
         let handler = match (asks, accepts) {
-            (Some(handler), None) => Handler::Asks(handler),
-            (None, Some(handler)) => Handler::AcceptsAll(handler),
+            (Some(handler), None) if handler.cb.is_some() => Handler::Asks(handler),
+            (None, Some(handler)) if handler.cb.is_some() => Handler::AcceptsAll(handler),
             _ => return Err(Failure::invalid("a listener takes one of the two handlers")),
         };
         let address = field!(params.sockaddr if UCP_LISTENER_PARAM_FIELD_SOCK_ADDR);

@@ -57,10 +57,7 @@ unsafe fn send(
     if endpoint.is_loop && !(ticket.is_none() && core.flush_mapped()) {
         request::deliver_to_self(worker, tag);
     }
-    match ticket {
-        None if delivery == Delivery::Offer => request::ended_send(worker, options),
-        _ => request::hand_over(worker, ticket, options),
-    }
+    request::hand_over(worker, ticket, options)
 }
 
 #[unsafe(no_mangle)]

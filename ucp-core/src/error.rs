@@ -1,6 +1,9 @@
 //! The errors of the core.
 
-use std::{fmt, io, sync::Arc};
+use std::{
+    fmt, io,
+    sync::{Arc, LazyLock},
+};
 
 use uct_core::ErrorKind;
 
@@ -156,17 +159,21 @@ impl Error {
     }
 
     /// The error of an operation that was given up, as `kind` says why, before any of it had gone out.
-    #[cold]
     pub(crate) fn taken_back(kind: ErrorKind) -> Self {
-        let message = match kind {
-            ErrorKind::TimedOut => {
-                "the deadline passed before the operation could start; nothing was sent"
-            }
-            _ => "the operation was cancelled before it started; nothing was sent",
-        };
-        let mut error = Self::new(kind, message);
-        Arc::make_mut(&mut error.0).taken_back = true;
-        error
+        fn made(kind: ErrorKind, what: &str) -> Error {
+            let mut error = Error::new(kind, format!("{what}; nothing was sent"));
+            Arc::make_mut(&mut error.0).taken_back = true;
+            error
+        }
+
+        // Programs cancel and time out as a matter of course, so each is made once.
+        static TIMED_OUT: LazyLock<Error> = LazyLock::new(|| {
+            made(ErrorKind::TimedOut, "the deadline passed before the operation could start")
+        });
+        static CANCELLED: LazyLock<Error> = LazyLock::new(|| {
+            made(ErrorKind::Cancelled, "the operation was cancelled before it started")
+        });
+        Self::clone(if kind == ErrorKind::TimedOut { &TIMED_OUT } else { &CANCELLED })
     }
 
     pub(crate) fn losses_recorded(&self) -> usize {

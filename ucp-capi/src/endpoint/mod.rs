@@ -130,13 +130,12 @@ impl Endpoint {
     /// # Safety
     ///
     /// `params` is valid for the fields that its mask names.
-    unsafe fn dial(worker: &Worker, to: SockAddr, params: *const EpParams) -> Result<Self> {
-        let flags = field!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
-        if flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER == 0 {
-            return Err(Failure::invalid(
-                "a socket address needs UCP_EP_PARAMS_FLAGS_CLIENT_SERVER",
-            ));
-        }
+    unsafe fn dial(
+        worker: &Worker,
+        to: SockAddr,
+        flags: c_uint,
+        params: *const EpParams,
+    ) -> Result<Self> {
         let mut connector = Connector::new().order(worker.order);
         if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 {
             connector = connector.client_id(worker.client_id.unwrap_or(0));
@@ -339,13 +338,20 @@ pub(crate) unsafe extern "C" fn ucp_ep_create(
         let name = field!(params.name if UCP_EP_PARAM_FIELD_NAME);
         let flags = field!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let error_mode = field!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE);
+        // No handler may get a message of its peer's before the worker has it.
+        let _turn = worker.serial.turn();
         // SAFETY: the caller's promise. A connection request is a box that it gives up.
         unsafe {
-            let mut endpoint = if let Some(request) = request {
+            let is_client = flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0;
+            let mut endpoint = if let (Some(socket), true) = (socket, is_client) {
+                Endpoint::dial(worker, socket, flags, params)?
+            } else if let Some(request) = request {
                 not_null(request, "the connection request")?;
                 Endpoint::accept(worker, *Box::from_raw(request))?
-            } else if let Some(socket) = socket {
-                Endpoint::dial(worker, socket, params)?
+            } else if socket.is_some() && address.is_none() {
+                return Err(Failure::invalid(
+                    "a socket address needs UCP_EP_PARAMS_FLAGS_CLIENT_SERVER",
+                ));
             } else {
                 let peer = text::packed(address.unwrap_or_default(), "the remote address")?;
                 Endpoint::connect(worker, peer, flags)?

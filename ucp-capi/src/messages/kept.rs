@@ -117,6 +117,8 @@ pub(crate) unsafe extern "C" fn ucp_am_recv_data_nbx(
         let item = take(worker, data)?;
         let into = datatype::memory(buffer, count, options, Side::Receive)?;
         let receipt = match item {
+            // That is how a program gives it up.
+            Item::Offer(_) if count == 0 => Receipt::Ended(Outcome::default()),
             Item::Offer(offer) => {
                 options.tell_received(
                     Kind::Bytes,

@@ -144,7 +144,8 @@ pub(crate) unsafe extern "C" fn ucp_am_send_nb(
     flags: c_uint,
 ) -> StatusPtr {
     let param = RequestParam::older(address_of!(callback), datatype).with(UCP_OP_ATTR_FIELD_FLAGS);
-    let param = RequestParam { flags: flags & UCP_AM_SEND_FLAG_REPLY, ..param };
+    let param =
+        RequestParam { flags: flags & UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_EAGER, ..param };
     // SAFETY: the caller's promise.
     unsafe { ucp_am_send_nbx(endpoint, id.into(), ptr::null(), 0, buffer, count, &param) }
 }

@@ -282,7 +282,14 @@ pub(crate) unsafe extern "C" fn ucp_request_query(
                 _ => format!("failed with status {status}"),
             };
             // SAFETY: the caller's promise.
-            unsafe { text::write(&format!("rucx request, {state}"), into, size) };
+            unsafe {
+                let kind = match (*Header::of(request)).kind {
+                    Kind::Send => "a send, put or get of host memory",
+                    Kind::Flush => "a flush",
+                    Kind::Tagged | Kind::Bytes => "a recv to host memory",
+                };
+                text::write(&format!("rucx request, {state}: {kind}"), into, size);
+            }
         }
         fill!(attr.status if UCP_REQUEST_ATTR_FIELD_STATUS => status);
         fill!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE => UCS_MEMORY_TYPE_HOST);

@@ -69,8 +69,8 @@ pub(super) unsafe fn end_in_turn(request: *mut (), outcome: Outcome) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
         let header = Header::of(request.cast());
-        match outcome.error.is_none() && !(*header).is_shared && (*header).owner != Owner::Returned
-        {
+        let is_usual = !(*header).is_shared && !(*header).worker.get().is_leaving();
+        match outcome.error.is_none() && is_usual && (*header).owner != Owner::Returned {
             true => end(request, outcome, false),
             false => end_any(request, outcome),
         }

@@ -15,7 +15,7 @@ use std::{
     sync::atomic::{AtomicI8, Ordering},
 };
 
-use rucx::raw::{Completion, Hook, Outcome, Receipt, Ticket};
+use rucx::raw::{Completion, Hook, Receipt, Ticket};
 
 use self::{
     calling::Calling,
@@ -220,27 +220,6 @@ fn ended(
     let request = make(worker, &turn, (status, info), kind, options)?;
     // SAFETY: the promise of the call that is returning.
     unsafe { options.callback().run(kind, request, status, info) };
-    Ok(request)
-}
-
-/// The request of a send that has ended within a call that promises one. Programs fill in their part of it
-/// afterwards, so its callback waits for the next progress.
-#[cold]
-pub(crate) fn ended_send(worker: &Worker, options: Options) -> Result<StatusPtr> {
-    if !options.callback().is_some() || options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-        return ended(worker, (UCS_OK, TagInfo::NONE), Kind::Send, options);
-    }
-    let turn = worker.serial.turn();
-    let ((request, owner), callback) = (place(worker, &turn, options)?, options.callback());
-    let header = Header { way: Way::Hooked, callback, ..Header::new(worker, owner, Kind::Send) };
-    let address = request.expose_provenance();
-    // SAFETY: the pool, or the caller, has left room for it, and a hooked one lasts until it has ended.
-    unsafe {
-        Header::of(request).write(header);
-        worker.core.raw().defer(move || {
-            end_in_turn(ptr::with_exposed_provenance_mut(address), Outcome::default());
-        });
-    }
     Ok(request)
 }
 

@@ -4,6 +4,8 @@ use std::{
     cell::RefCell,
     ffi::c_void,
     net::{Ipv4Addr, SocketAddr},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
 };
 
 use super::{
@@ -21,6 +23,7 @@ tests! {
         an_accept_handler_gets_an_endpoint,
         a_request_wakes_a_sleeping_worker,
         a_client_may_leave_before_it_is_answered,
+        a_first_message_is_handled_though_another_thread_accepts_its_sender,
         a_flush_of_a_new_endpoint_tells_the_listeners_answer,
     ],
     served: [
@@ -83,7 +86,8 @@ impl Site {
 
     unsafe fn with(server: Setup, handler: u64) -> Self {
         let mut setup = server;
-        (setup.worker.field_mask, setup.worker.client_id) = (UCP_WORKER_PARAM_FIELD_CLIENT_ID, 42);
+        setup.worker.field_mask |= UCP_WORKER_PARAM_FIELD_CLIENT_ID;
+        setup.worker.client_id = 42;
         let (client, server, queue) = (Node::new(setup), Node::new(server), Box::default());
         let any_port = sockets::write((Ipv4Addr::LOCALHOST, 0).into());
         let params = listening(&any_port, handler, &queue);
@@ -154,6 +158,7 @@ unsafe fn wrong_listeners_and_addresses_are_refused() {
     let short = SockAddr { addrlen: 4, ..described(&site.address) };
     for (params, status) in [
         (taken(ASKS), UCS_ERR_BUSY),
+        (ListenerParams { conn_handler: c!(ConnHandler {}), ..taken(ASKS) }, UCS_ERR_INVALID_PARAM),
         (taken(0), UCS_ERR_INVALID_PARAM),
         (taken(ASKS | UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER), UCS_ERR_INVALID_PARAM),
         (ListenerParams { field_mask: ASKS, ..taken(ASKS) }, UCS_ERR_INVALID_PARAM),
@@ -181,6 +186,14 @@ unsafe fn a_request_tells_of_its_client_and_earlier_sends_wait_for_it(path: Path
     pending(early);
 
     let accepted = site.accept(request);
+    let [short, long] = [8, 1 << 20].map(|message_size| {
+        let param = PerfParam { field_mask: UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, message_size };
+        let mut attr = c!(PerfAttr { field_mask: UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME });
+        ok(ucp_ep_evaluate_perf(accepted, &param, &mut attr));
+        attr.estimated_time
+    });
+    assert!(0.0 < short && short < long && long < 1.0);
+
     assert_eq!(read(&site.workers(), accepted, 8, PLAIN), b"early");
     ok(site.wait(early));
     site.assert_paired(client, accepted);
@@ -192,14 +205,6 @@ unsafe fn a_request_tells_of_its_client_and_earlier_sends_wait_for_it(path: Path
     });
     let (near, far) = (parsed(&asker.client_address), parsed(&site.address));
     assert_eq!(ends, [(near, far), (far, near)]);
-
-    let [short, long] = [8, 1 << 20].map(|message_size| {
-        let param = PerfParam { field_mask: UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, message_size };
-        let mut attr = c!(PerfAttr { field_mask: UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME });
-        ok(ucp_ep_evaluate_perf(accepted, &param, &mut attr));
-        attr.estimated_time
-    });
-    assert!(0.0 < short && short < long && long < 1.0);
 }
 
 unsafe fn an_accept_handler_gets_an_endpoint() {
@@ -271,7 +276,7 @@ unsafe fn either_close_tells_the_peer_and_keeps_what_has_arrived(path: Path) {
         assert_eq!(site.failure(), (left, RESET));
         let late = ucp_tag_send_nbx(left, &9, 1, 3, PLAIN);
         assert_eq!([stream, unmatched, late].map(|it| site.wait(it)), [RESET; 3]);
-        assert_eq!(ucp_ep_flush(left), RESET);
+        assert!(ucp_ep_flush(left) == RESET && ucp_stream_recv_data_nb(left, &mut 0).is_null());
         assert_eq!(site.wait(ucp_ep_close_nbx(left, PLAIN)), RESET);
         assert!(ucp_tag_recv_nbx(worker, &mut byte, 1, 2, u64::MAX, PLAIN).is_null());
         assert_eq!(std::mem::take(&mut byte), 9);
@@ -312,6 +317,33 @@ unsafe fn replies_go_to_the_accepted_endpoint_until_the_program_closes_that(path
     assert_eq!(heard(), [(accepted, UCS_OK, null_mut()); 2]);
 }
 
+unsafe fn a_first_message_is_handled_though_another_thread_accepts_its_sender() {
+    unsafe extern "C" fn count(
+        handled: Handle,
+        _: *const c_void,
+        _: usize,
+        _: Handle,
+        _: usize,
+        _: *const AmRecvParam,
+    ) -> Status {
+        (*handled.cast::<AtomicUsize>()).fetch_add(1, Relaxed);
+        UCS_OK
+    }
+
+    let (site, handled) = (Shared(Site::new(Path::Locked)), AtomicUsize::new(0));
+    set_handler(&site.0.server, Some(count), &handled, 0);
+    for round in 1..=200 {
+        let client = site.0.dial();
+        let send = post(client, &[], &[], UCP_AM_SEND_FLAG_REPLY);
+        let request = Shared(site.0.next());
+        thread::scope(|scope| {
+            scope.spawn(|| _ = site.get().accept(*request.get()));
+            progress_until(&site.0.workers(), || handled.load(Relaxed) == round);
+        });
+        ok(site.0.wait(send));
+    }
+}
+
 unsafe fn a_flush_of_a_new_endpoint_tells_the_listeners_answer() {
     let site = Site::new(Path::Heap);
     let (accepted, request) = (ucp_ep_flush_nbx(site.dial(), PLAIN), site.next());
@@ -333,7 +365,10 @@ unsafe fn a_flushing_close_ends_only_once_the_peer_has_heard(path: Path) {
         let (closing, left) = if is_client { ends } else { (ends.1, ends.0) };
         site.assert_paired(closing, left);
         ok(site.wait(ucp_ep_flush_nbx(closing, PLAIN)));
-        ok(site.wait(pending(ucp_ep_close_nbx(closing, PLAIN))));
+        let (close, worker) =
+            (ucp_ep_close_nbx(closing, PLAIN), site.workers()[usize::from(!is_client)]);
+        ok(wait(&[worker], ucp_worker_flush_nbx(worker, PLAIN)));
+        ok(site.wait(pending(close)));
         assert_eq!(heard(), [(left, RESET, null_mut())]);
     }
     let ends = [site.dial(), site.accept(site.next())];

@@ -16,6 +16,8 @@ tests! {
         an_iov_is_gathered_and_scattered,
         a_generic_datatype_packs_and_unpacks,
         the_old_calls_send_reply_and_keep_data,
+        the_old_send_is_never_a_rendezvous,
+        a_receive_of_nothing_gives_a_rendezvous_up,
     ],
     served: [
         messages_arrive_whole_and_in_order,
@@ -464,4 +466,21 @@ unsafe fn the_old_calls_send_reply_and_keep_data() {
             ucp_am_data_release(pair.target.worker, arrival.data);
         }
     }
+}
+
+unsafe fn the_old_send_is_never_a_rendezvous() {
+    let settings = &[("RNDV_THRESH", "1k"), ("RUCX_PROGRESS_THREAD", "off")];
+    let (pair, data) = (Pair::new(Setup { settings, ..Path::Heap.into() }, 8), pattern(20_000, 0));
+    let (mailbox, id) = (Mailbox::at(&pair.target, 0, UCS_OK), ID as u16);
+    ok(pair.wait(ucp_am_send_nb(pair.ep, id, data.as_ptr(), data.len(), contiguous(1), None, 0)));
+    assert!(mailbox.next(&pair).bytes == data);
+}
+
+unsafe fn a_receive_of_nothing_gives_a_rendezvous_up() {
+    let pair = Pair::new(Path::Heap, 8);
+    let mailbox = Mailbox::at(&pair.target, 0, UCS_INPROGRESS);
+    let send = pending(post(pair.ep, &[], b"unwanted", UCP_AM_SEND_FLAG_RNDV));
+    let offer = mailbox.next(&pair).data;
+    assert!(ucp_am_recv_data_nbx(pair.target.worker, offer, null_mut(), 0, PLAIN).is_null());
+    ok(pair.wait(send));
 }

@@ -10,6 +10,9 @@ tests! {
         a_receive_with_no_callback_ends_no_sooner_than_earlier_ones,
         a_receive_doesnt_end_within_its_call_ahead_of_an_earlier_one,
         nor_does_one_that_a_callback_posts,
+        a_poll_within_a_call_ends_no_receive,
+        lent_bytes_dont_overtake_a_read,
+        destroying_a_worker_runs_no_callback_of_a_tagged_receive,
         a_cancel_ends_a_receive_that_has_its_message,
         a_forced_close_ends_a_read_that_has_its_bytes,
         a_read_fails_if_its_datatype_cant_unpack_what_has_come,
@@ -122,6 +125,37 @@ unsafe fn nor_does_one_that_a_callback_posts(path: Path) {
         scene.drain();
         assert_eq!((numbers(), scene.take_rooms()), (vec![0, 1, 2], *b"abc"));
     }
+}
+
+unsafe fn a_poll_within_a_call_ends_no_receive(path: Path) {
+    let scene = Scene::new(path);
+    pending(scene.receive(false, 0, &numbered(0)));
+    let last = scene.receive(false, 1, PLAIN);
+    scene.bring(false, b"ab");
+    // The next call polls, in case a peer has died.
+    ok(ucp_worker_signal(scene.pair.target.worker));
+    pending(scene.receive(false, 2, PLAIN));
+    ok(scene.pair.wait(pending(last)));
+    assert_eq!(numbers(), [0]);
+}
+
+unsafe fn lent_bytes_dont_overtake_a_read(path: Path) {
+    let (scene, mut ready) = (Scene::new(path), c!(StreamPollEp {}));
+    let mut poll = || ucp_stream_worker_poll(scene.pair.target.worker, &mut ready, 1, 0);
+    pending(scene.receive(true, 0, &numbered(0)));
+    scene.bring(true, b"ab");
+    assert!(poll() == 0 && ucp_stream_recv_data_nb(scene.back, &mut 0).is_null());
+    scene.drain();
+    assert_eq!((numbers(), poll()), (vec![0], 1));
+    assert_eq!(*ucp_stream_recv_data_nb(scene.back, &mut 0).cast::<u8>(), b'b');
+}
+
+unsafe fn destroying_a_worker_runs_no_callback_of_a_tagged_receive(path: Path) {
+    let mut scene = Scene::new(path);
+    pending(scene.receive(false, 0, &numbered(0)));
+    scene.bring(false, b"a");
+    scene.pair.target.destroy_worker();
+    assert_eq!(numbers(), []);
 }
 
 unsafe fn a_cancel_ends_a_receive_that_has_its_message(path: Path) {

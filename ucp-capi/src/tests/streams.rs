@@ -11,6 +11,7 @@ tests! {
         a_receive_takes_what_is_there_in_whole_elements_unless_it_waits_for_all,
         the_nth_endpoints_pair_even_if_one_is_made_late,
         polling_names_the_endpoints_that_have_bytes_to_lend,
+        polling_names_them_in_turn_however_busy_one_is,
         lent_bytes_are_never_from_two_writes,
         a_receive_ends_with_its_endpoint_and_not_on_a_cancel,
     ],
@@ -182,5 +183,25 @@ unsafe fn a_receive_ends_with_its_endpoint_and_not_on_a_cancel(path: Path) {
         pending(request);
         ok(pair.wait(ucp_ep_close_nbx(back, close)));
         assert_eq!(heard(), [(request, UCS_ERR_CANCELED, null_mut())]);
+    }
+}
+
+unsafe fn polling_names_them_in_turn_however_busy_one_is(path: Path) {
+    let (pair, _, workers) = paired(path);
+    let connect = |_| {
+        (pair.origin.connect(&pair.target.address()), pair.target.connect(&pair.origin.address()))
+    };
+    let pairs = [(); 3].map(connect);
+    let send = |ep| {
+        ok(pair.wait(write(ep, b"x")));
+        ok(pair.wait(ucp_ep_flush_nbx(ep, PLAIN)));
+    };
+    pairs.iter().rev().for_each(|it| send(it.0));
+    for &(ep, back) in pairs.iter().rev().cycle().take(7) {
+        let mut ready = c!(StreamPollEp {});
+        assert_eq!(ucp_stream_worker_poll(workers[1], &mut ready, 1, 0), 1);
+        assert_eq!(ready.ep as Handle, back);
+        ucp_stream_data_release(back, ucp_stream_recv_data_nb(back, &mut 0).cast());
+        send(ep);
     }
 }

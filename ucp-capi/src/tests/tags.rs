@@ -210,7 +210,9 @@ unsafe fn a_message_to_the_own_worker_ends_its_receive_within_the_send() {
     assert_eq!((heard(), word), (vec![(send, UCS_OK, null_mut())], 9));
 
     pending(ucp_tag_recv_nbx(node.worker, room_of(&mut word), 8, 4, ALL, PLAIN));
-    assert_eq!(status_of(ucp_tag_send_sync_nbx(ep, null(), 0, 4, PLAIN)), UCS_INPROGRESS);
+    let send = pending(ucp_tag_send_sync_nbx(ep, null(), 0, 4, &noted(0)));
+    assert!(ucp_ep_close_nbx(ep, FORCE).is_null());
+    assert_eq!(heard(), [(send, UCS_OK, USER_DATA)]);
 }
 
 unsafe fn masks_match_oldest_first_and_nothing_overtakes(path: Path) {

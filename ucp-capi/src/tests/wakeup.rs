@@ -14,7 +14,7 @@ use super::fixture::*;
 tests! {
     once: [
         a_send_that_ends_as_it_is_sent_off_is_never_slept_on,
-        a_receive_that_a_call_ends_as_it_polls_for_room_is_never_slept_on,
+        what_a_call_finds_as_it_polls_for_room_is_never_slept_on,
         arming_takes_what_has_come_and_runs_no_callback,
         what_arming_has_taken_counts_for_the_next_progress,
     ],
@@ -84,18 +84,25 @@ unsafe fn a_send_that_ends_as_it_is_sent_off_is_never_slept_on() {
     }
 }
 
-unsafe fn a_receive_that_a_call_ends_as_it_polls_for_room_is_never_slept_on() {
-    let (pair, data) = (Pair::new(Path::Heap, 512), pattern(512, 0));
-    let (worker, back) = (pair.origin.worker, pair.target.connect(&pair.origin.address()));
-    arm(worker);
-    let request = pending(ucp_tag_recv_nbx(worker, null_mut(), 0, 1, 0, PLAIN));
-    ok(wait(&[pair.target.worker], ucp_tag_send_nbx(back, null(), 0, 1, PLAIN)));
-    while ucp_request_check_status(request) == UCS_INPROGRESS {
-        ucp_put_nbi(pair.ep, data.as_ptr(), data.len(), pair.at(0), pair.key);
+unsafe fn what_a_call_finds_as_it_polls_for_room_is_never_slept_on() {
+    for is_get in [true, false] {
+        let (pair, data, mut byte) = (Pair::new(Path::Heap, 512), pattern(512, 0), 0);
+        let (worker, back) = (pair.origin.worker, pair.target.connect(&pair.origin.address()));
+        arm(worker);
+        let request = pending(match is_get {
+            true => ucp_get_nbx(pair.ep, &mut byte, 1, pair.at(0), pair.key, PLAIN),
+            false => ucp_tag_recv_nbx(worker, &mut byte, 1, 1, 0, PLAIN),
+        });
+        pair.memory.write(0, &[7]);
+        ok(wait(&[pair.target.worker], ucp_tag_send_nbx(back, &7, 1, 1, PLAIN)));
+        drain(pair.target.worker);
+        while (&raw const byte).read_volatile() == 0 {
+            ucp_put_nbi(pair.ep, data.as_ptr(), data.len(), pair.at(0), pair.key);
+        }
+        assert!(ucp_worker_arm(worker) == UCS_ERR_BUSY && ucp_worker_progress(worker) > 0);
+        ok(ucp_request_check_status(request));
+        pair.flush();
     }
-    assert!(ucp_worker_arm(worker) == UCS_ERR_BUSY && ucp_worker_progress(worker) > 0);
-    ok(pair.wait(request));
-    pair.flush();
 }
 
 unsafe fn arming_takes_what_has_come_and_runs_no_callback() {

@@ -107,7 +107,7 @@ pub(super) struct Flushes {
     /// Closes that have flushed, and flushes of an endpoint that has ended. They wait until it has,
     /// and its lanes have drained.
     last: Vec<(Waiter, Result<()>)>,
-    /// They also wait until the other end of a listener's connection has heard of the close.
+    /// The closes also wait until the other end of a listener's connection has heard of the close.
     pub(super) await_peer: bool,
 }
 
@@ -221,8 +221,12 @@ impl Flushes {
         self.last.extend(started.map(|flush| (flush.waiter, outcome.clone())));
     }
 
-    pub(super) fn finish_after_release(&mut self, env: &mut Env) {
-        self.last.drain(..).for_each(|(waiter, outcome)| waiter.finish(outcome, env));
+    /// Closes stay while the peer `has_yet_to_hear`, if they are to wait for that.
+    pub(super) fn finish_after_release(&mut self, has_yet_to_hear: bool, env: &mut Env) {
+        let stays =
+            |waiter| matches!(waiter, Waiter::Close(_)) && has_yet_to_hear && self.await_peer;
+        let ended = self.last.extract_if(.., |it| !stays(it.0));
+        ended.for_each(|(waiter, outcome)| waiter.finish(outcome, env));
     }
 }
 

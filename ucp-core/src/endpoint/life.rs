@@ -369,17 +369,15 @@ impl Ep {
             .filter(is_up)
             .filter(|it| !it.is_dialled() || (may_linger && it.is_two_way()));
         let kept_lane = kept.filter(|it| it.is_dialled()).and(self.paths.lanes.message_lane());
-        let awaits_peer = kept.is_some() && clean && self.flushes.await_peer;
+        let has_yet_to_hear = kept.is_some() && clean;
         if kept.is_none() {
             self.end_association(env);
         }
         let Resources { ifaces, requests, .. } = &mut env.res;
         self.paths.lanes.disconnect((error, self.parting), kept_lane, ifaces, requests);
         let mut lanes = self.paths.lanes.iter().enumerate();
-        let is_released =
-            lanes.all(|(index, lane)| lane.state() == LaneState::Gone || Some(index) == kept_lane);
-        if is_released && !awaits_peer {
-            self.flushes.finish_after_release(env);
+        if lanes.all(|(index, lane)| lane.state() == LaneState::Gone || Some(index) == kept_lane) {
+            self.flushes.finish_after_release(has_yet_to_hear, env);
         }
     }
 }

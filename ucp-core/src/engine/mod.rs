@@ -319,13 +319,6 @@ impl Engine {
         self.poll_some(iface..iface + 1)
     }
 
-    /// Has the next progress count as work, and forbids a sleep before it, if there was `work` outside one.
-    /// The program may have looked just before, and be about to wait for that.
-    #[inline]
-    pub(crate) fn note_untold(&mut self, work: usize) {
-        self.has_untold_work |= work > 0;
-    }
-
     pub(crate) fn has_untold_work(&self) -> bool {
         self.has_untold_work
     }
@@ -434,8 +427,19 @@ impl Engine {
         self.has_postponed
     }
 
-    /// While it is set, the thread that is inside may run none of the program's code.
-    pub(crate) fn set_background(&mut self, in_background: bool) {
+    /// Runs a poll that the program didn't ask for, and so none of its code. `poll` says how much work it did.
+    ///
+    /// The next progress counts that, and no sleep comes before it: the program may have looked just before, and
+    /// be about to wait for it.
+    pub(crate) fn in_background(&mut self, poll: impl FnOnce(&mut Self) -> usize) -> usize {
+        self.set_background(true);
+        let work = self.mending_on_panic(poll, |engine| engine.set_background(false));
+        self.set_background(false);
+        self.has_untold_work |= work > 0;
+        work
+    }
+
+    fn set_background(&mut self, in_background: bool) {
         let requests = &mut self.env.res.requests;
         requests.set_background(in_background);
         self.has_postponed = !self.postponed.is_empty() || requests.has_held_receives();

@@ -85,8 +85,7 @@ impl Engine {
     }
 
     fn poll_unasked(&mut self, iface: usize) {
-        let work = self.poll_one(iface);
-        self.note_untold(work);
+        self.in_background(|engine| engine.poll_one(iface));
     }
 
     fn finish_post(

@@ -6,7 +6,7 @@ use uct_core::{ConnId, ErrorKind};
 
 use super::Engine;
 use crate::{
-    error::{Error, Result},
+    error::Error,
     ids::PeerId,
     memory::{Cursor, Local},
     protocol::{
@@ -271,17 +271,14 @@ impl Engine {
             .inspect(|_| self.resume_senders())
     }
 
-    /// The oldest bytes that wait in an endpoint's stream; or why there will be no more.
-    pub(crate) fn take_bytes(&mut self, conn: ConnId) -> Result<Option<Vec<u8>>> {
-        let (ep, res) = (&self.endpoints[conn.into()], &mut self.env.res);
-        let pair = ep.paths.pair();
-        let Some(chunk) = res.streams.take_chunk(pair, &mut res.store) else {
-            return ep
-                .failure()
-                .filter(|_| !self.peers.holds_report_for(pair))
-                .map_or(Ok(None), Err);
-        };
-        self.resume_senders();
-        Ok(Some(chunk))
+    /// The oldest bytes that wait in an endpoint's stream.
+    pub(crate) fn take_bytes(&mut self, conn: ConnId) -> Option<Vec<u8>> {
+        let (pair, res) = (self.endpoints[conn.into()].paths.pair(), &mut self.env.res);
+        if res.requests.holds_receives() {
+            // One of those may have its earlier bytes.
+            res.streams.announce(pair);
+            return None;
+        }
+        res.streams.take_chunk(pair, &mut res.store).inspect(|_| self.resume_senders())
     }
 }

@@ -366,7 +366,8 @@ impl Lanes {
         ifaces: &Ifaces,
     ) -> Result<Vec<LaneInfo>> {
         ifaces.each().next().ok_or_else(Error::worker_dropped)?;
-        let mut planned = Self::new(self.needs_messages);
+        // Until a peer's connection has come, that is taken to choose as this end would.
+        let mut planned = Self::new(self.needs_messages || records.is_none());
         if self.is_empty() {
             planned.plan((ConnId(0), ours), address, ifaces);
             planned.assign_roles(ifaces.list());

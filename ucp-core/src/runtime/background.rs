@@ -101,7 +101,7 @@ fn keep_time(worker: &Shared, timer: &HoldTimer, is_stopped: &dyn Fn() -> bool) 
             backoff =
                 if work > 0 { HoldTimer::LIMIT / 8 } else { LONGEST_BACKOFF.min(2 * backoff) };
         } else if timer.is_holding() {
-            worker.signal_work(worker.in_background(|state| state.send_off_late()));
+            worker.signal_work(worker.send_off_late());
         } else {
             backoff = HoldTimer::LIMIT;
         }

@@ -166,7 +166,8 @@ impl Shared {
     pub(crate) fn inspect(&self) -> Result<Guard<'_, State>> {
         let mut state = self.lock()?;
         if self.alarm.is_raised() {
-            state.hear_alarm();
+            hint::cold_path();
+            state.serve(Sleeping::Wake);
         }
         Ok(state)
     }
@@ -360,13 +361,12 @@ impl Shared {
 
     /// Polls the engine, and runs none of the program's code. An alarm alone is no work.
     pub(crate) fn serve(&self, sleeping: Sleeping) -> usize {
-        self.in_background(|state| {
-            let (work, was_alarmed) = state.poll_apart_from_alarm();
-            if was_alarmed || sleeping == Sleeping::Wake {
-                state.sleepers.wake_all();
-            }
-            work
-        })
+        self.lock().map_or(0, |mut state| state.serve(sleeping))
+    }
+
+    /// Sends what links have held for too long.
+    pub(super) fn send_off_late(&self) -> usize {
+        self.lock().map_or(0, |mut state| state.work_in_background(Engine::send_off_late))
     }
 
     /// Gives sleepers back the wake-up that an idle poll may have taken.
@@ -377,26 +377,6 @@ impl Shared {
         {
             state.sleepers.wake_all();
         }
-    }
-
-    /// `act` says how much work it did. The caller arms the transports again, or wakes the sleepers, if
-    /// it has polled.
-    pub(super) fn in_background(&self, act: impl FnOnce(&mut State) -> usize) -> usize {
-        /// Ends the background also when a transport panics.
-        struct Background<'a>(Guard<'a, State>);
-
-        impl Drop for Background<'_> {
-            fn drop(&mut self) {
-                self.0.set_background(false);
-            }
-        }
-
-        let Ok(Background(state)) = &mut self.lock().map(Background) else { return 0 };
-        state.set_background(true);
-        let work = act(state);
-        state.note_untold(work);
-        state.work_done += work;
-        work
     }
 
     #[inline]
@@ -454,12 +434,24 @@ impl Shared {
 }
 
 impl State {
-    #[cold]
-    fn hear_alarm(&mut self) {
-        let (work, _) = self.engine.poll_apart_from_alarm();
-        self.note_untold(work);
+    #[inline(never)]
+    fn serve(&mut self, sleeping: Sleeping) -> usize {
+        let mut was_alarmed = false;
+        let work = self.work_in_background(|engine| {
+            let work;
+            (work, was_alarmed) = engine.poll_apart_from_alarm();
+            work
+        });
+        if was_alarmed || sleeping == Sleeping::Wake {
+            self.sleepers.wake_all();
+        }
+        work
+    }
+
+    fn work_in_background(&mut self, poll: impl FnOnce(&mut Engine) -> usize) -> usize {
+        let work = self.engine.in_background(poll);
         self.work_done += work;
-        self.sleepers.wake_all();
+        work
     }
 
     /// Whether the next progress has work that no transport knows of.

@@ -188,10 +188,22 @@ impl Endpoint<'_> {
         self.message(Envelope::Active { id, wants_reply }, delivery, header, data)
     }
 
-    /// Starts a [tagged message](api::Endpoint::send_tagged). An offer makes it synchronous.
+    /// Starts a [tagged message](api::Endpoint::send_tagged). An offer makes it synchronous, and then it has a
+    /// ticket even if it has ended.
     #[inline(always)]
     pub fn send_tagged(self, tag: u64, data: Memory, delivery: Delivery) -> Posted {
-        self.message(Envelope::Tagged(tag), delivery, &[], data)
+        match self.message(Envelope::Tagged(tag), delivery, &[], data)? {
+            None if delivery == Delivery::Offer => self.ended_ticket(),
+            ticket => Ok(ticket),
+        }
+    }
+
+    #[cold]
+    fn ended_ticket(self) -> Posted {
+        let mut engine = self.0.shared().peek()?;
+        let request = engine.requests().open_begun();
+        engine.requests().settle(request, Ok(()));
+        Ok(Some(Ticket::new(request, Some(self.0.conn()))))
     }
 
     /// Starts a write to the [stream](api::Endpoint::write_stream), which is never an offer.
@@ -234,10 +246,9 @@ impl Endpoint<'_> {
         receipt(worker, Some(conn), |engine| engine.receive_bytes(conn, into, unit))
     }
 
-    /// Takes the oldest bytes that wait in the stream, all from one write. An error says why no more
-    /// will come.
+    /// Takes the oldest bytes that wait in the stream, all from one write.
     pub fn take_stream_bytes(self) -> Result<Option<Vec<u8>>> {
-        self.0.shared().enter_to_post()?.take_bytes(self.0.conn())
+        Ok(self.0.shared().enter_to_post()?.take_bytes(self.0.conn()))
     }
 
     /// Starts a [flush](api::Endpoint::start_flush).

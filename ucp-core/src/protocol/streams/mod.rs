@@ -2,10 +2,7 @@
 
 mod unread;
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    mem,
-};
+use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -86,8 +83,8 @@ struct Stream {
     receives: VecDeque<StreamReceive>,
     /// What receives get once the bytes have run out.
     end: Option<Error>,
-    /// It is among those that are ready.
-    is_announced: bool,
+    /// Its number among those that are ready, if it is one.
+    announced: Option<u64>,
 }
 
 impl Stream {
@@ -119,8 +116,9 @@ pub(crate) struct Streams {
     places: HashMap<Pair, usize>,
     /// The one that was last opened, which spares a run of calls their searches.
     last: Option<(Pair, usize)>,
-    /// Those that have had bytes left over since they were last polled.
-    ready: BTreeSet<Pair>,
+    /// Those that have had bytes left over since they were last polled, numbered as they did. So a busy one
+    /// starves no other.
+    ready: BTreeMap<u64, Pair>,
 }
 
 impl Streams {
@@ -181,7 +179,7 @@ impl Streams {
         if !stream.receives.is_empty() {
             stream.drain(store, requests);
         }
-        if !stream.is_announced {
+        if stream.announced.is_none() {
             self.announce(pair);
         }
         Ok(())
@@ -190,19 +188,20 @@ impl Streams {
     /// Has [`next_ready`](Self::next_ready) name the stream, if bytes wait in it.
     #[inline(never)]
     pub(crate) fn announce(&mut self, pair: Pair) {
-        if let Some(stream) = self.get(pair).filter(|stream| stream.unread.len() > 0) {
-            stream.is_announced = true;
-            self.ready.insert(pair);
+        let number = self.ready.last_key_value().map_or(0, |(last, _)| last + 1);
+        let is_due = |it: &&mut Stream| it.unread.len() > 0 && it.announced.is_none();
+        if let Some(stream) = self.get(pair).filter(is_due) {
+            stream.announced = Some(number);
+            self.ready.insert(number, pair);
         }
     }
 
     pub(crate) fn next_ready(&mut self) -> Option<Pair> {
         loop {
-            let pair = self.ready.pop_first()?;
-            if self
-                .get(pair)
-                .is_some_and(|it| mem::take(&mut it.is_announced) && it.unread.len() > 0)
-            {
+            let (_, pair) = self.ready.pop_first()?;
+            let stream = self.get(pair)?;
+            stream.announced = None;
+            if stream.unread.len() > 0 {
                 return Some(pair);
             }
         }
@@ -298,9 +297,10 @@ impl Streams {
     ) {
         self.end(pair, error, store, requests);
         if let Some(place) = self.places.remove(&pair) {
-            store.remove(self.all.remove(place).unread.len() as u64);
+            let stream = self.all.remove(place);
+            store.remove(stream.unread.len() as u64);
             self.last = None;
-            self.ready.remove(&pair);
+            stream.announced.and_then(|number| self.ready.remove(&number));
         }
     }
 }
