@@ -155,7 +155,7 @@ unsafe fn destroying_a_worker_runs_no_callback_of_a_tagged_receive(path: Path) {
     pending(scene.receive(false, 0, &numbered(0)));
     scene.bring(false, b"a");
     scene.pair.target.destroy_worker();
-    assert_eq!(numbers(), []);
+    assert_eq!(numbers(), [0_usize; 0]);
 }
 
 unsafe fn a_cancel_ends_a_receive_that_has_its_message(path: Path) {

@@ -13,9 +13,9 @@ use crate::{
 /// How many looks at rings pass between two sweeps for idle ones: some 100 µs of spinning, which is
 /// long beside the cost of parking a ring and taking it up again.
 pub(super) const LOOKS_PER_SWEEP: usize = 1 << 16;
-/// A look at more rings than this takes longer than the doorbell, so then newcomers bring a sweep too.
+/// A look at more rings than this takes longer than the doorbell, so then a few newcomers bring a sweep.
 const CROWD: usize = 96;
-const NEWCOMERS_PER_SWEEP: usize = CROWD / 3;
+const LOOKS_PER_NEWCOMER: usize = LOOKS_PER_SWEEP / 32;
 /// How long a spare chunk keeps its memory after its last payload.
 const SPARE_KEPT: Duration = Duration::from_millis(10);
 
@@ -57,9 +57,8 @@ pub(super) struct Links {
     pub(super) all: ByRoute,
     /// Those that aren't [`Polling::Parked`].
     polled: Vec<Route>,
-    /// Since the last sweep: the looks at those, and how many have joined them.
+    /// The looks at those since the last sweep.
     looks: usize,
-    newcomers: usize,
     /// Those whose spare chunks may have memory, each with its mark at the last look.
     spares: Vec<(Route, u64)>,
     next_trim: Option<Instant>,
@@ -80,7 +79,6 @@ impl Links {
     #[inline(always)]
     pub(super) fn is_sweep_due(&self, polls: u32) -> bool {
         self.looks + polls as usize * self.polled() >= LOOKS_PER_SWEEP
-            || (self.polled() > CROWD && self.newcomers >= NEWCOMERS_PER_SWEEP)
     }
 
     /// Starts to poll a link, and says whether there is one.
@@ -89,7 +87,7 @@ impl Links {
         link.has_any_news();
         if std::mem::replace(&mut link.polling, Polling::Busy) == Polling::Parked {
             self.polled.push(route);
-            self.newcomers += 1;
+            self.looks += if self.polled() > CROWD { LOOKS_PER_NEWCOMER } else { 0 };
         }
         true
     }
@@ -131,7 +129,7 @@ impl Links {
     /// Stops polling some links, except those that turn out to have news.
     #[cold]
     pub(super) fn sweep(&mut self, which: Sweep) {
-        (self.looks, self.newcomers) = (0, 0);
+        self.looks = 0;
         let mut parking = Parking::default();
         for &route in &self.polled {
             let Some(link) = self.all.get_mut(route) else { continue };
