@@ -356,7 +356,7 @@ pub(crate) unsafe extern "C" fn ucp_request_cancel(_: *const Worker, request: *m
             match worker.core.raw().cancel(ticket, hook) {
                 Some(outcome) => _ = end(request.cast(), outcome, false),
                 // It may have its message, and wait only for its turn.
-                None => worker.core.raw().call_due_hooks(|due, _| due == request.cast()),
+                None => worker.core.raw().call_due_hooks(1, |due, _| due == request.cast()),
             }
         }
         Ok(())

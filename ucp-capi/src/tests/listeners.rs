@@ -29,6 +29,7 @@ tests! {
     served: [
         a_request_tells_of_its_client_and_earlier_sends_wait_for_it,
         a_flushing_close_before_the_answer_still_delivers,
+        no_answer_runs_a_datatypes_functions_on_another_thread,
         either_close_tells_the_peer_and_keeps_what_has_arrived,
         a_flushing_close_ends_only_once_the_peer_has_heard,
         replies_go_to_the_accepted_endpoint_until_the_program_closes_that,
@@ -374,4 +375,40 @@ unsafe fn a_flushing_close_ends_only_once_the_peer_has_heard(path: Path) {
     let ends = [site.dial(), site.accept(site.next())];
     site.assert_paired(ends[0], ends[1]);
     assert_eq!(ends.map(|end| ucp_ep_close_nbx(end, PLAIN)).map(|it| site.wait(it)), [UCS_OK; 2]);
+}
+
+unsafe fn no_answer_runs_a_datatypes_functions_on_another_thread(path: Path) {
+    thread_local!(static CALLS_HERE: RefCell<Vec<&'static str>> = RefCell::default());
+    unsafe extern "C" fn start(_: Handle, buffer: *const c_void, _: usize) -> Handle {
+        buffer.cast_mut()
+    }
+    unsafe extern "C" fn size(_: Handle) -> usize {
+        LEN
+    }
+    unsafe extern "C" fn pack(_: Handle, offset: usize, into: Handle, room: usize) -> usize {
+        CALLS_HERE.with_borrow_mut(|calls| calls.extend((offset == 0).then_some("pack")));
+        into.cast::<u8>().write_bytes(0, room.min(LEN - offset));
+        room.min(LEN - offset)
+    }
+    unsafe extern "C" fn finish(_: Handle) {
+        CALLS_HERE.with_borrow_mut(|calls| calls.push("finish"));
+    }
+    const LEN: usize = 100_000;
+
+    let ops = c!(GenericOps {
+        start_pack: Some(start),
+        packed_size: Some(size),
+        pack: Some(pack),
+        finish: Some(finish)
+    });
+    let generic = typed(made(|out| ucp_dt_create_generic(&ops, null_mut(), out)));
+    let site = Site::new(path);
+    let send = pending(ucp_tag_send_nbx(site.dial(), &0_u8, 1, 0, &generic));
+    site.accept(site.next());
+    assert_eq!((site.wait(send), CALLS_HERE.take()), (UCS_OK, vec!["pack", "finish"]));
+
+    let send = pending(ucp_tag_send_nbx(site.dial(), &0_u8, 1, 0, &generic));
+    ok(ucp_listener_reject(site.listener, site.next().cast()));
+    assert_eq!((site.wait(send), CALLS_HERE.take()), (UCS_ERR_REJECTED, vec!["finish"]));
+    ucp_dt_destroy(generic.datatype);
 }

@@ -11,7 +11,9 @@ tests! {
         a_receive_doesnt_end_within_its_call_ahead_of_an_earlier_one,
         nor_does_one_that_a_callback_posts,
         a_poll_within_a_call_ends_no_receive,
+        a_claimed_message_doesnt_overtake_a_receive,
         lent_bytes_dont_overtake_a_read,
+        lent_bytes_wait_for_no_tagged_receive,
         destroying_a_worker_runs_no_callback_of_a_tagged_receive,
         a_cancel_ends_a_receive_that_has_its_message,
         a_forced_close_ends_a_read_that_has_its_bytes,
@@ -143,11 +145,38 @@ unsafe fn lent_bytes_dont_overtake_a_read(path: Path) {
     let (scene, mut ready) = (Scene::new(path), c!(StreamPollEp {}));
     let mut poll = || ucp_stream_worker_poll(scene.pair.target.worker, &mut ready, 1, 0);
     pending(scene.receive(true, 0, &numbered(0)));
+    let other = pending(scene.receive(false, 1, PLAIN));
     scene.bring(true, b"ab");
+    assert!(poll() == 0 && ucp_stream_recv_data_nb(scene.back, &mut 0).is_null());
+    // After this the read has ended, but its callback has yet to run.
+    ucp_request_cancel(scene.pair.target.worker, other);
+    ucp_request_free(other);
     assert!(poll() == 0 && ucp_stream_recv_data_nb(scene.back, &mut 0).is_null());
     scene.drain();
     assert_eq!((numbers(), poll()), (vec![0], 1));
     assert_eq!(*ucp_stream_recv_data_nb(scene.back, &mut 0).cast::<u8>(), b'b');
+}
+
+unsafe fn lent_bytes_wait_for_no_tagged_receive(path: Path) {
+    let (scene, mut ready) = (Scene::new(path), c!(StreamPollEp {}));
+    pending(scene.receive(false, 0, &numbered(0)));
+    scene.bring(false, b"a");
+    scene.bring(true, b"b");
+    assert_eq!(ucp_stream_worker_poll(scene.pair.target.worker, &mut ready, 1, 0), 1);
+    assert_eq!(*ucp_stream_recv_data_nb(scene.back, &mut 0).cast::<u8>(), b'b');
+    scene.drain();
+    assert_eq!(numbers(), [0]);
+}
+
+unsafe fn a_claimed_message_doesnt_overtake_a_receive(path: Path) {
+    let scene = Scene::new(path);
+    let worker = scene.pair.target.worker;
+    pending(scene.receive(false, 0, &numbered(0)));
+    scene.bring(false, b"ab");
+    let claimed = ucp_tag_probe_nb(worker, 0, 0, 1, null_mut());
+    pending(ucp_tag_msg_recv_nbx(worker, scene.rooms[1].as_ptr(), 1, claimed, &numbered(1)));
+    scene.drain();
+    assert_eq!((numbers(), scene.take_rooms()), (vec![0, 1], *b"ab\0"));
 }
 
 unsafe fn destroying_a_worker_runs_no_callback_of_a_tagged_receive(path: Path) {

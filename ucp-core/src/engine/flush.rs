@@ -33,7 +33,7 @@ impl Engine {
     }
 
     pub(crate) fn close(&mut self, conn: ConnId, mode: CloseMode) -> Result<Started> {
-        self.release_receives();
+        self.env.res.requests.release_receives();
         let request = self.env.res.requests.open_flush();
         let (ep, res) = (&mut self.endpoints[conn.into()], &mut self.env.res);
         ep.close(mode, Some(request), res);

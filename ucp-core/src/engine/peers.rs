@@ -300,9 +300,6 @@ impl Engine {
 
     /// An endpoint of the program's in whose stream bytes have come since it was last named.
     pub(crate) fn next_readable(&mut self) -> Option<EndpointId> {
-        if self.env.res.requests.holds_receives() {
-            return None;
-        }
         std::iter::from_fn(|| self.env.res.streams.next_ready())
             .find_map(|pair| self.endpoints[self.peers.endpoint_of(pair)?.into()].id())
     }

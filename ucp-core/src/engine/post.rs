@@ -85,7 +85,7 @@ impl Engine {
     }
 
     fn poll_unasked(&mut self, iface: usize) {
-        self.in_background(|engine| engine.poll_one(iface));
+        self.poll_in_background(|engine| engine.poll_one(iface));
     }
 
     fn finish_post(
@@ -170,7 +170,7 @@ impl Engine {
         request: RequestId,
         why: ErrorKind,
     ) -> bool {
-        self.release_receives();
+        self.env.res.requests.release_receives();
         let res = &mut self.env.res;
         if res.requests.is_settled(request) || res.requests.has_begun(request) {
             return false;

@@ -80,7 +80,6 @@ impl Engine {
     #[inline(never)]
     fn receive_or_post(&mut self, tag: u64, mask: u64, into: Cursor) -> RequestId {
         if let Some(message) = self.claim(tag, mask) {
-            self.keep_receives_in_order();
             return self.receive_claimed(message, into);
         }
         if !self.has_shut_down() {
@@ -107,6 +106,9 @@ impl Engine {
     pub(crate) fn receive_claimed(&mut self, message: Unexpected, into: Cursor) -> RequestId {
         let receive = self.new_receive(into);
         let request = receive.request;
+        if message.contents.data().err().is_none_or(IncomingOffer::has_all_data) {
+            self.keep_receives_in_order();
+        }
         match message.contents.data() {
             Ok(data) => receive.deliver(data, message.tag, &mut self.env.res.requests),
             Err(offer) if offer.has_all_data() => {
@@ -274,11 +276,6 @@ impl Engine {
     /// The oldest bytes that wait in an endpoint's stream.
     pub(crate) fn take_bytes(&mut self, conn: ConnId) -> Option<Vec<u8>> {
         let (pair, res) = (self.endpoints[conn.into()].paths.pair(), &mut self.env.res);
-        if res.requests.holds_receives() {
-            // One of those may have its earlier bytes.
-            res.streams.announce(pair);
-            return None;
-        }
         res.streams.take_chunk(pair, &mut res.store).inspect(|_| self.resume_senders())
     }
 }

@@ -93,8 +93,12 @@ impl Requests {
         !self.background.held.is_empty()
     }
 
-    /// Ends those that have stayed open.
+    /// Ends those that have stayed open: in the program's poll, or for a call that can't leave them to that.
+    #[inline]
     pub(crate) fn release_receives(&mut self) {
+        if !self.holds_receives() {
+            return;
+        }
         while let Some((id, mut cursor, outcome)) = self.background.held.pop() {
             let unpacked = cursor.unpack_rest();
             drop(cursor);

@@ -178,7 +178,7 @@ impl Callbacks {
     /// Whether an operation's callback has yet to run, but for one that has its turn to itself.
     #[inline(always)]
     pub(super) fn are_others_owed(&self) -> bool {
-        self.last_owed > self.ran && (self.last_owed > self.ran + 1 || !self.are_running())
+        self.last_owed > self.ran && (self.last_owed > self.ran + 1 || self.are_due())
     }
 
     #[inline(always)]
@@ -201,13 +201,14 @@ impl Callbacks {
     /// Leaves a callback that does nothing in the place of each, so that the counts hold.
     pub(crate) fn take_hooks(
         &mut self,
+        most: usize,
         mut is_wanted: impl FnMut(*mut (), &Outcome) -> bool,
     ) -> Vec<Callback> {
         let found = self.due.iter_mut().filter(|callback| match callback {
             Callback::Ended(hook, outcome) => is_wanted(hook.argument, outcome),
             _ => false,
         });
-        found.map(|found| mem::replace(found, Callback::Taken)).collect()
+        found.take(most).map(|found| mem::replace(found, Callback::Taken)).collect()
     }
 
     /// Counts those stand-ins as run, as far as nothing else is ahead of them.

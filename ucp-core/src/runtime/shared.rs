@@ -449,7 +449,7 @@ impl State {
     }
 
     fn work_in_background(&mut self, poll: impl FnOnce(&mut Engine) -> usize) -> usize {
-        let work = self.engine.in_background(poll);
+        let work = self.engine.poll_in_background(poll);
         self.work_done += work;
         work
     }

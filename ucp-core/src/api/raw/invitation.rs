@@ -11,13 +11,15 @@ use super::Worker;
 use crate::{
     api::Endpoint,
     endpoint::Order,
-    engine::Dial,
+    engine::{Dial, Engine},
     error::{Error, Result},
     ids::EndpointId,
     runtime::Shared,
 };
 
 /// The means to connect, or fail, an endpoint that waits. It isn't a handle to the endpoint.
+///
+/// Its calls run none of the program's code, not even a packer, so any thread may make them.
 pub struct Invitation {
     worker: Arc<Shared>,
     endpoint: (ConnId, EndpointId),
@@ -61,7 +63,7 @@ impl Invitation {
 
     /// Connects the client's endpoint to the server's worker.
     pub fn dial(&self, address: &[u8], ticket: u64) -> Result<()> {
-        self.worker.enter()?.dial(self.endpoint, address, ticket)
+        self.in_background(|engine| engine.dial(self.endpoint, address, ticket))?
     }
 
     /// Whether the endpoint no longer waits: it has its connection, or has ended.
@@ -76,7 +78,11 @@ impl Invitation {
 
     /// Fails the endpoint, unless it [is linked](Self::is_linked).
     pub fn fail(&self, error: Error) {
-        drop(self.worker.enter().map(|mut engine| engine.fail_unlinked(self.endpoint, error)));
+        drop(self.in_background(|engine| engine.fail_unlinked(self.endpoint, error)));
+    }
+
+    fn in_background<T>(&self, act: impl FnOnce(&mut Engine) -> T) -> Result<T> {
+        Ok(self.worker.enter()?.in_background(act))
     }
 }
 

@@ -159,6 +159,7 @@ impl<'a> Worker<'a> {
         if let (Ok(data), Some(mut engine)) =
             (message.contents.data(), self.shared().enter_if_free())
             && into.is_plain_for(data.len())
+            && !engine.requests().is_behind()
         {
             into.local().memory().chunk(0, data.len()).copy_from(data);
             let outcome = Outcome { error: None, value: data.len() as u64, tag: message.tag };
@@ -321,7 +322,7 @@ impl Worker<'_> {
     /// given, if any.
     pub unsafe fn cancel(self, ticket: &Ticket, hook: Option<Hook>) -> Option<Outcome> {
         let mut engine = self.shared().enter().ok()?;
-        engine.release_receives();
+        engine.requests().release_receives();
         // Once its hook is due, the slot may be another operation's.
         let is_mark =
             hook.map_or(Some(false), |hook| engine.requests().unhook(ticket.request(), hook))?;
@@ -350,12 +351,12 @@ impl Worker<'_> {
             .map_or(true, |mut engine| engine.requests().is_settled(ticket.request()))
     }
 
-    /// Calls the hooks that are due and that `is_wanted`, by their argument and outcome, ahead of
+    /// Calls up to `most` hooks that are due and that `is_wanted`, by their argument and outcome, ahead of
     /// their turn. `is_wanted` runs inside the worker.
-    pub fn call_due_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
+    pub fn call_due_hooks(self, most: usize, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
         let due = self.shared().peek().map(|mut engine| {
-            engine.release_receives();
-            engine.requests().callbacks.take_hooks(is_wanted)
+            engine.requests().release_receives();
+            engine.requests().callbacks.take_hooks(most, is_wanted)
         });
         if due.into_iter().flatten().map(Callback::run).count() > 0 {
             drop(self.shared().peek().map(|mut it| it.requests().callbacks.skip_taken()));

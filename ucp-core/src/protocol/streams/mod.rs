@@ -2,7 +2,10 @@
 
 mod unread;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    mem,
+};
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -119,6 +122,8 @@ pub(crate) struct Streams {
     /// Those that have had bytes left over since they were last polled, numbered as they did. So a busy one
     /// starves no other.
     ready: BTreeMap<u64, Pair>,
+    /// Those that may have a held receive. Until the program has heard of it, their later bytes aren't lent.
+    withheld: BTreeSet<Pair>,
 }
 
 impl Streams {
@@ -157,6 +162,9 @@ impl Streams {
         store: &mut Store,
         requests: &mut Requests,
     ) -> Result<(), Refusal> {
+        if requests.holds_receives() {
+            self.withhold(pair);
+        }
         let stream = self.get_or_open(pair);
         // Straight into a receive, unless the bytes might end in the middle of a unit.
         while let Some(receive) = stream.receives.front_mut().filter(|_| payload.is_open())
@@ -197,14 +205,31 @@ impl Streams {
     }
 
     pub(crate) fn next_ready(&mut self) -> Option<Pair> {
-        loop {
-            let (_, pair) = self.ready.pop_first()?;
-            let stream = self.get(pair)?;
+        while let Some((_, pair)) = self.ready.pop_first() {
+            let stream = self.get_or_open(pair);
             stream.announced = None;
-            if stream.unread.len() > 0 {
+            if stream.unread.len() > 0 && !self.withheld.contains(&pair) {
                 return Some(pair);
             }
         }
+        None
+    }
+
+    /// Before a stream's receives get bytes, while they would be held.
+    #[cold]
+    fn withhold(&mut self, pair: Pair) {
+        if !self.get_or_open(pair).receives.is_empty() {
+            self.withheld.insert(pair);
+        }
+    }
+
+    pub(crate) fn are_withheld(&self) -> bool {
+        !self.withheld.is_empty()
+    }
+
+    /// The program is about to hear of all held receives.
+    pub(crate) fn lend_again(&mut self) {
+        mem::take(&mut self.withheld).into_iter().for_each(|pair| self.announce(pair));
     }
 
     /// Its sender has said that no more will come.
@@ -247,8 +272,11 @@ impl Streams {
         if receive.is_satisfied() {
             return receive.finish(Ok(()), requests);
         }
+        self.get_or_open(pair).receives.push_back(receive);
+        if requests.holds_receives() {
+            self.withhold(pair);
+        }
         let stream = self.get_or_open(pair);
-        stream.receives.push_back(receive);
         if stream.unread.len() > 0 || stream.end.is_some() {
             stream.drain(store, requests);
         }
@@ -270,7 +298,8 @@ impl Streams {
 
     /// Takes the oldest bytes that wait, up to the end of the write that they are from.
     pub(crate) fn take_chunk(&mut self, pair: Pair, store: &mut Store) -> Option<Vec<u8>> {
-        self.get(pair)?.unread.take_piece(store)
+        let may_lend = !self.withheld.contains(&pair);
+        self.get(pair).filter(|_| may_lend)?.unread.take_piece(store)
     }
 
     /// Ends a receive that is still waiting, and says whether there was one.
