@@ -1,6 +1,9 @@
 //! The order in which receives end, where their messages were taken ahead of the program's progress.
 
-use std::{cell::Cell, ffi::c_void};
+use std::{
+    cell::{Cell, RefCell},
+    ffi::c_void,
+};
 
 use super::fixture::*;
 use crate::worker::Worker;
@@ -18,6 +21,7 @@ tests! {
         a_cancel_ends_a_receive_that_has_its_message,
         a_forced_close_ends_a_read_that_has_its_bytes,
         a_read_fails_if_its_datatype_cant_unpack_what_has_come,
+        a_random_program_hears_of_its_bytes_in_order,
     ],
 }
 
@@ -226,4 +230,100 @@ unsafe fn a_read_fails_if_its_datatype_cant_unpack_what_has_come(path: Path) {
     scene.bring(true, b"a");
     assert_eq!(scene.pair.wait(request), UCS_ERR_IO_ERROR);
     ucp_dt_destroy(generic.datatype);
+}
+
+/// A program that receives a byte at a time, of a stream and of tagged messages.
+struct Reader {
+    scene: Scene,
+    /// What it has heard of each kind, by whether that is the stream.
+    heard: [RefCell<Vec<u8>>; 2],
+    open: Cell<usize>,
+}
+
+/// One of its receives. It is followed by `more`, each posted by the callback of the last.
+struct Read<'a> {
+    reader: &'a Reader,
+    is_stream: bool,
+    more: usize,
+    room: u8,
+}
+
+impl Reader {
+    unsafe fn post(&self, is_stream: bool, more: usize, claimed: Handle) {
+        unsafe extern "C" fn end(request: Handle, status: Status, _: usize, read: Handle) {
+            let Read { reader, is_stream, more, room } = *Box::from_raw(read.cast::<Read<'_>>());
+            ok(status);
+            if !request.is_null() {
+                ucp_request_free(request);
+            }
+            reader.heard[usize::from(is_stream)].borrow_mut().push(room);
+            reader.open.update(|open| open - 1);
+            more.checked_sub(1).inspect(|&more| reader.post(is_stream, more, null_mut()));
+        }
+
+        self.open.update(|open| open + 1);
+        let read = Box::into_raw(Box::new(Read { reader: self, is_stream, more, room: 0 }));
+        let param = RequestParam { cb: end as *const _, user_data: read.cast(), ..noted(0) };
+        let (worker, room) = (self.scene.pair.target.worker, &raw mut (*read).room);
+        let request = match (is_stream, claimed.is_null()) {
+            (true, _) => ucp_stream_recv_nbx(self.scene.back, room, 1, &mut 0, &param),
+            (false, true) => ucp_tag_recv_nbx(worker, room, 1, 0, u64::MAX, &param),
+            (false, false) => ucp_tag_msg_recv_nbx(worker, room, 1, claimed, &param),
+        };
+        match request.is_null() {
+            true => end(request, UCS_OK, 0, read.cast()),
+            false => _ = pending(request),
+        }
+    }
+
+    /// Takes bytes that have come, with no receive posted ahead.
+    unsafe fn take(&self, is_stream: bool) {
+        if is_stream {
+            let mut len = 0;
+            let data = ucp_stream_recv_data_nb(self.scene.back, &mut len);
+            if !data.is_null() {
+                self.heard[1].borrow_mut().extend(std::slice::from_raw_parts(data.cast(), len));
+                ucp_stream_data_release(self.scene.back, data);
+            }
+            return;
+        }
+        let claimed = ucp_tag_probe_nb(self.scene.pair.target.worker, 0, u64::MAX, 1, null_mut());
+        if !claimed.is_null() {
+            self.post(false, 0, claimed);
+        }
+    }
+}
+
+unsafe fn a_random_program_hears_of_its_bytes_in_order(path: Path) {
+    let reader = Reader { scene: Scene::new(path), heard: Default::default(), open: Cell::new(0) };
+    let (scene, worker) = (&reader.scene, reader.scene.pair.target.worker);
+    let (mut random, mut sent) = (fastrand::Rng::with_seed(1), [Vec::new(), Vec::new()]);
+    let mut bring = |is_stream: bool, count| {
+        let sent = &mut sent[usize::from(is_stream)];
+        let from = sent.len();
+        sent.extend((from..from + count).map(|number| number as u8));
+        scene.bring(is_stream, &sent[from..]);
+    };
+    for _ in 0..3000 {
+        let is_stream = random.bool();
+        match random.u8(..8) {
+            0 | 1 => reader.post(is_stream, random.usize(..2), null_mut()),
+            2 | 3 => bring(is_stream, random.usize(1..4)),
+            4 | 5 => reader.take(is_stream),
+            6 => _ = ucp_worker_progress(worker),
+            _ => {
+                let other = pending(ucp_tag_recv_nbx(worker, &mut 0_u8, 1, 1, u64::MAX, PLAIN));
+                ucp_request_cancel(worker, other);
+                ucp_request_free(other);
+            }
+        }
+    }
+    for is_stream in [false, true] {
+        bring(is_stream, 2 * reader.open.get());
+    }
+    progress_until(&[worker], || {
+        [false, true].into_iter().for_each(|is_stream| reader.take(is_stream));
+        reader.heard.iter().zip(&sent).all(|(heard, sent)| heard.borrow().len() == sent.len())
+    });
+    assert_eq!(reader.heard.each_ref().map(RefCell::take), sent);
 }
