@@ -39,7 +39,7 @@ const _: () = assert!(
 /// # Safety
 ///
 /// `result` is null, or points to a `T` that needn't be aligned.
-#[inline(always)]
+#[inline]
 unsafe fn decode<T>(opcode: c_uint, operand: T, result: *const T) -> Option<AtomicOp<T>> {
     Some(match opcode {
         UCP_ATOMIC_OP_ADD => AtomicOp::Add(operand),
@@ -74,7 +74,7 @@ impl<'a> Target<'a> {
     /// # Safety
     ///
     /// `result` is null, or has room for a `T` until the atomic has ended.
-    #[inline(always)]
+    #[inline]
     unsafe fn with<T>(self, op: Option<AtomicOp<T>>, result: *mut T) -> Result<Atomic<'a, T>> {
         let (endpoint, key) = (given(self.0, "the endpoint")?, given(self.2, "the key")?);
         let op = op.ok_or_else(unknown_opcode)?;
@@ -88,7 +88,7 @@ impl<'a> Target<'a> {
     /// # Safety
     ///
     /// As for `with`.
-    #[inline(always)]
+    #[inline]
     unsafe fn decode<T>(
         self,
         opcode: c_uint,

@@ -162,7 +162,7 @@ pub(crate) unsafe fn memory(
 /// # Safety
 ///
 /// As for [`Options::read`].
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn plain(
     buffer: *const c_void,
     count: usize,
@@ -188,7 +188,7 @@ pub(crate) unsafe fn plain(
 /// # Safety
 ///
 /// As for [`Data::new`].
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn send_short_list(
     (buffer, count): (*const c_void, usize),
     options: Options,
@@ -222,7 +222,7 @@ unsafe fn send_joined(
 }
 
 /// The size of one element, which a stream's receive doesn't split.
-#[inline(always)]
+#[inline]
 pub(crate) fn element_len(datatype: u64) -> usize {
     match datatype & UCP_DATATYPE_CLASS_MASK {
         UCP_DATATYPE_CONTIG => (datatype >> UCP_DATATYPE_SHIFT) as usize,
@@ -234,7 +234,7 @@ pub(crate) fn element_len(datatype: u64) -> usize {
 unsafe impl Send for Iov {}
 
 impl Iov {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn checked(self) -> Result<Self> {
         #[cold]
         fn impossible(piece: Iov) -> Failure {
@@ -243,7 +243,6 @@ impl Iov {
         if self.exists() { Ok(self) } else { Err(impossible(self)) }
     }
 
-    #[inline(always)]
     fn exists(self) -> bool {
         self.length <= if self.buffer.is_null() { 0 } else { isize::MAX as usize }
     }

@@ -40,7 +40,6 @@ impl Scope for Endpoint {
         &self.calls
     }
 
-    #[inline(always)]
     fn start_flush(&self) -> Result<Option<Ticket>> {
         self.check_handled()?;
         Ok(self.core.raw().flush(FlushMode::Remote)?)
@@ -58,13 +57,12 @@ impl Scope for Worker {
         &self.flushes
     }
 
-    #[inline(always)]
     fn start_flush(&self) -> Result<Option<Ticket>> {
         Ok(self.core.raw().flush(FlushMode::Remote)?)
     }
 }
 
-#[inline(always)]
+#[inline]
 fn start(scope: &impl Scope) -> Result<Option<Ticket>> {
     let flush = scope.start_flush()?;
     if scope.ticker().is_picked() {
@@ -73,7 +71,7 @@ fn start(scope: &impl Scope) -> Result<Option<Ticket>> {
     Ok(flush)
 }
 
-#[inline(always)]
+#[inline]
 fn with_request<S: Scope>(scope: Option<&S>, options: Options) -> Result<StatusPtr> {
     let scope = given(scope, S::NAME)?;
     match start(scope)? {

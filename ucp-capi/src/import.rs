@@ -41,7 +41,6 @@ impl Handle {
         Ok(Self { exporters_address: Some(key.base_address()), ..Self::new(context, region) })
     }
 
-    #[inline(always)]
     fn is_imported(&self) -> bool {
         self.exporters_address.is_some()
     }
@@ -64,7 +63,6 @@ impl Handle {
 /// # Safety
 ///
 /// It is null, or outlives `'a`.
-#[inline(always)]
 pub(crate) unsafe fn imported<'a>(handle: *mut c_void) -> Option<&'a Handle> {
     // SAFETY: the caller's promise.
     unsafe { handle.cast::<Handle>().as_ref() }.filter(|it| it.is_imported())

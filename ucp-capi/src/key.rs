@@ -17,7 +17,6 @@ use crate::{
 
 /// Where a remote address is in the key's region. An address below the region wraps around to an
 /// offset past its end, which the core refuses.
-#[inline(always)]
 pub(crate) fn offset_of(address: u64, key: &RemoteKey) -> usize {
     (address as usize).wrapping_sub(key.base_address())
 }

@@ -37,12 +37,10 @@ impl<T> Serial<T> {
         Self { lock: Some(Lock::default()), ..Self::unlocked(value) }
     }
 
-    #[inline(always)]
     pub(crate) fn is_locked(&self) -> bool {
         self.lock.is_some()
     }
 
-    #[inline(always)]
     pub(crate) fn turn(&self) -> Turn<'_, T> {
         let guard =
             self.lock.as_ref().and_then(|it| it.enter_if_free().or_else(|| self.wait_for(it)));
@@ -51,7 +49,7 @@ impl<T> Serial<T> {
 
     /// The same, if that takes no wait and no call, and `IS_SHARED` says whether there is a lock. So a
     /// short path is compiled for each kind of worker, and keeps no register for a lock that it lacks.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn turn_if_free<const IS_SHARED: bool>(&self) -> Option<Turn<'_, T>> {
         let guard = match (&self.lock, IS_SHARED) {
             (Some(lock), true) => Some(lock.enter_if_free()?),
@@ -61,7 +59,6 @@ impl<T> Serial<T> {
         Some(Turn { value: &self.value, _guard: guard })
     }
 
-    #[inline(always)]
     pub(crate) fn is_forked(&self) -> bool {
         self.lineage.is_forked()
     }
@@ -88,7 +85,6 @@ impl<T> Serial<T> {
 
 impl<T> Turn<'_, T> {
     /// The value. Let go of it before any C code runs.
-    #[inline(always)]
     pub(crate) fn state(&self) -> RefMut<'_, T> {
         self.value.borrow_mut()
     }

@@ -116,7 +116,7 @@ fn status_of(kind: ErrorKind) -> Status {
 }
 
 /// Runs the body of the exported function `call`, and logs its failure.
-#[inline(always)]
+#[inline]
 pub(crate) fn guard<T>(call: &str, body: impl FnOnce() -> Result<T>) -> Result<T, Status> {
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(value)) => Ok(value),
@@ -132,19 +132,16 @@ fn caught(thrown: Box<dyn std::any::Any + Send>) -> Failure {
 }
 
 /// As [`guard`], for a function that returns a status.
-#[inline(always)]
 pub(crate) fn status(call: &str, body: impl FnOnce() -> Result<()>) -> Status {
     guard(call, body).err().unwrap_or(UCS_OK)
 }
 
 /// As [`guard`], for a function that returns null, a request or a status.
-#[inline(always)]
 pub(crate) fn pointer(call: &str, body: impl FnOnce() -> Result<StatusPtr>) -> StatusPtr {
     guard(call, body).unwrap_or_else(as_pointer)
 }
 
 /// As [`pointer()`], for a fast path that may decline.
-#[inline(always)]
 pub(crate) fn attempt(call: &str, body: impl FnOnce() -> Option<StatusPtr>) -> Option<StatusPtr> {
     panic::catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|thrown| Some(as_pointer(caught(thrown).report(call))))
@@ -161,7 +158,7 @@ pub(crate) fn as_pointer(status: Status) -> StatusPtr {
 }
 
 /// A pointer or handle that the caller had to give.
-#[inline(always)]
+#[inline]
 pub(crate) fn given<T>(argument: Option<T>, what: &str) -> Result<T> {
     #[cold]
     fn missing(what: &str) -> Failure {
@@ -170,7 +167,6 @@ pub(crate) fn given<T>(argument: Option<T>, what: &str) -> Result<T> {
     argument.ok_or_else(|| missing(what))
 }
 
-#[inline(always)]
 pub(crate) fn not_null<T>(pointer: *const T, what: &str) -> Result<()> {
     given((!pointer.is_null()).then_some(()), what)
 }

@@ -155,7 +155,7 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
     }
 }
 
-#[inline(always)]
+#[inline]
 unsafe fn receive_now<const IS_SHARED: bool>(
     worker: Option<&Worker>,
     (buffer, count): (*mut c_void, usize),
@@ -198,7 +198,7 @@ unsafe fn receive_now<const IS_SHARED: bool>(
     }
 }
 
-#[inline(always)]
+#[inline]
 unsafe fn receive(
     worker: Option<&Worker>,
     (buffer, count): (*mut c_void, usize),
@@ -278,7 +278,7 @@ fn with_request(callback: *const c_void, datatype: u64) -> RequestParam {
 }
 
 /// Makes a call in a request of the caller's own, which is checked before anything starts.
-#[inline(always)]
+#[inline]
 fn in_request(
     request: *mut c_void,
     param: RequestParam,

@@ -82,7 +82,7 @@ pub(crate) fn copy_for_caller(bytes: &[u8]) -> Result<*mut u8> {
 ///
 /// `start` is null, or points to one that outlives `'a`. Bytes that are something else are read
 /// only as far as the prefix that says so.
-#[inline(always)]
+#[inline]
 pub(crate) unsafe fn packed<'a>(start: *const u8, what: &str) -> Result<&'a [u8]> {
     not_null(start, what)?;
     // SAFETY: the caller's promise.

@@ -69,12 +69,10 @@ impl WorkerRef {
     /// # Safety
     ///
     /// The worker outlives every use of the value.
-    #[inline(always)]
     pub(crate) unsafe fn new(worker: &Worker) -> Self {
         Self(worker)
     }
 
-    #[inline(always)]
     pub(crate) fn get<'a>(self) -> &'a Worker {
         // SAFETY: the promise made to `new`.
         unsafe { &*self.0 }
@@ -94,7 +92,7 @@ impl Ticker {
     const PASSES: usize = 255;
 
     /// Counts a call, unless it is the one to pick; then the caller goes on to `is_picked`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn passes(&self) -> bool {
         // Relaxed, here and below: threads that race lose a count.
         let left = self.left.load(Ordering::Relaxed).wrapping_sub(1);
@@ -102,7 +100,7 @@ impl Ticker {
         left.cast_signed() >= 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_picked(&self) -> bool {
         let is_picked = !self.passes();
         if is_picked {
@@ -119,7 +117,6 @@ impl Default for Ticker {
 }
 
 impl Worker {
-    #[inline(always)]
     pub(crate) fn is_leaving(&self) -> bool {
         self.is_leaving.load(Ordering::Relaxed)
     }
@@ -250,7 +247,6 @@ pub(crate) unsafe extern "C" fn ucp_worker_destroy(handle: *mut Worker) {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
-    #[inline(always)]
     fn counted(progress: impl FnOnce() -> Result<usize>) -> c_uint {
         guard("ucp_worker_progress", progress)
             .map_or(0, |it| it.min(c_uint::MAX as usize) as c_uint)

@@ -15,7 +15,7 @@ impl Default for Allowance {
 
 impl Allowance {
     /// Whether a table with room for so many entries is to be renewed now.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn renews(&mut self, room: usize, is_empty: impl FnOnce() -> bool) -> bool {
         if room <= self.0 {
             return false;

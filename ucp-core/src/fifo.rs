@@ -38,17 +38,15 @@ impl<T> Default for Fifo<T> {
 }
 
 impl<T> Fifo<T> {
-    #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.head == self.tail
     }
 
-    #[inline(always)]
     pub(crate) fn capacity(&self) -> usize {
         self.memory.capacity()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push(&mut self, value: T) {
         // With nothing to drop on a panic, the entry is made in its place.
         let value = ManuallyDrop::new(value);
@@ -81,18 +79,16 @@ impl<T> Fifo<T> {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn front(&self) -> Option<&T> {
         // SAFETY: if it isn't empty, `head` is an entry.
         (!self.is_empty()).then(|| unsafe { self.head.as_ref().unwrap_unchecked() })
     }
 
-    #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<T> {
         self.pop_if(|_| true)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn pop_if(&mut self, is_wanted: impl FnOnce(&T) -> bool) -> Option<T> {
         self.front().filter(|oldest| is_wanted(oldest))?;
         // SAFETY: `head` is an entry, and ceases to be one.
@@ -104,7 +100,7 @@ impl<T> Fifo<T> {
     }
 
     /// Frees its memory, if it is empty and has more than its allowance.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn give_back_room(&mut self, allowance: &mut Allowance) {
         #[cold]
         fn renew<T>(queue: &mut Fifo<T>) {
@@ -136,7 +132,6 @@ impl<T> Fifo<T> {
 impl<T> Deref for Fifo<T> {
     type Target = [T];
 
-    #[inline(always)]
     fn deref(&self) -> &[T] {
         // SAFETY: they are `head..tail`.
         unsafe { slice::from_raw_parts(self.head, self.tail.offset_from_unsigned(self.head)) }
@@ -144,7 +139,6 @@ impl<T> Deref for Fifo<T> {
 }
 
 impl<T> DerefMut for Fifo<T> {
-    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`.
         unsafe { slice::from_raw_parts_mut(self.head, self.len()) }

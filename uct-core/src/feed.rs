@@ -45,19 +45,19 @@ impl Feed {
     }
 
     /// Whose records they are.
-    #[inline(always)]
+    #[inline]
     pub fn route(&self) -> Route {
         self.route
     }
 
     /// Where the first record starts, and how far the last may reach.
-    #[inline(always)]
+    #[inline]
     pub fn bounds(&self) -> (*const u8, *const u8) {
         (self.start, self.end)
     }
 
     /// `None` if the transport acknowledges nothing on the route.
-    #[inline(always)]
+    #[inline]
     pub fn counter(&self) -> Option<&Counter> {
         self.counter.as_ref()
     }

@@ -127,23 +127,23 @@ impl Lookout {
     }
 
     /// Says whose the next words are.
-    #[inline(always)]
+    #[inline]
     pub fn of(&mut self, source: usize) -> &mut Self {
         self.source = source;
         self
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn dismiss(&mut self) {
         self.limit = 0;
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_on_duty(&self) -> bool {
         self.spared < self.limit
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn signs(&mut self) -> &mut Vec<Sign> {
         &mut self.signs
     }
@@ -155,7 +155,7 @@ impl Lookout {
     ///
     /// It has been dismissed before each call through `&mut` that ends the validity of a transport's
     /// words, and before the drop of one. No sign's word has been changed to one that isn't valid.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn look(&mut self, from: usize) -> Option<usize> {
         if !self.is_on_duty() {
             return Some(from);
@@ -182,7 +182,7 @@ impl Lookout {
 
     /// Has looks keep fetching the later cache lines of a sign's next record, if that has `len` bytes. They
     /// then come at the same time as its first, and not after it.
-    #[inline(always)]
+    #[inline]
     pub fn await_record(&mut self, at: usize, len: usize) {
         self.awaited.end = 0;
         if let (1.., Some(sign)) = (len, self.signs.get(at)) {
@@ -192,7 +192,7 @@ impl Lookout {
     }
 
     /// The start of each cache line that some addresses lie in.
-    #[inline(always)]
+    #[inline]
     pub fn lines(addresses: Range<usize>) -> impl Iterator<Item = usize> {
         let mut next =
             if addresses.is_empty() { addresses.end } else { addresses.start & !(LINE - 1) };
@@ -204,7 +204,7 @@ impl Lookout {
     }
 
     /// Starts to fetch an address's cache line for reading.
-    #[inline(always)]
+    #[inline]
     pub fn fetch(address: usize) {
         // SAFETY: a prefetch changes nothing, and never faults.
         unsafe {
@@ -216,7 +216,7 @@ impl Lookout {
     }
 
     /// The same for writing.
-    #[inline(always)]
+    #[inline]
     pub fn claim(address: usize) {
         // SAFETY: a prefetch changes nothing, and never faults.
         unsafe {

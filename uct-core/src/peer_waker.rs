@@ -30,7 +30,7 @@ impl PeerWaker {
     }
 
     /// Follows the store that the peer may be waiting for.
-    #[inline(always)]
+    #[inline]
     pub fn wake(&self) {
         // Pairs with the barrier that `new` asks of whoever sets the word.
         compiler_fence(Ordering::SeqCst);

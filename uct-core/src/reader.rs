@@ -44,7 +44,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Converts before it makes the result, which would otherwise hold the bytes in pieces.
-    #[inline(always)]
+    #[inline]
     fn take<const N: usize, T>(&mut self, convert: impl FnOnce([u8; N]) -> T) -> Result<T> {
         let Some((array, rest)) = self.rest.split_first_chunk() else {
             return Err(self.malformed("is truncated"));
@@ -84,7 +84,7 @@ impl<'a> Reader<'a> {
     }
 
     /// An error for a field with a wrong value. `problem` completes "the shm address …".
-    #[inline(always)]
+    #[inline]
     pub fn malformed(&self, problem: &str) -> Error {
         // It isn't given the reader, which can so stay in registers.
         #[cold]

@@ -36,7 +36,6 @@ impl Doorbell {
         self.summary.fetch_or(1 << (word / GROUP_WORDS), Release) & ASLEEP != 0
     }
 
-    #[inline(always)]
     pub(crate) fn is_rung(&self) -> bool {
         // Relaxed: only a hint to call `answer`.
         self.summary.load(Relaxed) & !ASLEEP != 0

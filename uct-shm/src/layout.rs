@@ -187,7 +187,6 @@ const _: () = assert!(offset_of!(Channel, ring.entries) == CHANNEL_HEAD);
 
 impl Channel {
     /// Where its long payloads go, given the receiver's pool.
-    #[inline(always)]
     pub(crate) fn space<'a>(&'a self, tag: Tag, pool: &'a Pool) -> Space<'a> {
         Space { tag, pool, usage: &self.usage, spare: &self.spare, returned: &self.ring.returned }
     }

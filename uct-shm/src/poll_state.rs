@@ -24,7 +24,6 @@ pub(crate) struct PollState(AtomicU64);
 
 impl PollState {
     /// Whether the receiver is sure to see what was just published. If not, ask a [`Ringer`].
-    #[inline(always)]
     pub(crate) fn is_unfenced(&self) -> bool {
         // Pairs with the heavy barrier in `Parking::finish`.
         light_barrier();

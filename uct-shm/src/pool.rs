@@ -202,12 +202,10 @@ fn exchange(lease: &AtomicU64, from: u64, to: u64) -> bool {
 pub(crate) struct Parts<'a>(pub(crate) View<'a>, pub(crate) View<'a>);
 
 impl<'a> Parts<'a> {
-    #[inline(always)]
     pub(crate) fn whole(payload: impl Into<View<'a>>) -> Self {
         Self(View::EMPTY, payload.into())
     }
 
-    #[inline(always)]
     pub(crate) fn len(self) -> usize {
         self.0.len().next_multiple_of(RECORD_ALIGN) + self.1.len()
     }
@@ -274,7 +272,7 @@ impl Writer {
     }
 
     /// The same, but never to the spare chunk.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write_to_pool(
         &mut self,
         space: Space<'_>,
@@ -294,7 +292,6 @@ impl Writer {
         Ok(Some(place as u32))
     }
 
-    #[inline(always)]
     fn count(&mut self, space: Space<'_>, size: usize) {
         self.sent += size as u64;
         // Pairs with the load in `Space::free_written`.

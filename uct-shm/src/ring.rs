@@ -82,12 +82,10 @@ pub(crate) fn message_size(len: usize) -> usize {
     (MESSAGE_HEAD + if len <= MAX_INLINE { len } else { 0 }).next_multiple_of(RECORD_ALIGN)
 }
 
-#[inline(always)]
 fn offset(position: u64) -> usize {
     (position % LAP_STRIDE) as usize & !(RECORD_ALIGN - 1)
 }
 
-#[inline(always)]
 fn lap_start(position: u64) -> u64 {
     position - position % LAP_STRIDE
 }
@@ -293,13 +291,11 @@ pub(crate) struct Consumer {
 
 impl Consumer {
     /// The word that is zero until there is an entry.
-    #[inline(always)]
     pub(crate) fn head<'a>(&self, ring: &'a Ring) -> &'a AtomicU64 {
         ring.entries.word(offset(self.next))
     }
 
     /// The offsets at which the next records lie, as far as they are run at once.
-    #[inline(always)]
     pub(crate) fn ahead(&self) -> Range<usize> {
         let at = offset(self.next);
         // The word behind the last entry is in the ring too.
@@ -307,7 +303,7 @@ impl Consumer {
     }
 
     /// Moves past `size` bytes of entries, and says whether that gave space back.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn advance(&mut self, ring: &Ring, size: usize) -> bool {
         self.next += size as u64;
         // At once, so that the producer can fill one part while the next is read.
@@ -352,7 +348,6 @@ impl Consumer {
         }
     }
 
-    #[inline(always)]
     fn peek(&self, ring: &Ring) -> u64 {
         // Pairs with the producer's store of an entry's first word.
         self.head(ring).load(Acquire)

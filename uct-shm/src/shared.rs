@@ -106,7 +106,6 @@ impl<T: Shareable> Mapped<T> {
 impl<T: Shareable> Deref for Mapped<T> {
     type Target = T;
 
-    #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: the pages hold a `T`, are aligned for it, and any bytes are a valid one.
         unsafe { &*self.0.memory().as_ptr().cast() }
@@ -119,7 +118,6 @@ pub(crate) struct Bytes<const WORDS: usize>([AtomicU64; WORDS]);
 
 impl<const WORDS: usize> Bytes<WORDS> {
     /// The word that holds byte `offset`.
-    #[inline(always)]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
         &self.0[offset / 8]
     }
@@ -137,13 +135,13 @@ impl<const WORDS: usize> Bytes<WORDS> {
     }
 
     /// Lets `writer` time its ways on a range whose contents don't matter.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn calibrate(&self, bytes: Range<usize>, writer: &mut BulkWriter) {
         writer.calibrate(self.view(bytes.start, bytes.len()));
     }
 
     /// Lends `len` bytes to `reader`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read<R>(
         &self,
         offset: usize,
@@ -173,7 +171,7 @@ impl<const WORDS: usize> Bytes<WORDS> {
     }
 
     /// The `len` bytes at `offset`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn view(&self, offset: usize, len: usize) -> ViewMut<'_> {
         assert!(offset <= WORDS * 8 && len <= WORDS * 8 - offset);
         let start = self.0.as_ptr().cast::<u8>().cast_mut().wrapping_add(offset);
@@ -189,7 +187,6 @@ pub(crate) fn enable_barriers() -> bool {
 }
 
 /// Costs nothing, and acts as a full fence toward a thread that runs [`heavy_barrier`].
-#[inline(always)]
 pub(crate) fn light_barrier() {
     compiler_fence(Ordering::SeqCst);
 }

@@ -209,7 +209,6 @@ impl Endpoint {
     }
 
     /// Counts a call that may have needed no progress, and now and then serves peers.
-    #[inline(always)]
     pub(crate) fn tick(&self) {
         if self.calls.is_picked() {
             self.worker.get().serve();

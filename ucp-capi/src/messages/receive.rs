@@ -129,7 +129,7 @@ impl Handler {
     }
 
     /// Runs it on data that it may not keep.
-    #[inline(always)]
+    #[inline]
     fn lend(&self, message: &Message<'_>, data: *mut u8, len: usize) -> Result<()> {
         match self.run(message, data, len, 0)? {
             UCS_INPROGRESS => Err(Failure::invalid(
@@ -139,7 +139,7 @@ impl Handler {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn run(&self, message: &Message<'_>, data: *mut u8, len: usize, flag: u64) -> Result<Status> {
         let (reply_ep, recv_attr) = match message.wants_reply() {
             true => (

@@ -62,7 +62,7 @@ unsafe extern "C" fn with_header(
 }
 
 /// Sends a message whole, if that is possible now. It is compiled for each type of header.
-#[inline(always)]
+#[inline]
 unsafe fn send_now(
     endpoint: Option<&Endpoint>,
     id: c_uint,

@@ -22,7 +22,7 @@ use crate::{
 impl Header {
     /// The status, if no thread can be in a callback that has to end first. As the functions below, it
     /// makes no call, and leaves anything unusual to `check` and `give_back`.
-    #[inline(always)]
+    #[inline]
     unsafe fn check_if_plain(this: *mut Self) -> Option<Status> {
         // SAFETY: the caller's promise. While one of the pool's runs, its worker is there and its ticket isn't spent.
         unsafe {
@@ -42,7 +42,7 @@ impl Header {
     }
 
     /// The same for one that the core has to be asked about.
-    #[inline(always)]
+    #[inline]
     unsafe fn test_if_plain<const IS_SHARED: bool>(this: *mut Self) -> Option<Status> {
         // SAFETY: as in `check_if_plain`. Such a request is the pool's, so it doesn't outlive its worker.
         unsafe {
@@ -60,7 +60,7 @@ impl Header {
     }
 
     /// `is_over` says whether the core has nothing more to do with it.
-    #[inline(always)]
+    #[inline]
     unsafe fn give_back_if<const IS_SHARED: bool>(
         this: *mut Self,
         request: *mut c_void,
@@ -82,7 +82,7 @@ impl Header {
     }
 
     /// Takes the mark off one that has one.
-    #[inline(always)]
+    #[inline]
     unsafe fn unmark_if_plain(this: *mut Self, request: *mut c_void) -> bool {
         // SAFETY: as in `give_back_if`.
         unsafe {
@@ -93,7 +93,6 @@ impl Header {
     }
 
     /// If so, its worker may have been destroyed.
-    #[inline(always)]
     unsafe fn is_callers_and_ended(this: *const Self) -> bool {
         // SAFETY: the caller's promise, and only whoever has the request changes its owner.
         unsafe { (*this).owner == Owner::Caller && Self::status(this) != UCS_INPROGRESS }
@@ -139,7 +138,7 @@ unsafe fn check(request: *mut c_void) -> Result<Status> {
 /// # Safety
 ///
 /// `request` is null or live.
-#[inline(always)]
+#[inline]
 unsafe fn check_receive(request: *mut c_void, tell: impl FnOnce(&Header)) -> Status {
     // SAFETY: the caller's promise. A header doesn't change once its status is final.
     unsafe {
@@ -160,7 +159,7 @@ enum Notice {
 /// # Safety
 ///
 /// `request` is null or live, and the caller gives it up.
-#[inline(always)]
+#[inline]
 unsafe fn give_back(request: *mut c_void, notice: Notice) -> Result<()> {
     not_null(request, "the request")?;
     let header = Header::of(request);

@@ -8,7 +8,7 @@ use super::{Callback, Calling, Header, Kind, Owner};
 use crate::{abi::*, endpoint::Endpoint, status::Failure, worker::Worker};
 
 /// The status and the details that C is given for an outcome.
-#[inline(always)]
+#[inline]
 pub(super) fn translate(outcome: Outcome) -> (Status, TagInfo) {
     // SAFETY: both are fields. They were just stored one by one, and one wide load would wait for that.
     let [tag, len] = [&outcome.tag, &outcome.value].map(|it| unsafe { ptr::read_volatile(it) });
@@ -22,7 +22,7 @@ pub(super) fn translate(outcome: Outcome) -> (Status, TagInfo) {
 ///
 /// The request is live.
 pub(super) unsafe fn mark(request: *mut (), outcome: Outcome) -> bool {
-    #[inline(always)]
+    #[inline]
     unsafe fn store(request: *mut (), outcome: Outcome) -> bool {
         let (header, (status, info)) = (Header::of(request.cast()), translate(outcome));
         // SAFETY: the caller's promise. Nobody reads `info` before the status is final.

@@ -82,7 +82,7 @@ enum Way {
 }
 
 impl Way {
-    #[inline(always)]
+    #[inline]
     fn of(kind: Kind, owner: Owner, options: Options) -> Self {
         match () {
             () if options.callback().is_some() => Self::Hooked,
@@ -92,7 +92,7 @@ impl Way {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn hook(self, request: *mut c_void) -> Option<Hook> {
         let function = match self {
             Self::Marked => mark,
@@ -106,7 +106,7 @@ impl Way {
 
 impl Header {
     /// That of a request that runs.
-    #[inline(always)]
+    #[inline]
     fn new(worker: &Worker, owner: Owner, kind: Kind) -> Self {
         Self {
             status: AtomicI8::new(UCS_INPROGRESS),
@@ -126,13 +126,11 @@ impl Header {
     /// # Safety
     ///
     /// The header is live.
-    #[inline(always)]
     unsafe fn status(this: *const Self) -> Status {
         // SAFETY: the caller's promise. The load pairs with the stores in `mark` and `end`.
         unsafe { (*this).status.load(Ordering::Acquire) }
     }
 
-    #[inline(always)]
     fn of(request: *mut c_void) -> *mut Self {
         let start = |end: usize| (end - size_of::<Self>()) & !(align_of::<Self>() - 1);
         request.map_addr(start).cast()
@@ -150,7 +148,7 @@ pub(crate) fn hand_over(
 }
 
 /// The same for a flush or a close.
-#[inline(always)]
+#[inline]
 pub(crate) fn hand_over_flush(
     worker: &Worker,
     ticket: Option<Ticket>,
@@ -176,7 +174,7 @@ fn hand_over_as(
 }
 
 /// What a call returns for a receive.
-#[inline(always)]
+#[inline]
 pub(crate) fn hand_over_receive(
     worker: &Worker,
     receipt: Receipt,
@@ -224,7 +222,7 @@ fn ended(
 }
 
 /// The memory for a request, if that takes no call.
-#[inline(always)]
+#[inline]
 fn place_if_free(
     worker: &Worker,
     _: &Turn<'_, State>,
@@ -237,7 +235,7 @@ fn place_if_free(
 }
 
 /// Sees to it that [`start_with`] finds memory for the next such call, even if this one needs none.
-#[inline(always)]
+#[inline]
 pub(crate) fn stock(worker: &Worker, options: Options) -> Result<()> {
     if options.callers_request().is_none() {
         let (_turn, request) = (worker.serial.turn(), worker.requests.take()?);
@@ -350,7 +348,7 @@ fn start(
     request
 }
 
-#[inline(always)]
+#[inline]
 fn place(worker: &Worker, _: &Turn<'_, State>, options: Options) -> Result<(StatusPtr, Owner)> {
     match options.callers_request() {
         Some(request) => {
@@ -361,7 +359,7 @@ fn place(worker: &Worker, _: &Turn<'_, State>, options: Options) -> Result<(Stat
 }
 
 /// Makes the request of an operation that has ended.
-#[inline(always)]
+#[inline]
 fn make(
     worker: &Worker,
     turn: &Turn<'_, State>,

@@ -33,7 +33,6 @@ pub(super) struct Callback {
 impl Callback {
     pub(super) const NONE: Self = Self { function: ptr::null(), data: ptr::null_mut() };
 
-    #[inline(always)]
     pub(super) fn is_some(self) -> bool {
         !self.function.is_null()
     }
@@ -43,7 +42,7 @@ impl Callback {
     /// # Safety
     ///
     /// The promise of the call that gave the callback.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn run(self, kind: Kind, request: StatusPtr, status: Status, info: TagInfo) {
         let Self { function, data } = self;
         macro_rules! call {
@@ -70,14 +69,12 @@ pub(crate) struct Options {
 
 impl RequestParam {
     /// What an older form of a call stands for. The callback may be null.
-    #[inline(always)]
     pub(crate) fn older(callback: *const c_void, datatype: u64) -> Self {
         let op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_DATATYPE;
         // SAFETY: every field is a number or a pointer.
         Self { op_attr_mask, cb: callback, datatype, ..unsafe { mem::zeroed() } }
     }
 
-    #[inline(always)]
     pub(crate) fn with(self, bits: u32) -> Self {
         Self { op_attr_mask: self.op_attr_mask | bits, ..self }
     }
@@ -98,7 +95,6 @@ impl Options {
     /// # Safety
     ///
     /// `param` is null, or valid for the fields that its mask names as long as the value is used.
-    #[inline(always)]
     pub(crate) unsafe fn read(param: *const RequestParam) -> Result<Self> {
         not_null(param, "the request's parameters")?;
         // SAFETY: the caller's promise.
@@ -111,7 +107,7 @@ impl Options {
     /// # Safety
     ///
     /// As for [`read`](Self::read).
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn without(param: *const RequestParam, bits: u32) -> Option<Self> {
         // SAFETY: the caller's promise.
         let mask = (!param.is_null()).then(|| unsafe { (*param).op_attr_mask })?;
@@ -126,55 +122,46 @@ impl Options {
     }
 
     /// The handle of the call's buffer, if that is another process's memory.
-    #[inline(always)]
     pub(crate) fn imported<'a>(self) -> Option<&'a Handle> {
         // SAFETY: the promise made to `read`.
         option!(self.memh if UCP_OP_ATTR_FIELD_MEMH).and_then(|it| unsafe { import::imported(it) })
     }
 
-    #[inline(always)]
     pub(crate) fn has(self, bits: u32) -> bool {
         self.mask & bits != 0
     }
 
     /// Whether the caller wants an error rather than a request.
-    #[inline(always)]
     pub(crate) fn is_now_or_never(self) -> bool {
         self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
     }
 
-    #[inline(always)]
     pub(crate) fn flags(self) -> u32 {
         option!(self.flags if UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0)
     }
 
-    #[inline(always)]
     pub(crate) fn datatype(self) -> Option<u64> {
         option!(self.datatype if UCP_OP_ATTR_FIELD_DATATYPE)
     }
 
-    #[inline(always)]
     pub(crate) fn datatype_or_bytes(self) -> u64 {
         self.datatype().unwrap_or(BYTES)
     }
 
-    #[inline(always)]
     pub(super) fn are_none(self) -> bool {
         self.mask == 0
     }
 
-    #[inline(always)]
     pub(super) fn has_packer(self) -> bool {
         self.datatype().is_some_and(|it| it & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
     }
 
-    #[inline(always)]
     pub(crate) fn reply_buffer(self) -> Option<*mut c_void> {
         option!(self.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER)
     }
 
     /// Tells the caller what a receive has matched within its call, if it asked.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn tell_received(self, kind: Kind, info: TagInfo) {
         let place = option!(self.recv_info if UCP_OP_ATTR_FIELD_RECV_INFO).unwrap_or_default();
         // SAFETY: the promise made to `read`; the kind of call decides what the place is for.
@@ -196,12 +183,11 @@ impl Options {
         ))
     }
 
-    #[inline(always)]
     pub(super) fn callers_request(self) -> Option<*mut c_void> {
         option!(self.request if UCP_OP_ATTR_FIELD_REQUEST)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn callback(self) -> Callback {
         Callback {
             function: option!(self.cb if UCP_OP_ATTR_FIELD_CALLBACK).unwrap_or_default(),

@@ -71,13 +71,12 @@ impl Pool {
         Self { shape, all: RefCell::default(), free: Cell::default() }
     }
 
-    #[inline(always)]
     pub(super) fn take(&self) -> Result<*mut c_void> {
         let allocate = || self.shape.allocate().inspect(|&it| self.all.borrow_mut().push(it));
         self.take_if_free().map_or_else(allocate, Ok)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_if_free(&self) -> Option<*mut c_void> {
         let request = self.free.get()?.as_ptr();
         // SAFETY: `give_back` has written that.
@@ -88,7 +87,7 @@ impl Pool {
     /// # Safety
     ///
     /// The request is this pool's, and nothing has it any more.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn give_back(&self, request: *mut c_void) {
         // SAFETY: the caller's promise.
         unsafe {

@@ -27,7 +27,7 @@ const UNUSUAL: u32 = UCP_OP_ATTR_FIELD_DATATYPE
     | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
 /// Keeps a check a branch of its own, which the common case doesn't take.
-#[inline(always)]
+#[inline]
 fn usually(holds: bool) -> bool {
     if !holds {
         hint::cold_path();
@@ -100,13 +100,11 @@ impl Call<'_> {
         }
     }
 
-    #[inline(always)]
     unsafe fn jump(self, next: Link, param: *const RequestParam) -> StatusPtr {
         // SAFETY: the caller's promise.
         unsafe { next(self.endpoint, self.buffer, self.count, self.address, self.key, param) }
     }
 
-    #[inline(always)]
     fn has_arguments(self) -> bool {
         usually(self.endpoint.is_some())
             && usually(self.key.is_some())
@@ -114,7 +112,7 @@ impl Call<'_> {
     }
 
     /// Its length, if it is *plain*: it has all of its arguments, and is a copy that may return null.
-    #[inline(always)]
+    #[inline]
     unsafe fn plain_len(self, param: *const RequestParam) -> Option<usize> {
         // SAFETY: the caller's promise.
         let plain = unsafe {
@@ -124,7 +122,6 @@ impl Call<'_> {
     }
 
     /// Whether it is plain, and names no datatype or memory handle, so that one test decides.
-    #[inline(always)]
     unsafe fn is_plainest(self, param: *const RequestParam) -> bool {
         // SAFETY: the caller's promise.
         unsafe { Options::without(param, 0) }.is_some_and(|it| !it.has(UNUSUAL))

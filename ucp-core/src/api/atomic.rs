@@ -84,7 +84,7 @@ pub enum AtomicOp<T> {
 }
 
 impl<T: Word> AtomicOp<T> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn untyped(self) -> Atomic {
         // Apart, these take no branch.
         let kind = match self {

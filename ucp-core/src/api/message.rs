@@ -29,7 +29,7 @@ pub struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(
         arrived: &'a Arrived<'a>,
         (info, bytes, body): (MessageInfo, &'a [u8], &'a mut Body),

@@ -28,7 +28,6 @@ pub(crate) mod sealed {
     pub trait FromBits: Sized {
         fn from_bits(bits: u64) -> Self;
 
-        #[inline(always)]
         fn from_parts(bits: u64, _tag: u64) -> Self {
             Self::from_bits(bits)
         }
@@ -87,7 +86,7 @@ impl OwnedSlot {
     }
 
     /// Gives up the slot for the outcome, if the request has ended.
-    #[inline(always)]
+    #[inline]
     fn redeem(&mut self) -> Option<Outcome> {
         let outcome = match self.worker.as_ref()?.peek() {
             Ok(mut engine) => engine.take_outcome(self.id)?,
@@ -99,7 +98,7 @@ impl OwnedSlot {
 }
 
 impl Drop for OwnedSlot {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         if self.worker.is_some() {
             self.detach(None);
@@ -108,7 +107,6 @@ impl Drop for OwnedSlot {
 }
 
 impl<T: Value> Request<T> {
-    #[inline(always)]
     pub(crate) fn done(value: u64) -> Self {
         let slot = OwnedSlot { worker: None, id: RequestId::UNUSED, conn: None };
         Self { slot, outcome: Outcome { value, ..Outcome::default() }, value: PhantomData }
@@ -118,7 +116,7 @@ impl<T: Value> Request<T> {
         Self { outcome: error.into(), ..Self::done(0) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(worker: &Arc<Shared>, conn: Option<ConnId>, started: Started) -> Self {
         match started {
             Started::Done(value) => Self::done(value),
@@ -134,7 +132,7 @@ impl<T: Value> Request<T> {
     }
 
     /// The result, if the operation has ended; the same on every later call. It makes no progress.
-    #[inline(always)]
+    #[inline]
     pub fn test(&mut self) -> Option<Result<T>> {
         if self.slot.worker.is_some() {
             self.outcome = self.slot.redeem()?;
@@ -142,7 +140,6 @@ impl<T: Value> Request<T> {
         Some(self.result())
     }
 
-    #[inline(always)]
     fn result(&self) -> Result<T> {
         let Outcome { error, value, tag } = &self.outcome;
         error.clone().map_or(Ok(T::from_parts(*value, *tag)), Err)

@@ -37,7 +37,7 @@ pub enum FlushMode {
 }
 
 impl FlushMode {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn scope(self) -> Option<FlushScope> {
         match self {
             Self::Remote => Some(FlushScope::Remote),
@@ -116,7 +116,6 @@ impl Flushes {
         self.started.iter().map(|it| it.flushes.len()).sum::<usize>() + self.last.len()
     }
 
-    #[inline(always)]
     pub(super) fn have_started(&self) -> bool {
         self.started.iter().any(|it| !it.flushes.is_empty())
     }
@@ -168,7 +167,6 @@ impl Flushes {
         Ok(records)
     }
 
-    #[inline(always)]
     fn enter(&mut self, (scope, waiter): (FlushScope, Waiter), records: u64, has_lanes: bool) {
         self.started[scope as usize].flushes.push_back(Flush { waiter, records, has_lanes });
     }
@@ -250,7 +248,7 @@ impl StartedFlushes {
         Ok(has_started)
     }
 
-    #[inline(always)]
+    #[inline]
     fn take_settled(&mut self, scope: FlushScope, paths: &Paths) -> Option<Waiter> {
         let &Flush { waiter, records, has_lanes } = self.flushes.front()?;
         let has_records = paths.association().is_none_or(|it| match scope {

@@ -53,13 +53,12 @@ fn is_by_ticket(association: &Association) -> bool {
 }
 
 impl Ep {
-    #[inline(always)]
     pub(crate) fn is_alive(&self) -> bool {
         matches!(self.life, Life::Open | Life::Closing)
     }
 
     /// Whether it takes new operations.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check_open(&self) -> Result<()> {
         match &self.life {
             Life::Open => Ok(()),
@@ -174,7 +173,7 @@ impl Ep {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_forgettable(&self) -> bool {
         !self.has_handles
             && self.paths.association().is_none()

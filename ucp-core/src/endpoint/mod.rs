@@ -99,7 +99,6 @@ impl Ep {
         })
     }
 
-    #[inline(always)]
     pub(crate) fn id(&self) -> Option<EndpointId> {
         self.id
     }
@@ -118,7 +117,6 @@ impl Ep {
     }
 
     /// Whether nothing is queued, unapplied or in flight.
-    #[inline(always)]
     pub(crate) fn is_settled(&self) -> bool {
         self.queue.is_empty() && self.paths.is_settled()
     }
@@ -145,7 +143,6 @@ impl Ep {
         self.publish_records(env);
     }
 
-    #[inline(always)]
     pub(crate) fn schedule(&mut self, runnable: &mut Vec<ConnId>) {
         if !mem::replace(&mut self.is_scheduled, true) {
             runnable.push(self.paths.conn());
@@ -187,7 +184,7 @@ impl Ep {
         self.connect_lanes(false, env);
     }
 
-    #[inline(always)]
+    #[inline]
     fn connect_lanes(&mut self, needs_device: bool, env: &mut Env) {
         if self.paths.needs_lanes(needs_device) && self.is_alive() {
             let outcome = self.paths.wire_up(env);

@@ -52,19 +52,16 @@ impl Fence {
         Self { order, epoch: 0, records: 0, open_get: 0 }
     }
 
-    #[inline(always)]
     pub(super) fn order(&self) -> Order {
         self.order
     }
 
-    #[inline(always)]
     pub(super) fn request(&mut self) {
         self.epoch = Self::REQUESTED;
     }
 
     /// Whether a fence stands before the operation that is being posted. One that takes a cached route
     /// can pass nothing, and leaves the fence to the next.
-    #[inline(always)]
     pub(super) fn take(&mut self, worker_epoch: u64) -> bool {
         mem::replace(&mut self.epoch, worker_epoch) != worker_epoch || self.order == Order::Program
     }

@@ -61,17 +61,14 @@ impl Paths {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn conn(&self) -> ConnId {
         self.conn
     }
 
-    #[inline(always)]
     pub(crate) fn peer(&self) -> Option<&Identity> {
         self.peer.as_ref()
     }
 
-    #[inline(always)]
     pub(crate) fn pair(&self) -> Pair {
         self.pair
     }
@@ -86,7 +83,7 @@ impl Paths {
     }
 
     /// Whether it waits for a listener's answer, or for the client that was accepted.
-    #[inline(always)]
+    #[inline]
     pub(super) fn awaits_partner(&self) -> bool {
         match self.lanes.needs_messages() {
             true => self.peer.is_none(),
@@ -102,22 +99,18 @@ impl Paths {
         self.fence.order() == Order::Program
     }
 
-    #[inline(always)]
     pub(crate) fn request_fence(&mut self) {
         self.fence.request();
     }
 
-    #[inline(always)]
     pub(super) fn take_fence(&mut self, worker_epoch: u64) -> bool {
         self.fence.take(worker_epoch)
     }
 
-    #[inline(always)]
     pub(crate) fn association(&self) -> Option<&Association> {
         self.association.as_deref()
     }
 
-    #[inline(always)]
     pub(crate) fn association_mut(&mut self) -> Option<&mut Association> {
         self.association.as_deref_mut()
     }
@@ -132,13 +125,12 @@ impl Paths {
         self.association.take()
     }
 
-    #[inline(always)]
     pub(super) fn is_settled(&self) -> bool {
         self.association().is_none_or(Association::is_settled) && self.lanes.are_settled()
     }
 
     /// Whether a connection has come, gone or said something about itself.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_news(&self) -> bool {
         self.lanes.needs_rewiring()
             || self
@@ -146,19 +138,16 @@ impl Paths {
                 .map_or_else(|| self.ready_message_lane().is_some(), Association::has_news)
     }
 
-    #[inline(always)]
     fn ready_message_lane(&self) -> Option<usize> {
         self.lanes.message_lane().filter(|&lane| self.lanes[lane].state() == LaneState::Ready)
     }
 
     /// Whether the peer is waiting for this end to finish with a connection that it made.
-    #[inline(always)]
     pub(super) fn is_draining(&self) -> bool {
         self.association()
             .is_some_and(|it| it.peer_left().is_some() && !it.is_dialled() && it.offers() == (0, 0))
     }
 
-    #[inline(always)]
     pub(super) fn needs_lanes(&self, needs_device: bool) -> bool {
         self.lanes.is_empty()
             && self.peer.is_some()
@@ -220,7 +209,6 @@ impl Paths {
     }
 
     /// The link, if this end made it on that interface, and it hasn't failed.
-    #[inline(always)]
     pub(crate) fn dialled_link(&mut self, iface: usize) -> Option<&mut Link> {
         let link = &mut self.association_mut().filter(|it| it.is_dialled())?.link;
         (link.iface() == iface && link.error().is_none()).then_some(link)

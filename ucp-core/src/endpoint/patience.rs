@@ -17,7 +17,6 @@ const fn polls(has_windows: bool) -> u8 {
 pub(crate) struct Patience(u8);
 
 impl Patience {
-    #[inline(always)]
     pub(crate) fn renew(&mut self) {
         self.0 = 0;
     }

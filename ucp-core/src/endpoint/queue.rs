@@ -52,17 +52,14 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.entries.len()
     }
 
-    #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    #[inline(always)]
     pub(super) fn has_copies(&self) -> bool {
         self.copies > 0
     }

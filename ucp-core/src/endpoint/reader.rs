@@ -35,7 +35,7 @@ impl Paths {
     }
 
     /// The entry whose reads may have moved, now that this one has been advanced.
-    #[inline(always)]
+    #[inline]
     pub(super) fn reads_to_advance(&self) -> Option<ConnId> {
         match (self.association(), self.reading) {
             (Some(association), _) => association.is_reading().then(|| self.conn()),

@@ -73,20 +73,18 @@ impl Ep {
     }
 
     /// A worker flush has taken it off the list of those with work, so its next record needs a note.
-    #[inline(always)]
     pub(crate) fn note_flushed(&mut self) {
         self.route.noted = 0;
     }
 
     /// Whether all that it has under way is records, and none of those waits for room.
-    #[inline(always)]
     pub(crate) fn only_streams(&self) -> bool {
         self.route.reads != 0 && !self.route.has_backlog
     }
 
     /// The association, if an operation may be appended to it. `access_id` is that of the operation's
     /// key, if it has one.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn appendable(
         &mut self,
         access_id: Option<u64>,
@@ -100,7 +98,6 @@ impl Ep {
     }
 
     /// A fence with nothing before it would otherwise come to stand after the operation just posted.
-    #[inline(always)]
     fn drop_idle_fence(&mut self, env: &Env) {
         if self.flags.was_left_quiet() {
             self.paths.take_fence(env.fence_epoch);
@@ -149,7 +146,7 @@ pub(crate) struct Appending<'a> {
 
 impl Appending<'_> {
     /// That record's class, if it needs [`Ep::note_append`].
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note(&self, class: Class) -> Option<Class> {
         (*self.noted < class as u8 || self.association.link.needs_send_off()).then_some(class)
     }

@@ -41,12 +41,12 @@ pub(super) struct Age {
 
 impl Age {
     /// A few nanoseconds to read, and good to a tick of the scheduler.
-    #[inline(always)]
+    #[inline]
     fn now() -> Timespec {
         clock_gettime(ClockId::MonotonicCoarse)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn update(&mut self, acknowledged: Option<u64>) {
         if std::mem::replace(&mut self.acknowledged, acknowledged) != acknowledged
             && acknowledged.is_some()

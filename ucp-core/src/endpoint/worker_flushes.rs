@@ -55,12 +55,10 @@ impl WorkerFlushes {
     }
 
     /// Whether the next flush of every mode visits the endpoint.
-    #[inline(always)]
     pub(super) fn is_dirty(&self, conn: ConnId) -> bool {
         self.places.get(usize::from(conn)).is_some_and(|places| !places.contains(&0))
     }
 
-    #[inline(always)]
     pub(super) fn mark_dirty(&mut self, conn: ConnId) {
         if !self.is_dirty(conn) {
             self.enlist(conn);

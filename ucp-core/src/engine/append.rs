@@ -51,7 +51,6 @@ impl Engine {
     }
 
     /// One has been written, after a call for room.
-    #[inline(always)]
     pub(crate) fn note_room(&mut self, conn: ConnId) {
         self.endpoints[conn.into()].patience.renew();
     }
@@ -169,7 +168,7 @@ impl Engine {
     }
 
     /// Takes the mark off a reply, if that is still awaited.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn unmark_reply(&mut self, conn: ConnId, number: u32, hook: Hook) {
         if let Some(it) =
             self.endpoints.get_mut(conn.into()).and_then(|ep| ep.paths.association_mut())
@@ -204,7 +203,7 @@ impl Engine {
     }
 
     /// The same for a message, which leaves at once unless it may be awaited.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write_message(
         &mut self,
         conn: ConnId,

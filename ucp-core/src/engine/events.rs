@@ -28,7 +28,6 @@ struct Sink<'a> {
 struct Polling<'a>(Sink<'a>, ManuallyDrop<Vec<Box<dyn Transport>>>);
 
 impl Drop for Polling<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
         self.0.engine.env.res.ifaces.watched.put_back(&mut self.1);
     }
@@ -36,7 +35,7 @@ impl Drop for Polling<'_> {
 
 impl Engine {
     /// Has transports report, and says how much work they did.
-    #[inline(always)]
+    #[inline]
     pub(super) fn gather(&mut self, ifaces: Range<usize>) -> usize {
         self.dismiss_lookout();
         let transports = ManuallyDrop::new(self.env.res.ifaces.watched.take_transports());
@@ -53,7 +52,7 @@ impl Engine {
         work
     }
 
-    #[inline(always)]
+    #[inline]
     fn conn_of(&self, iface: usize, route: Route) -> Option<ConnId> {
         match route {
             Route::Outgoing(conn) => Some(conn),
@@ -62,7 +61,6 @@ impl Engine {
     }
 
     /// The endpoint of a connection that carries records, and is still listened to.
-    #[inline(always)]
     pub(super) fn link_owner(&self, iface: usize, route: Route) -> Option<ConnId> {
         let conn = self.conn_of(iface, route)?;
         let link = &self.endpoints.get(conn.into())?.paths.association()?.link;
@@ -70,7 +68,7 @@ impl Engine {
     }
 
     /// Takes a report on a lane that is still listened to. An error fails the endpoint.
-    #[inline(always)]
+    #[inline]
     fn on_lane(
         &mut self,
         iface: usize,
@@ -157,7 +155,7 @@ impl Sink<'_> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn on_lane(
         &mut self,
         conn: ConnId,

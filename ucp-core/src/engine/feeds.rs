@@ -30,7 +30,7 @@ pub(crate) enum Unread {
 impl Engine {
     /// Does what the lookout can tell of, from the sign at which a [look](Self::look) has stopped, and
     /// says how much that was.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn follow_signs(&mut self, mut at: usize) -> (usize, Unread) {
         let (mut work, mut slices, mut unread) = (0, 0, Unread::Nothing);
         loop {
@@ -82,14 +82,13 @@ impl Engine {
     }
 
     /// Says whether the record that starts with `word` is likely to be alone.
-    #[inline(always)]
     fn begin_with_record(&mut self, word: u64) -> bool {
         let Resources { ifaces, requests, .. } = &mut self.env.res;
         ifaces.forecast.begin_with_record(word, ifaces.watched.spared(), requests.len() > 0)
     }
 
     /// After the callbacks of what was found from the sign `at` on.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn end_work(&mut self, at: usize) {
         let ifaces = &mut self.env.res.ifaces;
         ifaces.watched.await_record(at, ifaces.forecast.end_poll(ifaces.watched.spared()));

@@ -14,7 +14,7 @@ use crate::{
 };
 
 impl Engine {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn flush_endpoint(&mut self, conn: ConnId, mode: FlushMode) -> Result<Started> {
         let (ep, res) = (&mut self.endpoints[conn.into()], &mut self.env.res);
         let request = res.requests.open_flush();

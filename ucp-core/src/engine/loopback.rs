@@ -18,7 +18,7 @@ const LONGEST: usize = 4 << 20;
 const DONE: Appended = Appended { request: None, note: None };
 
 /// Whether the peer is this worker, and `len` bytes that skip the link would pass nothing on it.
-#[inline(always)]
+#[inline]
 fn may_bypass(it: &Association, len: usize) -> bool {
     it.link.is_bypassable() && len <= LONGEST && it.is_settled()
 }

@@ -154,7 +154,6 @@ impl Engine {
         &self.flags
     }
 
-    #[inline(always)]
     pub(crate) fn requests(&mut self) -> &mut Requests {
         &mut self.env.res.requests
     }
@@ -163,7 +162,6 @@ impl Engine {
         &mut self.env.res.spares
     }
 
-    #[inline(always)]
     pub(crate) fn inbox(&mut self) -> &mut Inbox {
         &mut self.env.res.inbox
     }
@@ -180,7 +178,7 @@ impl Engine {
         if self.env.res.requests.ends_wait(request) { Some(self.take_ended(request)) } else { None }
     }
 
-    #[inline(always)]
+    #[inline]
     fn take_ended(&mut self, request: RequestId) -> Outcome {
         let Outcome { error, value, tag } = self.env.res.requests.free(request);
         Outcome { error: error.map(|error| self.report(error)), value, tag }
@@ -192,7 +190,6 @@ impl Engine {
         error
     }
 
-    #[inline(always)]
     pub(crate) fn note_reported(&mut self, error: &Error) {
         self.env.flushes.note_reported(error);
     }
@@ -238,7 +235,7 @@ impl Engine {
 
     /// Sends what links have gathered, and retries what a transport couldn't take. It says how many
     /// requests that ended: no transport reports those, and the program must not sleep on them.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn send_off(&mut self) -> usize {
         if self.env.res.ifaces.deferred() > 0 { self.advance_deferred() } else { 0 }
     }
@@ -264,7 +261,7 @@ impl Engine {
         self.env.res.requests.ended().wrapping_sub(ended)
     }
 
-    #[inline(always)]
+    #[inline]
     fn advance_scheduled(&mut self) {
         if !self.runnable.is_empty() {
             self.advance_runnable();
@@ -323,13 +320,11 @@ impl Engine {
         self.has_untold_work
     }
 
-    #[inline(always)]
     pub(crate) fn take_untold_work(&mut self) -> bool {
         mem::take(&mut self.has_untold_work)
     }
 
     /// Whether the next poll has work that no transport will announce.
-    #[inline(always)]
     pub(crate) fn has_chores(&self) -> bool {
         self.runnable.len() | self.env.res.ifaces.deferred() > 0
             || self.is_watching()
@@ -337,36 +332,31 @@ impl Engine {
     }
 
     /// Whether each poll has to look at peers that are going, or at signals.
-    #[inline(always)]
     fn is_watching(&self) -> bool {
         self.peers.holds_reports() | !self.signal_waits.is_empty()
     }
 
     /// After a poll that found nothing and left no chores: has the transports say what to watch.
-    #[inline(always)]
     pub(crate) fn post_lookout(&mut self) {
         self.env.res.ifaces.watched.post();
     }
 
-    #[inline(always)]
     pub(crate) fn expire_buffers(&mut self) {
         self.env.res.store.buffers.expire(|| self.domains.clock.now());
     }
 
-    #[inline(always)]
     pub(crate) fn has_lookout(&self) -> bool {
         self.env.res.ifaces.watched.is_on_duty()
     }
 
     /// For a call that may leave chores or callbacks.
-    #[inline(always)]
     pub(crate) fn dismiss_lookout(&mut self) {
         self.env.res.ifaces.watched.dismiss();
     }
 
     /// Where [`follow_signs`](Self::follow_signs) has work. With `None` a poll would find nothing, and
     /// this counts as one.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn look(&mut self) -> Option<usize> {
         let is_running = self.env.res.requests.callbacks.are_running();
         let is_missing_work = || self.has_chores() || (self.has_callbacks() && !is_running);
@@ -374,19 +364,16 @@ impl Engine {
         self.env.res.ifaces.watched.look(0)
     }
 
-    #[inline(always)]
     pub(crate) fn has_shut_down(&self) -> bool {
         self.env.res.ifaces.is_shutting_down()
     }
 
     /// Whether callbacks or messages are waiting for their turn.
-    #[inline(always)]
     pub(crate) fn has_callbacks(&self) -> bool {
         self.env.res.requests.callbacks.are_due() || !self.env.res.inbox.arrivals().is_empty()
     }
 
     /// Whether something waits for a time that nothing will announce.
-    #[inline(always)]
     pub(crate) fn is_retrying(&self) -> bool {
         self.env.res.ifaces.is_retrying() || self.peers.holds_reports()
     }
@@ -422,7 +409,6 @@ impl Engine {
             .min()
     }
 
-    #[inline(always)]
     pub(crate) fn has_postponed(&self) -> bool {
         self.has_postponed
     }
@@ -453,7 +439,7 @@ impl Engine {
     }
 
     /// Before a call that may end a receive: has that wait for the next poll, if it would overtake another.
-    #[inline(always)]
+    #[inline]
     fn keep_receives_in_order(&mut self) {
         if self.env.res.requests.is_behind() && !self.has_shut_down() {
             self.env.res.requests.hold_receives();

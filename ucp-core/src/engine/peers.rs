@@ -80,7 +80,6 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    #[inline(always)]
     pub(super) fn holds_reports(&self) -> bool {
         !self.held_reports.is_empty()
     }

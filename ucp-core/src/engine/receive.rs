@@ -17,13 +17,12 @@ use crate::{
 };
 
 impl Engine {
-    #[inline(always)]
     fn new_receive(&mut self, cursor: Cursor) -> Receive {
         Receive { request: self.env.res.requests.open(), cursor }
     }
 
     /// The request may have ended.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn receive_tagged(&mut self, tag: u64, mask: u64, into: Cursor) -> RequestId {
         if !self.would_post() {
             return self.receive_or_post(tag, mask, into);
@@ -31,7 +30,7 @@ impl Engine {
         self.post_receive(tag, mask, into)
     }
 
-    #[inline(always)]
+    #[inline]
     fn post_receive(&mut self, tag: u64, mask: u64, into: Cursor) -> RequestId {
         let receive = self.new_receive(into);
         let request = receive.request;
@@ -55,7 +54,7 @@ impl Engine {
     }
 
     /// Receives a stored message with no request, if one copy does that.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn receive_stored(&mut self, tag: u64, mask: u64, into: Local) -> Stored {
         if self.would_post() { Stored::Nothing } else { self.copy_stored(tag, mask, into) }
     }
@@ -72,7 +71,6 @@ impl Engine {
     }
 
     /// Whether any receive would wait for a message.
-    #[inline(always)]
     fn would_post(&self) -> bool {
         !(self.env.res.matcher.has_messages() || self.has_shut_down())
     }
@@ -96,7 +94,7 @@ impl Engine {
         self.env.res.matcher.probe(tag, mask).map(|message| (message.tag, message.contents.len()))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn claim(&mut self, tag: u64, mask: u64) -> Option<Unexpected> {
         let res = &mut self.env.res;
         res.matcher.take_message(tag, mask, &mut res.store).inspect(|_| self.resume_senders())
@@ -126,7 +124,7 @@ impl Engine {
         message.contents.recycle(&mut self.env.res.store);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn recycle(&mut self, data: Vec<u8>) {
         self.env.res.store.buffers.give(data);
     }
@@ -210,7 +208,7 @@ impl Engine {
     }
 
     /// Gives credit to the senders that were told to wait, if there is room to store more.
-    #[inline(always)]
+    #[inline]
     pub(super) fn resume_senders(&mut self) {
         while let Some(conn) = self.env.res.store.next_to_resume() {
             self.dismiss_lookout();
@@ -263,7 +261,7 @@ impl Engine {
     }
 
     /// The same with no request, if a whole unit is waiting. It says how many bytes it took.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn copy_bytes(&mut self, conn: ConnId, into: Local, unit: usize) -> Option<usize> {
         let (paths, res) = (&self.endpoints[conn.into()].paths, &mut self.env.res);
         let pair =

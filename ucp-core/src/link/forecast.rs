@@ -40,25 +40,21 @@ struct Exchange {
     arrived: usize,
 }
 
-#[inline(always)]
 fn is_message(word: u64) -> bool {
     Head::is_of(word, Kind::Message.bit() | Kind::Tag.bit() | Kind::Bytes.bit())
 }
 
-#[inline(always)]
 fn asks_for_reply(word: u64) -> bool {
     Head::is(word, Kind::Get)
         || (Head::is(word, Kind::Atomic) && Head::flags_of(word) & flag::FETCH != 0)
 }
 
 impl Forecast {
-    #[inline(always)]
     pub(crate) fn note_record(&mut self, next: usize) {
         self.next = next;
     }
 
     /// For a poll that begins with an acknowledgement, which the next operation follows at once.
-    #[inline(always)]
     pub(crate) fn begin_with_count(&mut self) {
         (self.expected, self.word) = (mem::take(&mut self.next), 0);
         self.claim_first();
@@ -66,7 +62,7 @@ impl Forecast {
 
     /// For one that begins with records, of which `word` is the first. It says whether that is likely to be
     /// alone: a message that this worker has waited for, after records of its own.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin_with_record(&mut self, word: u64, spared: u32, has_requests: bool) -> bool {
         (self.expected, self.word) = (0, word);
         if self.next == 0 || Head::is(word, Kind::Data) {
@@ -87,7 +83,6 @@ impl Forecast {
     }
 
     /// RMA has come over a link whose next record goes to `next`. That is where a reply would go.
-    #[inline(always)]
     pub(crate) fn on_request(word: u64, next: usize) {
         if asks_for_reply(word) {
             Lookout::claim(next);
@@ -95,7 +90,7 @@ impl Forecast {
     }
 
     /// The next record is likely to go to `next`; and to follow the one that has come at once, if that is short.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn expect_after(&mut self, word: u64, next: usize) {
         (self.expected, self.next) = (next, 0);
         if Head::len_of(word) < LINE && !Head::is(word, Kind::Shelved) {
@@ -104,7 +99,7 @@ impl Forecast {
     }
 
     /// After its callbacks. Returns the size that the peer's next record is likely to have, or zero.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn end_poll(&mut self, spared: u32) -> usize {
         self.spared = spared;
         let is_unanswered = self.next == 0;
@@ -130,14 +125,12 @@ impl Forecast {
         if is_repeated && self.trials.moment() != Moment::Never { arrived } else { 0 }
     }
 
-    #[inline(always)]
     fn claim_first(&self) {
         if self.expected != 0 {
             Lookout::claim(self.expected);
         }
     }
 
-    #[inline(always)]
     fn claim(&self, len: usize) {
         Lookout::lines(self.expected..self.expected + len).for_each(Lookout::claim);
     }

@@ -125,13 +125,11 @@ impl Ifaces {
         })
     }
 
-    #[inline(always)]
     pub(crate) fn list(&self) -> &[Iface] {
         &self.list
     }
 
     /// The transports, in the order of [`list`](Self::list), or none.
-    #[inline(always)]
     pub(crate) fn transports(&mut self) -> &mut Vec<Box<dyn Transport>> {
         self.watched.transports()
     }
@@ -140,12 +138,10 @@ impl Ifaces {
         self.list.iter().zip(self.watched.list().iter().map(|transport| &**transport))
     }
 
-    #[inline(always)]
     pub(crate) fn transport(&mut self, iface: usize) -> Option<&mut (dyn Transport + 'static)> {
         self.transports().get_mut(iface).map(|transport| &mut **transport)
     }
 
-    #[inline(always)]
     pub(crate) fn is_shutting_down(&self) -> bool {
         self.is_shutting_down
     }
@@ -154,27 +150,22 @@ impl Ifaces {
         self.is_shutting_down = true;
     }
 
-    #[inline(always)]
     pub(crate) fn posts(&self) -> usize {
         self.posts
     }
 
-    #[inline(always)]
     pub(super) fn polls(&self) -> u64 {
         self.polls
     }
 
-    #[inline(always)]
     pub(crate) fn count_poll(&mut self) {
         self.polls += 1;
     }
 
-    #[inline(always)]
     pub(crate) fn deferred(&self) -> usize {
         self.deferred.len()
     }
 
-    #[inline(always)]
     pub(crate) fn is_retrying(&self) -> bool {
         self.is_retrying
     }
@@ -199,7 +190,7 @@ impl Ifaces {
         mem::swap(&mut self.deferred, empty);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn shelve(
         &mut self,
         to: (usize, Route),

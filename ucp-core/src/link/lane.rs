@@ -135,7 +135,6 @@ impl Lane {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn iface(&self) -> usize {
         self.iface
     }
@@ -144,7 +143,6 @@ impl Lane {
         self.remote_domain
     }
 
-    #[inline(always)]
     pub(crate) fn state(&self) -> LaneState {
         self.state
     }
@@ -153,7 +151,6 @@ impl Lane {
         self.end.as_ref()
     }
 
-    #[inline(always)]
     pub(crate) fn posted(&self) -> u64 {
         self.posted
     }

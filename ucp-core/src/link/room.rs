@@ -88,34 +88,29 @@ impl Room {
         std::mem::replace(self, Self::closed(self.position() + skip)).buffer
     }
 
-    #[inline(always)]
     pub(super) fn position(&self) -> u64 {
         self.shift.wrapping_add(self.next.addr() as u64)
     }
 
-    #[inline(always)]
     pub(super) fn next_address(&self) -> usize {
         self.next.addr()
     }
 
-    #[inline(always)]
     pub(super) fn left(&self) -> usize {
         self.end.addr() - self.next.addr()
     }
 
     /// The records that the transport hasn't been told of.
-    #[inline(always)]
     pub(super) fn written(&self) -> View<'_> {
         // SAFETY: the room is open, or the view is empty.
         unsafe { View::from_raw(self.start, self.next.addr() - self.start.addr()) }
     }
 
-    #[inline(always)]
     pub(super) fn mark_committed(&mut self) {
         self.start = self.next;
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn needs_call(&self) -> bool {
         // Pairs with the barrier that a peer puts into this thread before it stops polling.
         compiler_fence(Ordering::SeqCst);
@@ -139,7 +134,7 @@ impl Room {
     /// # Safety
     ///
     /// `record` is `next`, and its `size` bytes fit.
-    #[inline(always)]
+    #[inline]
     unsafe fn publish(&mut self, record: *mut u8, word: u64, size: usize) {
         // SAFETY: the caller's promise.
         unsafe {

@@ -35,12 +35,11 @@ pub(super) struct Trials {
 }
 
 impl Trials {
-    #[inline(always)]
     pub(super) fn moment(&self) -> Moment {
         self.moment
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn count_exchange(&mut self) {
         self.exchanges += 1;
         if self.exchanges == ROUND {

@@ -62,12 +62,11 @@ impl Watched {
         Self { transports, lookout: Lookout::default(), has_taken: false, haul: None }
     }
 
-    #[inline(always)]
     pub(super) fn list(&self) -> &[Box<dyn Transport>] {
         &self.transports
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn transports(&mut self) -> &mut Vec<Box<dyn Transport>> {
         self.lookout.dismiss();
         if self.has_taken {
@@ -77,7 +76,7 @@ impl Watched {
     }
 
     /// Takes the transports away for a poll. That leaves the lookout as it is.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take_transports(&mut self) -> Vec<Box<dyn Transport>> {
         if self.has_taken {
             self.tell_all();
@@ -86,7 +85,6 @@ impl Watched {
     }
 
     /// Takes them back. What it leaves in their place is empty, and has no memory.
-    #[inline(always)]
     pub(crate) fn put_back(&mut self, transports: &mut Vec<Box<dyn Transport>>) {
         mem::swap(&mut self.transports, transports);
     }
@@ -102,13 +100,12 @@ impl Watched {
     }
 
     /// Commits records of a window, unless the transports are being polled. The lookout stays on duty.
-    #[inline(always)]
     pub(super) fn commit(&mut self, iface: usize, route: Route, len: usize) -> bool {
         self.transports.get_mut(iface).map(|transport| transport.commit(route, len)).is_some()
     }
 
     /// The same for [`Transport::shelve`].
-    #[inline(always)]
+    #[inline]
     pub(super) fn shelve(
         &mut self,
         (iface, route): (usize, Route),
@@ -118,7 +115,7 @@ impl Watched {
     }
 
     /// Has a transport with windows report the acknowledgement of all that it has sent.
-    #[inline(always)]
+    #[inline]
     pub(super) fn await_count(&mut self, iface: usize, conn: ConnId, seen: u64) {
         if !self.lookout.is_on_duty() || self.lookout.signs().len() >= MAX_SIGNS {
             self.transports()
@@ -143,24 +140,21 @@ impl Watched {
     }
 
     /// The next poll has work that no sign announces.
-    #[inline(always)]
     pub(crate) fn dismiss(&mut self) {
         self.lookout.dismiss();
     }
 
-    #[inline(always)]
     pub(crate) fn is_on_duty(&self) -> bool {
         self.lookout.is_on_duty()
     }
 
-    #[inline(always)]
     pub(crate) fn spared(&self) -> u32 {
         self.lookout.spared()
     }
 
     /// The first sign from `from` on that has news; any, if the lookout is off duty. With none, this
     /// counts as a poll.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn look(&mut self, from: usize) -> Option<usize> {
         // SAFETY: only `transports` leads to a call that ends the words' validity, or to a drop.
         unsafe { self.lookout.look(from) }
@@ -168,7 +162,7 @@ impl Watched {
 
     /// Takes the news of a sign, after telling a feed's transport what is due. A count's leaves `at` at
     /// the next sign to look at.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn news(&mut self, at: &mut usize) -> News {
         if !self.lookout.is_on_duty() {
             return News::Work;
@@ -208,19 +202,16 @@ impl Watched {
     }
 
     /// The interface and the route of the feed at a sign.
-    #[inline(always)]
     pub(crate) fn route_at(&mut self, at: usize) -> Option<(usize, Route)> {
         let sign = &self.lookout.signs()[at];
         let Meaning::Records(feed, _) = &sign.meaning else { return None };
         Some((sign.source, feed.route()))
     }
 
-    #[inline(always)]
     pub(crate) fn await_record(&mut self, at: usize, len: usize) {
         self.lookout.await_record(at, len);
     }
 
-    #[inline(always)]
     pub(crate) fn note_haul(&mut self, haul: Haul) {
         self.haul = Some(haul);
     }
@@ -228,7 +219,7 @@ impl Watched {
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether there
     /// is more to read in this turn. It doesn't look behind one that `is_alone`, which would take the line
     /// that the peer is about to write.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn advance(
         &mut self,
         at: usize,
@@ -269,7 +260,6 @@ impl Watched {
     }
 }
 
-#[inline(always)]
 fn taken(sign: &Sign, feed: &Feed) -> usize {
     sign.word.addr() - feed.bounds().0.addr()
 }

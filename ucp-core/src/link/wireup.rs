@@ -50,14 +50,12 @@ pub(crate) struct Lanes {
 impl Deref for Lanes {
     type Target = [Lane];
 
-    #[inline(always)]
     fn deref(&self) -> &[Lane] {
         &self.list
     }
 }
 
 impl DerefMut for Lanes {
-    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [Lane] {
         &mut self.list
     }
@@ -128,17 +126,14 @@ impl Lanes {
     }
 
     /// The lane that carries records.
-    #[inline(always)]
     pub(crate) fn message_lane(&self) -> Option<usize> {
         self.messages
     }
 
-    #[inline(always)]
     pub(crate) fn needs_rewiring(&self) -> bool {
         self.needs_rewiring
     }
 
-    #[inline(always)]
     pub(crate) fn needs_messages(&self) -> bool {
         self.needs_messages
     }
@@ -148,12 +143,10 @@ impl Lanes {
         (self.needs_messages, self.needs_rewiring) = (true, !self.is_empty());
     }
 
-    #[inline(always)]
     pub(crate) fn on(&self, iface: usize) -> Option<usize> {
         self.iter().position(|lane| lane.iface() == iface)
     }
 
-    #[inline(always)]
     pub(crate) fn are_settled(&self) -> bool {
         self.iter().all(Lane::is_settled)
     }
@@ -282,7 +275,6 @@ impl Lanes {
     }
 
     /// Whether [`widen`](Self::widen) has been called for as many.
-    #[inline(always)]
     pub(crate) fn wants_rails(&self, count: usize) -> bool {
         usize::from(self.wanted_rails) >= count.min(MAX_LANES)
     }

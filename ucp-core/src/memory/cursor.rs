@@ -64,7 +64,6 @@ enum Source {
 }
 
 impl From<Local> for Cursor {
-    #[inline(always)]
     fn from(local: Local) -> Self {
         Self { piece: local.memory, lending: local.lending, rest: None }
     }
@@ -72,14 +71,13 @@ impl From<Local> for Cursor {
 
 impl Cursor {
     /// In line, as its callers are: a cursor that passes through memory stalls the loads that follow.
-    #[inline(always)]
     fn with(len: usize, source: Source) -> Self {
         let rest = Box::write(Box::new_uninit(), Rest { len, bytes: Vec::new(), source });
         Self { rest: Some(rest), ..Local::EMPTY.into() }
     }
 
     /// `len` is the sum of the pieces.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn over(len: usize, pieces: impl Iterator<Item = Local> + Send + 'static) -> Self {
         let mut cursor =
             Self::with(len, Source::Pieces(Box::new(pieces.filter(|it| it.len() > 0))));
@@ -87,12 +85,10 @@ impl Cursor {
         cursor
     }
 
-    #[inline(always)]
     pub(crate) fn packing(packer: Box<dyn Packer>) -> Self {
         Self::with(packer.packed_len(), Source::Packing { packer, offset: 0 })
     }
 
-    #[inline(always)]
     pub(crate) fn unpacking(packer: Box<dyn Packer>) -> Self {
         Self::with(packer.packed_len(), Source::Unpacking { packer, offset: 0 })
     }
@@ -105,24 +101,21 @@ impl Cursor {
     }
 
     /// Whether all that is left is the next piece, and lies in the caller's memory.
-    #[inline(always)]
     pub(crate) fn is_contiguous(&self) -> bool {
         self.rest.is_none()
     }
 
-    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.piece.len() + self.rest.as_ref().map_or(0, |rest| rest.len)
     }
 
     /// Whether a message of `len` bytes fits a receive, and takes one copy.
-    #[inline(always)]
     pub(crate) fn is_plain_for(&self, len: usize) -> bool {
         self.is_contiguous() && len <= self.piece.len()
     }
 
     /// Checks that a receive has room for a message of `len` bytes.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn check_room(&self, len: usize) -> Result<()> {
         #[cold]
         fn truncated(len: usize, room: usize) -> Error {
@@ -133,19 +126,16 @@ impl Cursor {
     }
 
     /// The next contiguous piece of the caller's memory.
-    #[inline(always)]
     pub(crate) fn local(&self) -> Local {
         Local { memory: self.piece, lending: self.lending }
     }
 
     /// All the bytes to send, if they are contiguous.
-    #[inline(always)]
     pub(crate) fn whole(&self) -> Option<View<'_>> {
         self.is_contiguous().then(|| self.piece.view())
     }
 
     /// All of it, if it is contiguous.
-    #[inline(always)]
     pub(crate) fn into_local(self) -> Local {
         debug_assert!(self.is_contiguous());
         mem::ManuallyDrop::new(self).local()
@@ -180,13 +170,12 @@ impl Cursor {
     }
 
     /// Whether moving it, or dropping it, may run the caller's code.
-    #[inline(always)]
     pub(crate) fn has_packer(&self) -> bool {
         self.rest.as_ref().is_some_and(|rest| !matches!(rest.source, Source::Pieces(_)))
     }
 
     /// The next bytes to send, up to `most`. They are empty at the end, and if packing them isn't allowed now.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn peek(&mut self, most: usize, may_call: bool) -> Result<View<'_>> {
         if self.piece.is_empty() && self.len() > 0 && may_call {
             self.pack(most)?;
@@ -221,7 +210,7 @@ impl Cursor {
     }
 
     /// Moves past `len` bytes of the next piece.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn advance(&mut self, len: usize) {
         debug_assert!(len <= self.piece.len());
         self.piece = self.piece.chunk(len, usize::MAX);
@@ -241,7 +230,7 @@ impl Cursor {
 
     /// Takes the next bytes of a receive, which has room for them. Without `may_call`, a packer gets
     /// them later.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write(&mut self, data: View<'_>, may_call: bool) -> Result<()> {
         if self.rest.is_some() {
             return self.write_scattered(data, may_call);

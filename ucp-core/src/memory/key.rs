@@ -41,13 +41,12 @@ impl AccessIds {
         Self { put: ContextId::NO_ACCESS, get: ContextId::NO_ACCESS, atomic: ContextId::NO_ACCESS };
 
     /// The same as `of`, if a record can name each of the region's bytes.
-    #[inline(always)]
     fn by_records(info: &KeyInfo) -> Self {
         if info.len as u64 <= MAX_ARG { Self::of(info) } else { Self::NONE }
     }
 
     /// For all that the region allows the CPU to do.
-    #[inline(always)]
+    #[inline]
     fn of(info: &KeyInfo) -> Self {
         let access_id =
             |is_allowed| if is_allowed { info.owner.bits() } else { ContextId::NO_ACCESS };
@@ -140,7 +139,7 @@ impl Key {
     }
 
     /// Finds a key that names no transport among the recent ones, or adds it. `None` if it is no such key.
-    #[inline(always)]
+    #[inline]
     fn recall(
         bytes: &[u8; KeyInfo::BARE_LEN],
         recent: &mut Vec<Option<Recent>>,
@@ -174,7 +173,7 @@ impl Key {
     }
 
     /// A key that no transport has added a path to.
-    #[inline(always)]
+    #[inline]
     fn bare(info: KeyInfo) -> Self {
         Self {
             info,

@@ -52,7 +52,6 @@ impl Local {
         Self { memory: self.memory.chunk(offset, max_len), ..self }
     }
 
-    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.memory.len()
     }

@@ -39,12 +39,11 @@ impl Reduction {
         Some(Self(reduce, *[U32, I32, F32, U64, I64, F64].get(usize::from(flags / 4))?))
     }
 
-    #[inline(always)]
     pub(crate) fn width(self) -> Width {
         if (self.1 as u8) < Element::U64 as u8 { Width::U32 } else { Width::U64 }
     }
 
-    #[inline(always)]
+    #[inline]
     fn combine(self, old: u64, value: u64) -> u64 {
         macro_rules! combine {
             ($from:expr, $sum:expr, $to:expr) => {{
@@ -66,7 +65,6 @@ impl Reduction {
         }
     }
 
-    #[inline(always)]
     fn first(self, values: View<'_>) -> u64 {
         let narrow = || values.chunk(0, 4).to_array().map(u32::from_le_bytes).map(u64::from);
         let wide = || values.chunk(0, 8).to_array().map(u64::from_le_bytes);
@@ -90,7 +88,7 @@ impl Reduction {
         by_element!(U32, I32, F32, U64, I64, F64)
     }
 
-    #[inline(always)]
+    #[inline]
     fn run(self, values: View<'_>, into: ViewMut<'_>) -> Option<u64> {
         let (width, size) = (self.width(), self.width().bytes());
         if into.len() != values.len() || !(into.len() | into.as_ptr().addr()).is_multiple_of(size) {

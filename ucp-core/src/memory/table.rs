@@ -58,7 +58,7 @@ impl Entry {
         device_atomics: false,
     };
 
-    #[inline(always)]
+    #[inline]
     fn open(&self, right: Rights) -> Result<ViewMut<'_>, Refusal> {
         if !self.rights.contains(right) {
             return Err(Refusal::Rights);
@@ -120,7 +120,6 @@ impl Regions {
         Self { cache, is_listed: AtomicBool::new(false), domains }
     }
 
-    #[inline(always)]
     pub(crate) fn hold(&self) -> Hold<'_> {
         Hold { regions: self, guard: None, last: Entry::VACANT }
     }
@@ -154,7 +153,7 @@ pub(crate) struct Hold<'a> {
 
 impl Hold<'_> {
     /// The bytes that a record names, if it may touch them.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn find(
         &mut self,
         region: RegionId,
@@ -171,7 +170,7 @@ impl Hold<'_> {
     }
 
     /// The addresses of a region, or none if it doesn't exist. They give no right to its memory.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn addresses(&mut self, region: RegionId) -> Range<usize> {
         if self.last.id != region && self.look_up(region).is_err() {
             return 0..0;

@@ -55,39 +55,32 @@ enum Mark {
 pub(crate) struct MessageInfo(u64);
 
 impl MessageInfo {
-    #[inline(always)]
     pub(super) fn of(head: Head) -> Self {
         Self(Head { arg: MessageHeader::from_arg(head.arg).arg(), ..head }.word(0))
     }
 
-    #[inline(always)]
     fn fields(self) -> MessageHeader {
         MessageHeader::from_arg(Head::arg_of(self.0))
     }
 
-    #[inline(always)]
     pub(crate) fn id(self) -> u16 {
         self.fields().id
     }
 
-    #[inline(always)]
     pub(crate) fn wants_reply(self) -> bool {
         Head::flags_of(self.0) & flag::REPLY != 0
     }
 
-    #[inline(always)]
     pub(crate) fn is_in_place(self) -> bool {
         Head::is(self.0, Kind::Shelved)
     }
 
     /// The header, of a message's bytes.
-    #[inline(always)]
     pub(crate) fn header(self, bytes: &[u8]) -> &[u8] {
         bytes.get(..self.fields().header_len.into()).unwrap_or(bytes)
     }
 
     /// The shared data, of a message's bytes.
-    #[inline(always)]
     pub(crate) fn data(self, bytes: &[u8]) -> &[u8] {
         bytes.get(MessageHeader::room_for(self.fields().header_len.into())..).unwrap_or_default()
     }
@@ -108,13 +101,12 @@ pub(crate) struct Run<'a> {
 }
 
 impl Run<'_> {
-    #[inline(always)]
     pub(crate) fn id(&self) -> u16 {
         self.first.0.id()
     }
 
     /// Gives `handle` each message's info, bytes and body, while it says to go on. Returns how many.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn handle(
         &mut self,
         mut handle: impl FnMut(MessageInfo, &[u8], &mut Body) -> bool,
@@ -162,7 +154,7 @@ impl Body {
 }
 
 /// The info and the payload of the first of some records, and the rest of those.
-#[inline(always)]
+#[inline]
 fn split_first(records: &[u8]) -> Option<(MessageInfo, &[u8], &[u8])> {
     let word = u64::from_le_bytes(*records.first_chunk()?);
     let len = Head::len_of(word);
@@ -192,12 +184,11 @@ impl Default for Arrivals {
 /// Filling, inside the engine.
 impl Arrivals {
     /// Whether a turn has nothing to do for them.
-    #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.used == FIRST && !self.is_unusual
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn push_records(&mut self, from: &Arc<Peer>, records: View<'_>) {
         records.copy_to(self.extend(from, records.len()));
     }
@@ -216,7 +207,7 @@ impl Arrivals {
     }
 
     /// Leaves a message's payload in place, if a pin covers it or `pin` gives one.
-    #[inline(always)]
+    #[inline]
     pub(super) fn push_in_place(
         &mut self,
         from: &Arc<Peer>,
@@ -306,7 +297,7 @@ impl Arrivals {
     }
 
     /// The next messages to handle. After a panic in a handler, they start behind its message.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_run(&mut self) -> Option<Run<'_>> {
         let Self { bytes, used, handled, marks, pins, senders, sender, body, spent, .. } = self;
         if handled == used {
@@ -337,7 +328,7 @@ impl Arrivals {
     }
 
     /// Empties them, if all have been handled and there is no more to do. Otherwise it says `false`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn clear_if_plain(&mut self) -> bool {
         let is_plain = !self.is_unusual && self.spent.is_empty() && self.handled == self.used;
         if is_plain {
@@ -367,7 +358,7 @@ impl Arrivals {
 }
 
 /// Puts a body aside, if the message that was handled has one.
-#[inline(always)]
+#[inline]
 fn spend(body: &mut Body, spent: &mut Vec<Body>) {
     #[inline(never)]
     fn put_aside(body: &mut Body, spent: &mut Vec<Body>) {

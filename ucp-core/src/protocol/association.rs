@@ -140,22 +140,18 @@ impl Association {
         self.shelf = Some(shelf);
     }
 
-    #[inline(always)]
     pub(crate) fn id(&self) -> PeerId {
         self.id
     }
 
-    #[inline(always)]
     pub(crate) fn peer(&self) -> Option<&Arc<Peer>> {
         self.peer.as_ref()
     }
 
-    #[inline(always)]
     pub(crate) fn is_dialled(&self) -> bool {
         matches!(self.link.route(), Route::Outgoing(_))
     }
 
-    #[inline(always)]
     pub(crate) fn is_introduced(&self) -> bool {
         self.hello.is_empty()
     }
@@ -166,13 +162,11 @@ impl Association {
             || self.peer.as_ref().is_some_and(|it| matches!(it.pairing, Pairing::Ticket(_)))
     }
 
-    #[inline(always)]
     pub(crate) fn peer_left(&self) -> Option<Left> {
         self.peer_left
     }
 
     /// Whether the endpoint has to look at [`peer_left`](Self::peer_left) or the errors.
-    #[inline(always)]
     pub(crate) fn has_news(&self) -> bool {
         self.peer_left.is_some() | self.refusal.is_some() | self.link.error().is_some()
     }
@@ -187,18 +181,15 @@ impl Association {
     }
 
     /// Whether the operations up to `position` are complete on both sides.
-    #[inline(always)]
     pub(crate) fn has_applied(&self, position: u64) -> bool {
         self.link.acknowledged() >= position && self.requester.has_replies_through(position)
     }
 
     /// Whether they need nothing more of the caller's.
-    #[inline(always)]
     pub(crate) fn has_completed(&self, position: u64) -> bool {
         self.link.has_departed(position) && self.requester.has_replies_through(position)
     }
 
-    #[inline(always)]
     pub(crate) fn is_settled(&self) -> bool {
         self.has_applied(self.link.last_operation())
     }
@@ -228,7 +219,6 @@ impl Association {
     }
 
     /// Whether offers of the peer's wait for a device here.
-    #[inline(always)]
     pub(crate) fn is_reading(&self) -> bool {
         self.receiver.offers.reads() > 0
     }
@@ -242,7 +232,6 @@ impl Association {
     }
 
     /// How many calls of this side's wait for their responses.
-    #[inline(always)]
     pub(crate) fn calls(&self) -> usize {
         self.receiver.calls.len()
     }
@@ -279,7 +268,7 @@ impl Association {
         self.link.select(key.info.region) && self.link.fits_alone(len)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn append_put(&mut self, data: View<'_>, offset: usize) {
         self.link.append(Head::new(Kind::Put, 0, offset as u64), data);
         self.link.mark(Class::Ordered, data.len());
@@ -339,7 +328,7 @@ impl Association {
     }
 
     /// Has `write` send a message out of line and whole, if that is the best way for it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write_message(
         &mut self,
         envelope: Envelope,
@@ -367,12 +356,12 @@ impl Association {
     }
 
     /// Whether a message of `len` bytes may go whole, now.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn admits(&self, envelope: Envelope, len: usize) -> bool {
         self.sender.admits(envelope, len)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn append_message(&mut self, envelope: Envelope, header: View<'_>, data: View<'_>) {
         self.sender.append(envelope, header, data, &mut self.link);
     }

@@ -32,7 +32,7 @@ struct Long {
 
 impl Buffers {
     /// An empty vector for `len` bytes. It may have less room.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take(&mut self, len: usize) -> Vec<u8> {
         let len = len.max(LEAST);
         let spare = self.spare.get_mut(len.ilog2() as usize).and_then(Vec::pop);
@@ -72,7 +72,6 @@ impl Buffers {
     }
 
     /// For a worker that is idle: ends a row of long messages, if its time is up.
-    #[inline(always)]
     pub(crate) fn expire(&mut self, now: impl Fn() -> Instant) {
         self.long.take_if(|long| *long.until.get_or_insert_with(|| now() + LONG_KEPT_FOR) <= now());
     }

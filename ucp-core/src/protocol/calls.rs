@@ -52,7 +52,6 @@ pub(crate) struct IncomingCall {
 pub(super) struct Calls(HashMap<u64, (Option<RequestId>, Response)>);
 
 impl Calls {
-    #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }

@@ -23,7 +23,6 @@ pub(super) const BILL_FROM: u64 = ACTIVE_WINDOW / 16;
 const OVERHEAD: u64 = 256;
 
 /// What a message costs.
-#[inline(always)]
 pub(crate) fn cost(len: usize) -> u64 {
     (len as u64).saturating_add(OVERHEAD)
 }
@@ -43,7 +42,6 @@ const fn window(is_stored: bool) -> u64 {
 }
 
 impl<const STORED: bool> Credit<STORED> {
-    #[inline(always)]
     pub(super) fn has_room(&self) -> bool {
         self.unpaid < window(STORED) && !(STORED && self.is_full)
     }
@@ -52,7 +50,6 @@ impl<const STORED: bool> Credit<STORED> {
         self.is_full
     }
 
-    #[inline(always)]
     pub(super) fn charge(&mut self, len: usize) {
         self.unpaid += cost(len);
     }
@@ -83,12 +80,10 @@ pub(super) struct Debt<const STORED: bool> {
 
 impl<const STORED: bool> Debt<STORED> {
     /// Checks that the sender had credit for one more message.
-    #[inline(always)]
     pub(super) fn admit(&self) -> Result<(), Refusal> {
         if self.charged < self.told + window(STORED) { Ok(()) } else { Err(Refusal::Malformed) }
     }
 
-    #[inline(always)]
     pub(super) fn charge(&mut self, len: usize) {
         self.charged = self.charged.saturating_add(cost(len));
     }
@@ -102,13 +97,12 @@ impl<const STORED: bool> Debt<STORED> {
         self.paid = self.paid.saturating_sub_unsigned(cost);
     }
 
-    #[inline(always)]
     pub(super) fn unbilled(&self) -> u64 {
         self.unbilled
     }
 
     /// Takes a new `total` of that, and says whether it was enough to be charged.
-    #[inline(always)]
+    #[inline]
     pub(super) fn bill(&mut self, total: u64) -> bool {
         self.unbilled = total;
         if total >= BILL_FROM {
@@ -118,14 +112,12 @@ impl<const STORED: bool> Debt<STORED> {
     }
 
     /// As `admit` and `charge`, for a message that is too short to overflow a count.
-    #[inline(always)]
     pub(super) fn take_record(&mut self, len: usize) -> Result<(), Refusal> {
         self.admit()?;
         self.charged += len as u64 + OVERHEAD;
         Ok(())
     }
 
-    #[inline(always)]
     fn payable(&self) -> u64 {
         if STORED { self.charged } else { self.paid.max(self.told.cast_signed()).cast_unsigned() }
     }
@@ -137,7 +129,7 @@ impl<const STORED: bool> Debt<STORED> {
     }
 
     /// Whether there is enough to tell to be worth a record.
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_due(&self, store: &Store) -> bool {
         match STORED && self.told_full {
             true => store.has_room(),
@@ -177,7 +169,6 @@ impl Store {
         Self { used: 0, budget: budget as u64, starved: Vec::new(), buffers: Buffers::default() }
     }
 
-    #[inline(always)]
     pub(crate) fn has_room(&self) -> bool {
         self.used <= self.budget
     }
@@ -186,18 +177,15 @@ impl Store {
         self.used
     }
 
-    #[inline(always)]
     pub(super) fn add(&mut self, bytes: u64) {
         self.used += bytes;
     }
 
-    #[inline(always)]
     pub(super) fn remove(&mut self, bytes: u64) {
         self.used -= bytes;
     }
 
     /// A connection that can be given credit again.
-    #[inline(always)]
     pub(crate) fn next_to_resume(&mut self) -> Option<ConnId> {
         if self.has_room() { self.starved.pop() } else { None }
     }

@@ -38,14 +38,12 @@ impl InPlace {
     }
 }
 
-#[inline(always)]
 fn slice_of(pinned: View<'_>) -> &[u8] {
     // SAFETY: they are pinned, and whoever asked for them in place has vouched for the peers.
     unsafe { slice::from_raw_parts(pinned.as_ptr(), pinned.len()) }
 }
 
 /// Where some bytes start in a chunk, if they lie within it.
-#[inline(always)]
 fn offset_in(chunk: &Pinned, bytes: View<'_>) -> Option<usize> {
     let offset = bytes.as_ptr().addr().checked_sub(chunk.view().as_ptr().addr())?;
     chunk.view().get(offset, bytes.len()).map(|_| offset)
@@ -60,7 +58,7 @@ impl Pins {
     const BITS: u32 = 20;
 
     /// Keeps a payload, with a new pin if the last one doesn't cover it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn add(
         &mut self,
         payload: View<'_>,
@@ -75,7 +73,6 @@ impl Pins {
     }
 
     /// The payload that a word names. A garbled one names none, or other bytes of a chunk.
-    #[inline(always)]
     pub(super) fn get(&self, word: u64) -> &[u8] {
         let field = |index: u32| (word >> (index * Self::BITS)) as usize % (1 << Self::BITS);
         let payload = self.0.get(field(2)).and_then(|it| it.view().get(field(1), field(0)));
@@ -91,7 +88,7 @@ impl Pins {
 
     /// Ends a batch. The last pin stays, since the next message is likely to lie in its chunk, and a new
     /// one takes four locked instructions.
-    #[inline(always)]
+    #[inline]
     pub(super) fn clear(&mut self) {
         #[inline(never)]
         fn unpin(pins: &mut Vec<Pinned>) {

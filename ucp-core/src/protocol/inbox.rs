@@ -41,12 +41,10 @@ impl Inbox {
         }
     }
 
-    #[inline(always)]
     pub(super) fn takes(&self, id: u16) -> Result<Takes, Refusal> {
         self.handlers.get(id).copied().or(self.fallback).ok_or(Refusal::NoHandler)
     }
 
-    #[inline(always)]
     pub(crate) fn arrivals(&self) -> &Arrivals {
         &self.arrivals
     }
@@ -75,19 +73,18 @@ impl Inbox {
     }
 
     /// Takes all that have arrived, in exchange for an empty batch.
-    #[inline(always)]
     pub(crate) fn swap(&mut self, empty: &mut Box<Arrivals>) {
         mem::swap(&mut self.arrivals, empty);
     }
 
     /// Copies the records of messages whose data are no longer than [`MAX_SHARED`].
-    #[inline(always)]
+    #[inline]
     pub(super) fn push_records(&mut self, from: &Arc<Peer>, records: View<'_>) {
         self.arrivals.push_records(from, records);
     }
 
     /// Leaves a message's payload where it is, if that is allowed and `pin` can keep it there.
-    #[inline(always)]
+    #[inline]
     pub(super) fn push_in_place(
         &mut self,
         from: &Arc<Peer>,

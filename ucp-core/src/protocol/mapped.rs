@@ -14,14 +14,14 @@ use crate::{
     sync::EndpointFlags,
 };
 
-#[inline(always)]
+#[inline]
 fn live_memory(key: &Key) -> Option<ViewMut<'_>> {
     key.mapping.is_live().then(|| key.mapping.memory())
 }
 
 /// The owner frees the pages after it has marked the region dead, so what was read counts only if
 /// the region is live afterwards.
-#[inline(always)]
+#[inline]
 fn confirm(key: &Key) -> Option<()> {
     // Pairs with the barrier between those two steps of the owner's.
     fence(Ordering::Acquire);

@@ -89,7 +89,7 @@ pub(crate) struct Op {
 }
 
 impl Op {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(action: Action, offset: usize) -> Self {
         let streaming = matches!(&action, Action::Put(data) if data.len() >= STREAM_FROM);
         Self {
@@ -122,7 +122,7 @@ impl Op {
     }
 
     /// The bytes that are still to be moved.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         match &self.action {
             Action::Put(data) => data.len(),
@@ -135,29 +135,25 @@ impl Op {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn is_put(&self) -> bool {
         matches!(self.action, Action::Put(_) | Action::ShortPut { .. })
     }
 
-    #[inline(always)]
     pub(crate) fn is_get(&self) -> bool {
         matches!(self.action, Action::Get(_))
     }
 
-    #[inline(always)]
     pub(crate) fn is_atomic(&self) -> bool {
         matches!(self.action, Action::Atomic(_) | Action::Fetch(_) | Action::Reduce(_))
     }
 
     /// Whether it has no bytes to move, and nothing else to do.
-    #[inline(always)]
     pub(crate) fn is_void(&self) -> bool {
         let is_news = |it: &Outgoing| !matches!(it.envelope, Envelope::Bytes { is_last: false });
         !matches!(&self.action, Action::Send(message) if is_news(message)) && self.len() == 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn class(&self) -> Class {
         match &self.action {
             Action::Send(message) => message.envelope.class(),
@@ -166,7 +162,7 @@ impl Op {
     }
 
     /// The next bytes of a put. They are empty at its end, and if its packer may not be called now.
-    #[inline(always)]
+    #[inline]
     pub(super) fn peek(&mut self, requests: &Requests) -> Result<View<'_>> {
         match &mut self.action {
             Action::Put(data) => requests.next_bytes(data, usize::MAX),
@@ -184,7 +180,7 @@ impl Op {
     }
 
     /// The next contiguous piece of the caller's own memory, for a put or get.
-    #[inline(always)]
+    #[inline]
     pub(super) fn local(&self) -> Local {
         match &self.action {
             Action::Put(data) => data.local(),

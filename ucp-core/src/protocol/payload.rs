@@ -31,7 +31,6 @@ enum Source<'a> {
 }
 
 impl<'a> Payload<'a> {
-    #[inline(always)]
     pub(crate) fn arrived(bytes: View<'a>) -> Self {
         Self { len: bytes.len(), source: Source::Arrived(bytes) }
     }
@@ -40,25 +39,21 @@ impl<'a> Payload<'a> {
         Self { len, source: Source::Arriving(fill) }
     }
 
-    #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.len
     }
 
     /// The bytes, if they are all here.
-    #[inline(always)]
     pub(super) fn view(&self) -> Option<View<'a>> {
         if let Source::Arrived(bytes) = self.source { Some(bytes) } else { None }
     }
 
     /// Whether any more can be taken now.
-    #[inline(always)]
     pub(super) fn is_open(&self) -> bool {
         self.len > 0 && !matches!(self.source, Source::Spent)
     }
 
     /// Takes up to `len` bytes where they lie, if they have arrived.
-    #[inline(always)]
     fn split(&mut self, len: usize) -> Option<View<'a>> {
         let bytes = self.view()?;
         *self = Self::arrived(bytes.chunk(len, usize::MAX));
@@ -146,7 +141,6 @@ impl Receive {
         None
     }
 
-    #[inline(always)]
     fn begin(&self, len: usize, tag: u64, requests: &mut Requests) -> Result<()> {
         requests.set_value(self.request, len as u64, tag);
         requests.mark_begun(Some(self.request));

@@ -64,7 +64,7 @@ struct Held {
 }
 
 /// Checks the id and the lengths of an active message of `len` bytes.
-#[inline(always)]
+#[inline]
 fn check_message(head: Head, len: usize, limit: usize, res: &Resources) -> Result<(), Refusal> {
     let MessageHeader { id, header_len } = MessageHeader::from_arg(head.arg);
     res.inbox.takes(id)?;
@@ -189,7 +189,6 @@ impl Receiver {
         Ok(())
     }
 
-    #[inline(always)]
     fn note_unbilled(&mut self, total: u64, from: &Peer, res: &mut Resources) {
         if self.active.bill(total) {
             res.inbox.repay_later(from, total);
@@ -206,7 +205,7 @@ impl Receiver {
         res.inbox.push(from, MessageInfo::of(head), header[..].into(), body);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn on_tag(
         &mut self,
         head: Head,

@@ -37,14 +37,12 @@ pub(super) enum Stop {
 }
 
 impl From<Refusal> for Stop {
-    #[inline(always)]
     fn from(why: Refusal) -> Self {
         Self::Refuse(why)
     }
 }
 
 impl From<Error> for Stop {
-    #[inline(always)]
     fn from(error: Error) -> Self {
         Self::Fault(error)
     }
@@ -57,7 +55,7 @@ fn malformed_record() -> Stop {
 
 impl Association {
     /// What the transport is to acknowledge, or zero.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn count(&self) -> u64 {
         match (self.link.gives_counts(), self.link.has_windows()) {
             (false, _) => 0,
@@ -136,7 +134,7 @@ impl Association {
         records.chunk(len - rest.len(), usize::MAX)
     }
 
-    #[inline(always)]
+    #[inline]
     fn run_each<'a, const KINDS: u64>(
         &mut self,
         mut rest: View<'a>,
@@ -174,7 +172,6 @@ impl Association {
     }
 
     /// Counts the `records` before `rest` as run, and returns that if there were any.
-    #[inline(always)]
     fn advance_to<'a>(&mut self, rest: View<'a>, records: View<'a>) -> Option<View<'a>> {
         self.responder.advance_past(records.len() - rest.len());
         (rest.len() != records.len()).then_some(rest)
@@ -248,7 +245,6 @@ impl Association {
         }
     }
 
-    #[inline(always)]
     fn heeds(&self, kind: Kind) -> bool {
         !self.responder.is_refusing() || (!kind.is_operation() && self.link.error().is_none())
     }
@@ -291,7 +287,7 @@ impl Association {
     }
 
     /// Runs a record whose first word says that it is of one of these kinds.
-    #[inline(always)]
+    #[inline]
     fn run_common<const KINDS: u64>(
         &mut self,
         word: u64,

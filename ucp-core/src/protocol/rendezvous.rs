@@ -94,7 +94,6 @@ impl Outbound {
         (self.unanswered.len() - self.being_read, self.pulled.len() + self.being_read)
     }
 
-    #[inline(always)]
     pub(super) fn pulled(&self) -> usize {
         self.pulled.len()
     }
@@ -249,12 +248,10 @@ impl Inbound {
         self.pulls.len() + self.reads()
     }
 
-    #[inline(always)]
     pub(super) fn reads(&self) -> usize {
         self.reads.0.len()
     }
 
-    #[inline(always)]
     pub(super) fn answers(&self) -> usize {
         self.answers.len()
     }

@@ -57,12 +57,11 @@ pub(crate) enum Awaiter {
 }
 
 impl Awaiter {
-    #[inline(always)]
     pub(crate) fn request(self) -> Option<RequestId> {
         if let Self::Request(request) = self { Some(request) } else { None }
     }
 
-    #[inline(always)]
+    #[inline]
     fn succeed(self, value: u64, requests: &mut Requests) {
         match self {
             Self::Nobody => {}
@@ -88,23 +87,20 @@ impl Requester {
         self.awaited.len()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_room(&self) -> bool {
         self.awaited.len() < REPLY_WINDOW
     }
 
-    #[inline(always)]
     pub(crate) fn last_open_get(&self) -> u64 {
         self.last_open_get
     }
 
     /// Whether every reply up to `position` has been delivered.
-    #[inline(always)]
     pub(crate) fn has_replies_through(&self, position: u64) -> bool {
         self.awaited.front().is_none_or(|oldest| oldest.position > position)
     }
 
-    #[inline(always)]
     pub(crate) fn has_open_get(&self) -> bool {
         self.last_open_get != 0
     }
@@ -136,7 +132,7 @@ impl Requester {
     }
 
     /// The head of the next get's record.
-    #[inline(always)]
+    #[inline]
     pub(super) fn get_head(&self, len: usize, offset: usize) -> Head {
         Head::new(
             Kind::Get,
@@ -145,7 +141,7 @@ impl Requester {
         )
     }
 
-    #[inline(always)]
+    #[inline]
     fn asks_for_snapshot(&self, len: usize) -> bool {
         len > SNAPSHOT_LEN
             && len <= self.snapshot_quota.min(LONGEST_SNAPSHOT)
@@ -255,7 +251,7 @@ impl Requester {
 
     /// Takes the records at the start of a view that are each all of a reply, and returns the rest. It
     /// leaves every error to [`on_data`](Self::on_data).
-    #[inline(always)]
+    #[inline]
     pub(super) fn on_whole_replies<'a>(
         &mut self,
         mut records: View<'a>,
@@ -284,7 +280,7 @@ impl Requester {
     }
 
     /// Every reply up to `position` has come.
-    #[inline(always)]
+    #[inline]
     fn note_replies(&mut self, position: u64, link: &mut Link, requests: &mut Requests) {
         if position >= self.last_open_get {
             self.last_open_get = 0;
@@ -293,13 +289,12 @@ impl Requester {
     }
 
     /// Names the reply that will be awaited next. Only its low bits matter.
-    #[inline(always)]
     pub(crate) fn next_number(&self) -> u32 {
         self.numbered.wrapping_add(1)
     }
 
     /// Has nobody hear of a reply, if that is still awaited with this mark.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn unmark(&mut self, number: u32, hook: Hook) {
         let later = self.numbered.wrapping_sub(number) as usize % REPLY_WINDOW;
         if let Some(Awaited { waiter, .. }) = self.awaited.iter_mut().nth_back(later)

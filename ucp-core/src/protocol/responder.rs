@@ -67,7 +67,6 @@ enum Owed {
 
 /// The origin counts on records taking effect in order, and doesn't say where its fences are. On
 /// aarch64 another thread could otherwise see a flag before its data; on x86-64 this is free.
-#[inline(always)]
 pub(super) fn order_records() {
     // Pairs with the store of a record's first word, and the fences in `Region::read` and `write`.
     fence(Ordering::AcqRel);
@@ -75,7 +74,7 @@ pub(super) fn order_records() {
 
 /// Fetches the lines that the first records of these kinds name, from a region at `start` on, and returns
 /// the rest of the records.
-#[inline(always)]
+#[inline]
 fn fetch_lines<'a>(
     mut rest: View<'a>,
     kinds: u64,
@@ -110,28 +109,23 @@ impl Responder {
         }
     }
 
-    #[inline(always)]
     pub(super) fn applied(&self) -> u64 {
         self.applied
     }
 
-    #[inline(always)]
     pub(super) fn is_refusing(&self) -> bool {
         self.is_refusing
     }
 
-    #[inline(always)]
     pub(super) fn owed(&self) -> usize {
         self.owed.len()
     }
 
-    #[inline(always)]
     pub(super) fn advance(&mut self, size: usize) {
         self.applied += if self.is_refusing { 0 } else { size as u64 };
     }
 
     /// The same for a record that has run, so that nothing has been refused.
-    #[inline(always)]
     pub(super) fn advance_past(&mut self, size: usize) {
         debug_assert!(!self.is_refusing);
         self.applied += size as u64;
@@ -151,7 +145,6 @@ impl Responder {
         self.owed.push_back(Owed::Refusal { position, why });
     }
 
-    #[inline(always)]
     pub(super) fn select(&mut self, payload: View<'_>) -> Result<(), Refusal> {
         self.region =
             word_at(payload, 0).and_then(RegionId::from_bits).ok_or(Refusal::Malformed)?;
@@ -160,7 +153,7 @@ impl Responder {
 
     /// How many bytes of records to run now. In a large region it starts to fetch the lines that those name,
     /// since atomics and gets would miss the cache one by one.
-    #[inline(always)]
+    #[inline]
     pub(super) fn look_ahead(&self, records: View<'_>, kinds: u64, hold: &mut Hold<'_>) -> usize {
         match hold.addresses(self.region) {
             region if region.len() < LARGE_REGION => records.len(),

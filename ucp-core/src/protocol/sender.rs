@@ -32,20 +32,18 @@ pub(crate) enum Envelope {
 }
 
 impl Envelope {
-    #[inline(always)]
     pub(crate) fn class(self) -> Class {
         if let Self::Active { .. } = self { Class::Ordered } else { Class::Unordered }
     }
 
     /// Whether its data would be copied from a record to storage of their own. On a shelf, a handler may
     /// see them where they lie.
-    #[inline(always)]
     pub(crate) fn is_best_shelved(self, data_len: usize) -> bool {
         matches!(self, Self::Active { .. }) && data_len > MAX_SHARED
     }
 
     /// The head of the one record that carries a message.
-    #[inline(always)]
+    #[inline]
     fn head(self, header_len: usize) -> Head {
         match self {
             Self::Active { id, wants_reply } => {
@@ -60,7 +58,7 @@ impl Envelope {
     }
 
     /// The payload of the one record that carries a message with this much header and data.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn record_len(self, header_len: usize, data_len: usize) -> usize {
         data_len.saturating_add(match self {
             Self::Active { .. } => MessageHeader::room_for(header_len),
@@ -175,7 +173,7 @@ impl Sender {
     }
 
     /// Whether a message of `len` bytes may go whole, now.
-    #[inline(always)]
+    #[inline]
     pub(super) fn admits(&self, envelope: Envelope, len: usize) -> bool {
         match envelope {
             Envelope::Active { .. } => len < self.offer_active_from && self.active.has_room(),
@@ -205,7 +203,7 @@ impl Sender {
 
     /// Has `write` send a message out of line, if it is best sent whole. A transport with no windows
     /// may deliver it in parts, which only an `Open` record lets the receiver place.
-    #[inline(always)]
+    #[inline]
     pub(super) fn write_whole(
         &mut self,
         envelope: Envelope,
@@ -263,7 +261,7 @@ impl Sender {
         is_written
     }
 
-    #[inline(always)]
+    #[inline]
     fn count(&mut self, envelope: Envelope, len: usize, link: &mut Link) {
         if let Envelope::Active { wants_reply, .. } = envelope {
             link.mark(Class::Ordered, len);

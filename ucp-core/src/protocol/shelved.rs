@@ -54,7 +54,7 @@ impl Association {
     }
 
     /// Runs one of those, and says whether that may have left the endpoint something to do.
-    #[inline(always)]
+    #[inline]
     fn run_long(
         &mut self,
         head: Head,

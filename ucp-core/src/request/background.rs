@@ -24,14 +24,13 @@ pub(super) struct Background {
 }
 
 impl Requests {
-    #[inline(always)]
     pub(crate) fn may_call(&self) -> bool {
         !self.background.is_on
     }
 
     /// The next bytes to send, up to `most`. They are empty at the end, and if they need a packer that may
     /// not be called now.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn next_bytes<'a>(&self, data: &'a mut Cursor, most: usize) -> Result<View<'a>> {
         if self.background.is_on && data.has_packer() {
             self.background.has_missed_call.set(true);
@@ -39,7 +38,6 @@ impl Requests {
         data.peek(most, self.may_call())
     }
 
-    #[inline(always)]
     pub(crate) fn take_missed_call(&mut self) -> bool {
         self.background.is_on && self.background.has_missed_call.take()
     }
@@ -49,7 +47,6 @@ impl Requests {
     }
 
     /// Drops the cursor of a request, before that is seen to end.
-    #[inline(always)]
     pub(crate) fn retire(&mut self, id: Option<RequestId>, cursor: Cursor) {
         if self.background.is_on && cursor.has_packer() {
             self.retire_later(id, cursor);
@@ -63,13 +60,11 @@ impl Requests {
     }
 
     /// Whether a receive that has all its bytes stays open.
-    #[inline(always)]
     pub(crate) fn holds_receives(&self) -> bool {
         self.background.holds
     }
 
     /// Whether one that ended within its call could overtake another.
-    #[inline(always)]
     pub(crate) fn is_behind(&self) -> bool {
         self.holds_receives() || self.callbacks.are_others_owed()
     }

@@ -22,7 +22,6 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    #[inline(always)]
     pub(crate) fn result(self) -> Result<u64> {
         self.error.map_or(Ok(self.value), Err)
     }
@@ -53,18 +52,16 @@ impl Hook {
     ///
     /// `function` may be called with `argument` on any thread that enters the worker, until it has been
     /// called or its operation has been cancelled. No two hooks in use have the same argument.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn new(function: unsafe fn(*mut (), Outcome) -> bool, argument: *mut ()) -> Self {
         Self { function, argument }
     }
 
-    #[inline(always)]
     pub(super) fn call(self, outcome: Outcome) -> bool {
         // SAFETY: the promise made to `new`.
         unsafe { (self.function)(self.argument, outcome) }
     }
 
-    #[inline(always)]
     pub(crate) fn is(self, other: Self) -> bool {
         self.argument == other.argument
     }
@@ -91,7 +88,7 @@ pub(crate) enum Callback {
 
 impl Callback {
     /// Returns the error of a worker flush that somebody has heard of.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn run(self) -> Option<Error> {
         match self {
             Self::Wake(waker) => waker.wake(),
@@ -123,7 +120,7 @@ impl Callbacks {
         Self { due: Fifo::default(), queued: 0, ran: 0, last_owed: 0, runner: 0, flags }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push(&mut self, callback: Callback) {
         self.queued += 1;
         self.due.push(callback);
@@ -155,38 +152,31 @@ impl Callbacks {
         self.call(move || drop(value));
     }
 
-    #[inline(always)]
     pub(crate) fn due(&self) -> usize {
         self.due.len()
     }
 
-    #[inline(always)]
     pub(crate) fn are_due(&self) -> bool {
         !self.due.is_empty()
     }
 
-    #[inline(always)]
     pub(super) fn last_owed(&self) -> u64 {
         self.last_owed
     }
 
-    #[inline(always)]
     pub(super) fn have_run(&self, count: u64) -> bool {
         self.ran >= count
     }
 
     /// Whether an operation's callback has yet to run, but for one that has its turn to itself.
-    #[inline(always)]
     pub(super) fn are_others_owed(&self) -> bool {
         self.last_owed > self.ran && (self.last_owed > self.ran + 1 || self.are_due())
     }
 
-    #[inline(always)]
     pub(crate) fn are_running(&self) -> bool {
         self.runner != 0
     }
 
-    #[inline(always)]
     pub(super) fn are_running_here(&self) -> bool {
         self.runner == this_thread()
     }
@@ -220,7 +210,7 @@ impl Callbacks {
     }
 
     /// Gives this thread the turn, and all that are due in exchange for an empty queue.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin_turn(&mut self, empty: &mut Fifo<Callback>) {
         debug_assert!(empty.is_empty() && !self.are_running());
         self.runner = this_thread();
@@ -230,7 +220,7 @@ impl Callbacks {
     }
 
     /// Takes back those that a panic has left.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn end_turn(&mut self, left: &mut Fifo<Callback>) {
         if !left.is_empty() {
             self.take_back(left);

@@ -15,7 +15,6 @@ pub(crate) struct Fragment {
 }
 
 /// A fetched word of either width, in this host's byte order.
-#[inline(always)]
 pub(crate) fn value_of(data: View<'_>) -> u64 {
     let narrow = || data.to_array().map(u32::from_ne_bytes).map(u64::from);
     data.to_array().map(u64::from_ne_bytes).or_else(narrow).unwrap_or(0)
@@ -28,7 +27,7 @@ fn deliver_unequal(into: ViewMut<'_>, data: View<'_>) {
 
 impl Fragment {
     /// Delivers all of a small result, in this host's byte order.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn deliver(&self, data: View<'_>, requests: &mut Requests) {
         match (&self.into, self.request) {
             (Some(into), _) if into.len() == data.len() => into.memory().copy_from(data),

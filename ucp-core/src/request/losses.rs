@@ -31,7 +31,6 @@ impl Losses {
         self.forgotten + self.list.len()
     }
 
-    #[inline(always)]
     pub(crate) fn since(&mut self, first: usize) -> Result<()> {
         if first == self.recorded() { Ok(()) } else { self.error_since(first) }
     }
@@ -49,12 +48,10 @@ impl Losses {
     }
 
     /// How many have been reported, which is the number of the first that hasn't.
-    #[inline(always)]
     pub(crate) fn reported(&self) -> usize {
         self.reported
     }
 
-    #[inline(always)]
     pub(crate) fn are_all_reported(&self) -> bool {
         self.reported == self.recorded()
     }
@@ -64,7 +61,7 @@ impl Losses {
         self.reported = self.reported.max(error.losses_recorded());
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn forget_reported(&mut self) {
         if self.reported > self.forgotten {
             self.list.drain(..self.reported - self.forgotten);

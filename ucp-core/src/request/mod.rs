@@ -25,17 +25,14 @@ impl RequestId {
     /// For a handle whose request has ended.
     pub(crate) const UNUSED: Self = Self(NonZeroU32::MAX);
 
-    #[inline(always)]
     pub(crate) fn bits(self) -> NonZeroU32 {
         self.0
     }
 
-    #[inline(always)]
     pub(crate) fn from_bits(bits: NonZeroU32) -> Self {
         Self(bits)
     }
 
-    #[inline(always)]
     pub(crate) fn index(self) -> usize {
         self.0.get() as usize - 1
     }
@@ -99,13 +96,12 @@ impl Requests {
     }
 
     /// A request with one open piece, which its maker settles.
-    #[inline(always)]
     pub(crate) fn open(&mut self) -> RequestId {
         self.open_as(false, false).0
     }
 
     /// The same, with its hook.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn open_for(&mut self, completion: Completion) -> RequestId {
         let (id, slot) = self.open_as(false, false);
         // A free slot's has nothing to drop.
@@ -114,12 +110,11 @@ impl Requests {
     }
 
     /// A request whose one piece has gone out.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn open_begun(&mut self) -> RequestId {
         self.open_as(true, false).0
     }
 
-    #[inline(always)]
     pub(crate) fn open_flush(&mut self) -> RequestId {
         self.open_as(false, true).0
     }
@@ -140,7 +135,6 @@ impl Requests {
         RequestId(NonZeroU32::MIN.saturating_add(self.slots.len() as u32 - 1))
     }
 
-    #[inline(always)]
     fn slot(&mut self, id: RequestId) -> &mut Slot {
         &mut self.slots[id.index()]
     }
@@ -153,14 +147,12 @@ impl Requests {
         self.ended
     }
 
-    #[inline(always)]
     pub(crate) fn add_piece(&mut self, id: Option<RequestId>) {
         if let Some(id) = id {
             self.slot(id).open += 1;
         }
     }
 
-    #[inline(always)]
     pub(crate) fn mark_begun(&mut self, id: Option<RequestId>) {
         id.inspect(|&id| self.slot(id).begun = true);
     }
@@ -175,7 +167,6 @@ impl Requests {
     }
 
     /// A fetched word, or the length and tag of a message.
-    #[inline(always)]
     pub(crate) fn set_value(&mut self, id: RequestId, value: u64, tag: u64) {
         let outcome = &mut self.slot(id).outcome;
         (outcome.value, outcome.tag) = (value, tag);
@@ -272,7 +263,7 @@ impl Requests {
     }
 
     /// Frees the slot of a request that has ended and has no owner to tell.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn free(&mut self, id: RequestId) -> Outcome {
         let slot = &mut self.slots[id.index()];
         debug_assert!(matches!((slot.open, &slot.owner, &slot.kept), (0, Owner::Present, None)));
@@ -299,19 +290,17 @@ impl Requests {
     }
 
     /// Whether every piece has been settled, whatever callbacks are owed.
-    #[inline(always)]
     pub(crate) fn is_settled(&self, id: RequestId) -> bool {
         self.slots[id.index()].open == 0
     }
 
-    #[inline(always)]
     pub(crate) fn has_ended(&self, id: RequestId) -> bool {
         let slot = &self.slots[id.index()];
         slot.open == 0 && self.callbacks.have_run(slot.after)
     }
 
     /// The same for a call that blocks. Inside a callback it can't wait for other callbacks.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn ends_wait(&mut self, id: RequestId) -> bool {
         let slot = &mut self.slots[id.index()];
         if slot.open > 0 || self.callbacks.have_run(slot.after) {
@@ -332,7 +321,7 @@ impl Requests {
 
     /// Frees the slot of one that has ended, unless that is for a call to do: the request has failed, or
     /// waits for callbacks.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take_if_plain(&mut self, id: RequestId) -> Option<Option<Outcome>> {
         if !self.is_settled(id) {
             return Some(None);

@@ -19,7 +19,7 @@ pub(super) enum Owner {
 }
 
 impl From<Completion> for Owner {
-    #[inline(always)]
+    #[inline]
     fn from(completion: Completion) -> Self {
         match completion {
             Completion::InOrder(hook) => Self::Hooked(hook),
@@ -51,7 +51,7 @@ impl Requests {
 
     /// Has the new owner told when the request has ended. Returns the waker that it replaces.
     #[must_use = "the program's code must be dropped outside the engine"]
-    #[inline(always)]
+    #[inline]
     fn hand_to(&mut self, id: RequestId, owner: Owner) -> Option<Waker> {
         let slot = self.slot(id);
         let replaced = mem::replace(&mut slot.owner, owner);
@@ -85,7 +85,7 @@ impl Requests {
     }
 
     /// Gives the hook to a request that still runs and has no other owner, and says whether it was one.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn hook_if_running(&mut self, id: RequestId, completion: Completion) -> bool {
         let Some(slot) = self.slots.get_mut(id.index()) else { return false };
         let is_running = slot.open > 0 && matches!(slot.owner, Owner::Present);
@@ -96,7 +96,7 @@ impl Requests {
     }
 
     /// Detaches a request that has this mark, if the slot still is that one's.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn unmark(&mut self, id: RequestId, hook: Hook) {
         if let Some(Slot { owner, .. }) = self.slots.get_mut(id.index())
             && matches!(owner, Owner::Marked(its) if its.is(hook))
@@ -107,7 +107,7 @@ impl Requests {
 
     /// Takes the hook off, if the slot still is that of the request that was given it; and says
     /// whether it was a mark.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn unhook(&mut self, id: RequestId, hook: Hook) -> Option<bool> {
         let owner = &mut self.slots.get_mut(id.index())?.owner;
         let is_mark = match owner {
@@ -121,7 +121,7 @@ impl Requests {
 
     /// Lets a request run on with nobody waiting, and keeps `memory` until no device can touch it.
     #[must_use = "the program's code must be dropped outside the engine"]
-    #[inline(always)]
+    #[inline]
     pub(crate) fn detach(&mut self, id: RequestId, memory: Option<Kept>) -> Option<Waker> {
         if let Some(memory) = memory.filter(|_| !self.is_settled(id)) {
             self.keep(id, memory);

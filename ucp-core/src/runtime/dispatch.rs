@@ -62,7 +62,7 @@ impl Dispatch {
 
 impl State {
     /// Whether a turn could begin now, and would have something to run.
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_callbacks_due(&self) -> bool {
         let batch = self.dispatch.batch.as_ref();
         batch.is_some_and(|batch| self.has_callbacks() || !batch.arrivals.is_empty())
@@ -143,7 +143,7 @@ struct Turn<'a> {
 }
 
 impl<'a> Turn<'a> {
-    #[inline(always)]
+    #[inline]
     fn begin(worker: &'a Shared, mut state: Guard<'_, State>) -> Self {
         let mut batch = state.dispatch.batch.take();
         if let Some(Batch { callbacks, arrivals, .. }) = batch.as_deref_mut() {
@@ -177,7 +177,6 @@ impl<'a> Turn<'a> {
 }
 
 impl Drop for Turn<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
         if self.batch.is_some() {
             self.end_by_panic();
@@ -194,7 +193,7 @@ impl Turn<'_> {
 
 impl Shared {
     /// Whether handlers were set during this turn, so that its table of them is out of date.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn have_handlers_changed(&self) -> bool {
         // Relaxed: the changes themselves are taken under the lock.
         self.handlers_changed.load(Ordering::Relaxed)
@@ -202,7 +201,7 @@ impl Shared {
 
     /// Has `callback` run when a request has ended; or with no request on the next progress, and before
     /// any later flush ends. Says whether it will.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn notify(&self, request: Option<RequestId>, callback: Callback) -> bool {
         let Ok(mut state) = self.lock() else { return false };
         if let (Callback::Wake(waker), true) = (&callback, state.has_shut_down()) {

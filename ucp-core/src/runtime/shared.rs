@@ -63,14 +63,12 @@ pub(crate) struct State {
 impl Deref for State {
     type Target = Engine;
 
-    #[inline(always)]
     fn deref(&self) -> &Engine {
         &self.engine
     }
 }
 
 impl DerefMut for State {
-    #[inline(always)]
     fn deref_mut(&mut self) -> &mut Engine {
         &mut self.engine
     }
@@ -144,7 +142,7 @@ impl Shared {
     }
 
     /// The engine, for a call that touches no transport and leaves nothing for a poll to do.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn peek(&self) -> Result<Guard<'_, State>> {
         // A fork raises the alarm.
         if self.alarm.is_raised() {
@@ -154,7 +152,6 @@ impl Shared {
     }
 
     /// The engine, for a call that leaves nothing that a sleeper would have to see to.
-    #[inline(always)]
     pub(crate) fn lock(&self) -> Result<Guard<'_, State>> {
         let mut state = self.peek()?;
         state.dismiss_lookout();
@@ -162,7 +159,7 @@ impl Shared {
     }
 
     /// The engine, only to look at, once it has heard of dead peers.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn inspect(&self) -> Result<Guard<'_, State>> {
         let mut state = self.lock()?;
         if self.alarm.is_raised() {
@@ -173,7 +170,6 @@ impl Shared {
     }
 
     /// The engine, for any other call: it has heard of dead peers, and whoever sleeps will look again.
-    #[inline(always)]
     pub(crate) fn enter(&self) -> Result<Guard<'_, State>> {
         let mut state = self.enter_to_post()?;
         state.dismiss_lookout();
@@ -181,19 +177,19 @@ impl Shared {
     }
 
     /// The same for an operation, a flush or a receive. Those dismiss the lookout themselves, if they must.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn enter_to_post(&self) -> Result<Guard<'_, State>> {
         self.enter_if_free().map_or_else(|| self.enter_the_long_way(), Ok)
     }
 
     /// As `enter_to_post`, if that takes no call.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn enter_if_free(&self) -> Option<Guard<'_, State>> {
         self.peek_if_free().filter(|state| state.sleepers.is_empty())
     }
 
     /// As `peek`, if that takes no call.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn peek_if_free(&self) -> Option<Guard<'_, State>> {
         if self.alarm.is_raised() { None } else { self.state.enter_if_owner() }
     }
@@ -205,30 +201,29 @@ impl Shared {
         Ok(state)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_alarmed(&self) -> bool {
         self.alarm.is_raised()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note_poll(&self) {
         // Relaxed: only a hint, and a lost count still looks like a change.
         self.polls.store(self.polls().wrapping_add(1), Ordering::Relaxed);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn polls(&self) -> usize {
         self.polls.load(Ordering::Relaxed)
     }
 
     /// Whether a poll would find nothing. If so, this counts as one.
-    #[inline(always)]
     pub(crate) fn is_calm(&self) -> bool {
         self.peek_if_free().is_some_and(|mut state| state.look().is_none())
     }
 
     /// The start of a progress, which takes no call: `None` if that would find nothing.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin_progress(&self) -> Option<BegunProgress<'_>> {
         self.note_poll();
         let Some(mut state) = self.peek_if_free() else {
@@ -241,12 +236,12 @@ impl Shared {
         Some(BegunProgress { state: Some(state), sign })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn progress(self: &Arc<Self>) -> usize {
         self.begin_progress().map_or(0, |begun| self.finish_progress(begun))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish_progress<'a>(self: &'a Arc<Self>, begun: BegunProgress<'a>) -> usize {
         match begun.state {
             Some(state) => self.poll_from(state, begun.sign, Sleeping::Wake).work,
@@ -263,7 +258,7 @@ impl Shared {
     }
 
     /// The sign to poll from. With `None` a poll would find nothing, and this counts as one.
-    #[inline(always)]
+    #[inline]
     pub(super) fn look(&self, state: &mut State) -> Option<usize> {
         if self.alarm.is_raised() {
             state.dismiss_lookout();
@@ -272,7 +267,7 @@ impl Shared {
     }
 
     /// A poll, from the sign at which a look has stopped.
-    #[inline(always)]
+    #[inline]
     fn poll_from<'a>(
         self: &'a Arc<Self>,
         state: Guard<'a, State>,

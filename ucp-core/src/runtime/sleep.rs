@@ -53,12 +53,11 @@ pub(super) struct Sleepers {
 }
 
 impl Sleepers {
-    #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
         self.asleep.is_empty()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn wake_all(&mut self) {
         if !self.is_empty() {
             self.ring_all();

@@ -78,13 +78,13 @@ impl<T> Biased<T> {
     }
 
     /// Waits for sole access. It panics if this thread is inside already.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn enter(&self) -> Guard<'_, T> {
         self.enter_if_owner().unwrap_or_else(|| self.enter_by_mutex())
     }
 
     /// Sole access, if it is to be had for nothing.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn enter_if_owner(&self) -> Option<Guard<'_, T>> {
         let slot = self.owners_slot();
         // Relaxed: only this thread writes its own slot.
@@ -103,7 +103,6 @@ impl<T> Biased<T> {
         Some(guard)
     }
 
-    #[inline(always)]
     fn owners_slot(&self) -> &ThreadSlot {
         // SAFETY: it points to a slot that is kept as long as `self`.
         // Acquire pairs with the store that grants the bias, which publishes the slot.
@@ -189,7 +188,6 @@ pub(crate) struct Guard<'a, T> {
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
-    #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: a guard that has been handed out stands for sole access.
         unsafe { &*self.lock.value.get() }
@@ -197,7 +195,6 @@ impl<T> Deref for Guard<'_, T> {
 }
 
 impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as in `deref`.
         unsafe { &mut *self.lock.value.get() }
@@ -205,7 +202,7 @@ impl<T> DerefMut for Guard<'_, T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         match self.slot {
             // Pairs with the load in `revoke_bias`.

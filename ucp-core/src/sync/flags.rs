@@ -24,7 +24,6 @@ const FENCED: u8 = 1;
 const UNFENCED: u8 = 2;
 
 /// Orders mapped accesses before this point before those after it.
-#[inline(always)]
 pub(crate) fn order_mapped_accesses() {
     if STORES_KEEP_ORDER { compiler_fence(SeqCst) } else { fence(SeqCst) }
 }
@@ -53,7 +52,7 @@ impl WorkerFlags {
     }
 
     /// Whether a worker's flush or fence has only mapped accesses to deal with.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_quiet(&self) -> bool {
         // Pairs with the store in `set_quiet`.
         self.quiet.load(Acquire) && !self.owes_callbacks()
@@ -66,20 +65,19 @@ impl WorkerFlags {
         self.quiet.store(quiet, Release);
     }
 
-    #[inline(always)]
+    #[inline]
     fn owes_callbacks(&self) -> bool {
         // Pairs with the store in `set_owes_callbacks`.
         self.owes_callbacks.load(Acquire)
     }
 
-    #[inline(always)]
     pub(crate) fn set_owes_callbacks(&self, owes: bool) {
         // Pairs with the load in `owes_callbacks`: whoever sees `false` comes after the callbacks.
         self.owes_callbacks.store(owes, Release);
     }
 
     /// Flushes the mapped stores of every endpoint.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn flush(&self) {
         self.epoch.store(self.epoch.load(Relaxed) + 1, Relaxed);
         if !STORES_KEEP_ORDER {
@@ -119,7 +117,7 @@ struct Flags {
 }
 
 impl Flags {
-    #[inline(always)]
+    #[inline]
     fn flush(&self) {
         if self.stored.load(Relaxed) != CLEAN {
             // On x86-64 the exchange is the full barrier.
@@ -164,7 +162,7 @@ impl EndpointFlags {
         self.own.handles.load(Acquire)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn publish(&self, quiet: bool, open_to: u64) {
         // Pair with the loads in `is_quiet` and `admits`: whoever sees these comes after the
         // acknowledgements that led to them.
@@ -173,7 +171,7 @@ impl EndpointFlags {
     }
 
     /// A record is unapplied. If it `is_ordered`, mapped accesses have to wait for it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note_record(&self, is_ordered: bool) {
         // Relaxed: these only send callers to the engine.
         self.own.quiet.store(false, Relaxed);
@@ -183,26 +181,25 @@ impl EndpointFlags {
     }
 
     /// What was last published. Only the engine asks.
-    #[inline(always)]
     pub(crate) fn was_left_quiet(&self) -> bool {
         self.own.quiet.load(Relaxed)
     }
 
     /// Whether a flush or fence has only mapped accesses to deal with.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_quiet(&self) -> bool {
         // Pairs with the store in `publish`.
         self.own.quiet.load(Acquire) && self.is_calm() && !self.worker.owes_callbacks()
     }
 
     /// Whether a key with this access id may skip the engine.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn admits(&self, access_id: u64) -> bool {
         // Pairs with the store in `publish`.
         self.own.open_to.load(Acquire) == access_id && self.is_calm()
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_calm(&self) -> bool {
         let is_raised = self.alarm.is_raised();
         if is_raised {
@@ -212,7 +209,7 @@ impl EndpointFlags {
     }
 
     /// Keeps a mapped store behind the endpoint's earlier accesses, if it is in program order.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn before_store(&self) {
         if !STORES_KEEP_ORDER && self.own.program_order.load(Relaxed) {
             // Pairs with the fence in `Region::read`, and with `before_load` at other origins.
@@ -224,7 +221,7 @@ impl EndpointFlags {
     }
 
     /// The same for a load. Where stores keep their order, it needs a barrier only behind one.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn before_load(&self) {
         if STORES_KEEP_ORDER {
             if self.own.stored.load(Relaxed) == UNFENCED {
@@ -240,7 +237,7 @@ impl EndpointFlags {
     }
 
     /// Notes a mapped store. An atomic `is_barrier` itself.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn after_store(&self, is_barrier: bool) {
         let (own, worker) = (&*self.own, &*self.worker);
         let epoch = worker.epoch.load(Relaxed);
@@ -262,13 +259,12 @@ impl EndpointFlags {
     }
 
     /// Makes this endpoint's mapped stores visible to every observer.
-    #[inline(always)]
     pub(crate) fn flush(&self) {
         self.own.flush();
     }
 
     /// Flushes, if there are only mapped accesses to deal with.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn flush_if_quiet(&self) -> bool {
         let own = &*self.own;
         let is_quiet = self.is_quiet();

@@ -29,7 +29,7 @@ pub(super) fn has_barrier() -> bool {
 }
 
 /// Becomes a full barrier whenever another thread calls [`barrier_in_every_thread`].
-#[inline(always)]
+#[inline]
 pub(super) fn light_barrier() {
     compiler_fence(Ordering::SeqCst);
 }
@@ -58,7 +58,6 @@ pub(super) fn back_off(round: u64) {
 /// Keeps later stores behind earlier loads and stores. A release fence compiles to the full barrier
 /// here, which also holds up later loads.
 #[cfg(target_arch = "aarch64")]
-#[inline(always)]
 pub(super) fn store_barrier() {
     // SAFETY: barriers change no state. With no `nomem`, the compiler moves no access across them.
     unsafe { asm!("dmb ishld", "dmb ishst", options(nostack, preserves_flags)) }
@@ -66,7 +65,7 @@ pub(super) fn store_barrier() {
 
 /// A non-zero number that no other living thread has. Unlike a `thread_local!`, it is one instruction
 /// in a shared library too.
-#[inline(always)]
+#[inline]
 pub(crate) fn this_thread() -> usize {
     let pointer: usize;
     // SAFETY: this reads the thread pointer, which the ELF ABI sets up for every thread.

@@ -19,7 +19,7 @@ impl ContextId {
         Ok(Self(u64::from_ne_bytes(uct_core::os::random()?).clamp(1, Self::NO_ACCESS - 1)))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn read(reader: &mut Reader<'_>) -> uct_core::Result<Self> {
         match reader.u64()? {
             0 | Self::NO_ACCESS => Err(reader.malformed("names an impossible context")),

@@ -36,13 +36,13 @@ impl Kind {
 
 /// The length of a packed address or key, from its first [`PACKED_PREFIX`] bytes. It is at most
 /// 65,535.
-#[inline(always)]
+#[inline]
 pub fn packed_len(prefix: &[u8]) -> Result<usize> {
     Ok(read_prefix(prefix, "address or key")?.1)
 }
 
 /// The kind byte and the whole length.
-#[inline(always)]
+#[inline]
 fn read_prefix(bytes: &[u8], what: &'static str) -> uct_core::Result<(u8, usize)> {
     let prefix = Reader::new(bytes, what).u64()?;
     let (kind, len) = ((prefix >> 24) as u8, (prefix >> 40) as u16);
@@ -52,7 +52,6 @@ fn read_prefix(bytes: &[u8], what: &'static str) -> uct_core::Result<(u8, usize)
     Ok((kind, len.into()))
 }
 
-#[inline(always)]
 fn prefix_of(kind: u8, len: u16) -> u64 {
     let ([r, c, x], [low, high]) = (*MAGIC, len.to_le_bytes());
     let check = r ^ c ^ x ^ VERSION ^ kind ^ low ^ high;
@@ -81,7 +80,7 @@ pub(crate) fn seal(kind: Kind, body: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// Checks the frame, and returns a reader of the body.
-#[inline(always)]
+#[inline]
 pub(crate) fn open(kind: Kind, bytes: &[u8]) -> uct_core::Result<Reader<'_>> {
     let (found, len) = read_prefix(bytes, kind.name())?;
     let mut reader = Reader::new(bytes, kind.name());
@@ -119,7 +118,7 @@ impl<'a> Entry<'a> {
     }
 
     /// Reads a count and that many entries, which end the body.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn read_each(
         mut reader: Reader<'a>,
         mut take: impl FnMut(Self) -> uct_core::Result<()>,

@@ -21,17 +21,14 @@ impl RegionId {
         Self((serial.wrapping_mul(Self::SLOTS as u64) | slot as u64) & u64::MAX >> 1)
     }
 
-    #[inline(always)]
     pub(crate) fn from_bits(bits: u64) -> Option<Self> {
         Some(Self(bits)).filter(|&id| id != Self::NONE)
     }
 
-    #[inline(always)]
     pub(crate) fn bits(self) -> u64 {
         self.0
     }
 
-    #[inline(always)]
     pub(crate) fn slot(self) -> usize {
         self.0 as usize % Self::SLOTS
     }
@@ -57,7 +54,6 @@ impl KeyInfo {
     pub(crate) const BARE_LEN: usize = envelope::FRAME_LEN + Self::PACKED_LEN + 1;
 
     /// A number that tells such keys apart, unchecked: its owner's id plus its region's.
-    #[inline(always)]
     pub(crate) fn hint(bytes: &[u8; Self::BARE_LEN]) -> usize {
         let words = bytes[envelope::PACKED_PREFIX..].as_chunks().0;
         u64::from_le_bytes(words[0]).wrapping_add(u64::from_le_bytes(words[1])) as usize
@@ -72,7 +68,7 @@ impl KeyInfo {
     }
 
     /// Its [entries](Entry::read_each) are left to read.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn unpack(bytes: &[u8]) -> uct_core::Result<(Self, Reader<'_>)> {
         let mut body = envelope::open(Kind::Key, bytes)?;
         // Its length is known, so that no field needs a check of its own.
@@ -91,23 +87,19 @@ impl KeyInfo {
         Ok((Self { owner, region, base, len, rights, atomic_device }, body))
     }
 
-    #[inline(always)]
     pub(crate) fn contains(&self, offset: usize, len: usize) -> bool {
         offset.checked_add(len).is_some_and(|end| end <= self.len)
     }
 
     /// The same, and `len` isn't zero.
-    #[inline(always)]
     pub(crate) fn contains_some(&self, offset: usize, len: usize) -> bool {
         len > 0 && self.contains(offset, len)
     }
 
-    #[inline(always)]
     pub(crate) fn contains_word(&self, offset: usize, width: Width) -> bool {
         self.contains_some(offset, width.bytes()) && self.is_aligned(offset, width)
     }
 
-    #[inline(always)]
     fn is_aligned(&self, offset: usize, width: Width) -> bool {
         self.base.wrapping_add(offset).is_multiple_of(width.bytes())
     }

@@ -51,7 +51,7 @@ impl Mapping {
     }
 
     /// Whether the owner still has the region registered.
-    #[inline(always)]
+    #[inline]
     pub fn is_live(&self) -> bool {
         // Relaxed: an access that races with unregistering lands in retired pages, and a caller who
         // has heard of the unregistering is ordered after it by whatever told them.
@@ -84,7 +84,7 @@ impl Mapping {
     }
 
     /// The memory.
-    #[inline(always)]
+    #[inline]
     pub fn memory(&self) -> ViewMut<'_> {
         self.memory
     }

@@ -55,7 +55,7 @@ copy_words!(copy_4, 4, x86: "mov {w:e}, [{p}]" "mov [{p}], {w:e}", arm: "ldr {w:
 copy_words!(copy_8, 8, x86: "mov {w}, [{p}]" "mov [{p}], {w}", arm: "ldr {w}, [{p}]" "str {w}, [{p}]");
 
 /// Copies 16 to 32 bytes as two vectors.
-#[inline(always)]
+#[inline]
 unsafe fn copy_16(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller vouches for `len` bytes.
     unsafe {
@@ -83,7 +83,7 @@ unsafe fn copy_16(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 ///
 /// `from` is readable for 8 bytes.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn load_word(from: *const u8) -> u64 {
     let word: u64;
     // SAFETY: the caller's promise.
@@ -126,7 +126,7 @@ pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// The C library's `memmove`, called through a pointer that the compiler can't recognise.
-#[inline(always)]
+#[inline]
 unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
     type Memmove =
         unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;

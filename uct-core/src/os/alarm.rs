@@ -48,7 +48,7 @@ impl Alarm {
     }
 
     /// Whether the alarm is raised.
-    #[inline(always)]
+    #[inline]
     pub fn is_raised(&self) -> bool {
         // Relaxed: only a hint to call `take`.
         self.flag.load(Ordering::Relaxed)

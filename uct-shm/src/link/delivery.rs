@@ -27,19 +27,17 @@ impl Receiver {
         Self { shelf, changes: 0, announced: 0 }
     }
 
-    #[inline(always)]
     pub(super) fn bulk(&self) -> &Reader {
         &self.shelf.reader
     }
 
     /// Whether the core has released so much that a chunk is likely to have come free.
-    #[inline(always)]
     pub(super) fn has_freed_chunk(&self) -> bool {
         self.bulk().received() - self.announced >= MAX_PAYLOAD as u64
     }
 
     /// Tells the peer of space that was just returned.
-    #[inline(always)]
+    #[inline]
     pub(super) fn announce_room(
         &mut self,
         sender: &mut Sender,
@@ -68,7 +66,7 @@ pub(super) struct Delivery<'a> {
 }
 
 impl Sink for Delivery<'_> {
-    #[inline(always)]
+    #[inline]
     fn wants_more(&self) -> bool {
         let delivered = self.receiver.bulk().received() - self.bulk_start;
         let has_gone = || self.sender.peer.as_ref().is_none_or(|it| it.fate().is_some());
@@ -77,7 +75,7 @@ impl Sink for Delivery<'_> {
             && (delivered < BULK_PER_POLL || (delivered <= pool::MAX_IN_FLIGHT && is_last()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn records(&mut self, records: View<'_>) -> usize {
         let consumed = self.events.records(self.route, records);
         self.applied = self.applied.max(consumed.applied);
@@ -87,7 +85,7 @@ impl Sink for Delivery<'_> {
         consumed.len
     }
 
-    #[inline(always)]
+    #[inline]
     fn message(&mut self, header: Header, payload: Payload<'_>) -> Result<()> {
         // By its parts, so that the loop over records needn't keep all of this in memory.
         let Self { route, channels, sender, receiver, events, .. } = self;
@@ -96,7 +94,6 @@ impl Sink for Delivery<'_> {
         Ok(())
     }
 
-    #[inline(always)]
     fn returned_space(&mut self) {
         let (outward, inward) = self.channels.both();
         self.receiver.announce_room(self.sender, outward, inward);

@@ -116,19 +116,16 @@ impl Channels {
         Self { slot, outward, inward }
     }
 
-    #[inline(always)]
     fn outward(&self) -> &Channel {
         // SAFETY: it points into the mapping, which lasts as long as `self` and never moves.
         unsafe { self.outward.as_ref() }
     }
 
-    #[inline(always)]
     fn inward(&self) -> &Channel {
         // SAFETY: as in `outward`.
         unsafe { self.inward.as_ref() }
     }
 
-    #[inline(always)]
     fn both(&self) -> (&Channel, &Channel) {
         (self.outward(), self.inward())
     }
@@ -176,7 +173,7 @@ impl Link {
         Ok(self.sender.reserve(self.channels.outward(), len.max(1))?.then(|| self.room()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn room(&self) -> Window {
         let (channel, room) = (self.channels.outward(), self.sender.producer.room());
         let (word, polling) = channel.poll_state.unfenced();
@@ -184,7 +181,7 @@ impl Link {
         unsafe { Window::new(channel.ring.entries.view(room.start, room.len()), word, polling) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn shelve(&mut self, payload: Parts<'_>) -> Option<u32> {
         self.sender.shelve(self.channels.outward(), payload)
     }
@@ -282,7 +279,7 @@ impl Link {
     }
 
     /// Whether a poll would find anything. A change of stage also comes with the doorbell.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn has_news(&self) -> bool {
         let (outward, inward) = self.channels.both();
         // Relaxed: only hints to poll.
@@ -305,7 +302,6 @@ impl Link {
     }
 
     /// Whether the peer is still at its end.
-    #[inline(always)]
     pub(crate) fn is_open(&self) -> bool {
         self.open_stage.is_on(self.channels.inward())
     }

@@ -96,7 +96,7 @@ impl Sender {
     }
 
     /// Copies a payload to the peer's pool. It leaves every error to [`send`](Self::send).
-    #[inline(always)]
+    #[inline]
     pub(super) fn shelve(&mut self, channel: &Channel, payload: Parts<'_>) -> Option<u32> {
         let peer = self.peer.as_ref().filter(|_| payload.len() <= MAX_PAYLOAD)?;
         let space = channel.space(self.tag, &peer.inbox.pool);
@@ -116,7 +116,7 @@ impl Sender {
             && (bulk == 0 || self.peer.as_ref().is_some_and(has_bulk_room))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn acknowledge(&mut self, channel: &Channel, count: u64) {
         if count > self.applied {
             self.applied = count;
@@ -127,7 +127,6 @@ impl Sender {
     }
 
     /// Makes sure that the peer sees what was just published.
-    #[inline(always)]
     pub(super) fn notify(&mut self, channel: &Channel) {
         if !channel.poll_state.is_unfenced() {
             self.notify_fenced(channel);

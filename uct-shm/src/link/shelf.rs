@@ -27,7 +27,6 @@ impl PoolShelf {
         Arc::new(Self { reader: Reader::new(tag), us, lineage: Lineage::current() })
     }
 
-    #[inline(always)]
     pub(super) fn pool(&self) -> &Pool {
         &self.us.inbox.pool
     }

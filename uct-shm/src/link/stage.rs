@@ -30,7 +30,6 @@ impl Stage {
         channel.stage.store(self as u64, Release);
     }
 
-    #[inline(always)]
     pub(crate) fn is_on(self, channel: &Channel) -> bool {
         // Pairs with the store in `publish`.
         channel.stage.load(Acquire) == self as u64

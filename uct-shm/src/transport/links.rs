@@ -35,7 +35,7 @@ pub(super) struct ByRoute {
 }
 
 impl ByRoute {
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&self, route: Route) -> Option<&Link> {
         match route {
             Route::Outgoing(conn) => self.outgoing.get(conn),
@@ -43,7 +43,7 @@ impl ByRoute {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get_mut(&mut self, route: Route) -> Option<&mut Link> {
         match route {
             Route::Outgoing(conn) => self.outgoing.get_mut(conn),
@@ -65,18 +65,15 @@ pub(super) struct Links {
 }
 
 impl Links {
-    #[inline(always)]
     pub(super) fn polled(&self) -> usize {
         self.polled.len()
     }
 
-    #[inline(always)]
     pub(super) fn count_polls(&mut self, polls: u32) {
         self.looks += polls as usize * self.polled();
     }
 
     /// `polls` more have yet to be counted.
-    #[inline(always)]
     pub(super) fn is_sweep_due(&self, polls: u32) -> bool {
         self.looks + polls as usize * self.polled() >= LOOKS_PER_SWEEP
     }
@@ -115,12 +112,10 @@ impl Links {
     }
 
     /// The route at a place among the polled ones.
-    #[inline(always)]
     pub(super) fn polled_at(&self, index: usize) -> Option<Route> {
         self.polled.get(index).copied()
     }
 
-    #[inline(always)]
     pub(super) fn watch(&self, lookout: &mut Lookout) {
         let links = self.polled.iter().filter_map(|&route| self.all.get(route));
         links.for_each(|link| link.watch(lookout));
@@ -156,7 +151,6 @@ impl Links {
         self.spares.push((route, 0));
     }
 
-    #[inline(always)]
     pub(super) fn has_spares(&self) -> bool {
         !self.spares.is_empty()
     }

@@ -16,7 +16,6 @@ use crate::{
 
 const BYTES: Envelope = Envelope::Bytes { is_last: false };
 
-#[inline(always)]
 pub(super) fn active(id: u16) -> Envelope {
     Envelope::Active { id, wants_reply: true }
 }

@@ -57,17 +57,15 @@ impl Endpoint {
         Self { flags, worker: worker.clone(), conn, id, peer_waker: OnceLock::new() }
     }
 
-    #[inline(always)]
     pub(super) fn shared(&self) -> &Shared {
         &self.worker
     }
 
-    #[inline(always)]
     pub(super) fn conn(&self) -> ConnId {
         self.conn
     }
 
-    #[inline(always)]
+    #[inline]
     fn request<T: Value>(&self, posted: post::Posted) -> Result<Request<T>> {
         Ok(Request::new(&self.worker, Some(self.conn), posted?))
     }
@@ -120,7 +118,7 @@ impl Endpoint {
     /// Waits until every earlier operation is complete here and visible at the target.
     ///
     /// If the deadline passes, the error is [`ErrorKind::TimedOut`] and the endpoint goes on.
-    #[inline(always)]
+    #[inline]
     pub fn flush(&self, deadline: impl Into<Deadline>) -> Result<()> {
         if self.flush_mapped() {
             Ok(())
@@ -146,7 +144,7 @@ impl Endpoint {
     }
 
     /// Starts a flush of the operations posted so far. Any number may be outstanding.
-    #[inline(always)]
+    #[inline]
     pub fn start_flush(&self, mode: FlushMode) -> Result<Request> {
         if mode != FlushMode::Cancel && self.flush_mapped() {
             return Ok(Request::done(0));
@@ -180,7 +178,7 @@ impl Endpoint {
     }
 
     /// Flushes, if that needs no more than a barrier.
-    #[inline(always)]
+    #[inline]
     pub(super) fn flush_mapped(&self) -> bool {
         self.flags.flush_if_quiet()
     }

@@ -18,7 +18,7 @@ use crate::{
 
 pub(in crate::api) type Posted = Result<Started, TryError>;
 
-#[inline(always)]
+#[inline]
 pub(in crate::api) fn check_len(len: usize, limit: usize, what: &str) -> Result<()> {
     #[cold]
     fn too_long(len: usize, limit: usize, what: &str) -> Error {
@@ -30,7 +30,7 @@ pub(in crate::api) fn check_len(len: usize, limit: usize, what: &str) -> Result<
 
 /// The mapped route. Each does all of its operation, or nothing.
 impl Endpoint {
-    #[inline(always)]
+    #[inline]
     pub(in crate::api) fn put_mapped(
         &self,
         data: View<'_>,
@@ -41,7 +41,7 @@ impl Endpoint {
             && mapped::put(&self.flags, data, &key.0, offset).is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(in crate::api) fn get_mapped(
         &self,
         into: ViewMut<'_>,
@@ -52,7 +52,7 @@ impl Endpoint {
             && mapped::get(&self.flags, into, &key.0, offset).is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(in crate::api) fn atomic_mapped(
         &self,
         atomic: Atomic,
@@ -74,7 +74,7 @@ impl Endpoint {
     }
 
     /// If it declines after the data, because the flag's region has just gone, the engine says so.
-    #[inline(always)]
+    #[inline]
     pub(in crate::api) fn put_signal_mapped(
         &self,
         data: View<'_>,
@@ -105,7 +105,6 @@ impl Endpoint {
         .is_some()
     }
 
-    #[inline(always)]
     fn wake_peer(&self) {
         if let Some(Some(waker)) = self.peer_waker.get().or_else(|| self.find_peer_waker()) {
             waker.wake();
@@ -171,7 +170,7 @@ fn finish(engine: &mut Engine, conn: ConnId, appended: Appended) -> Posted {
     Ok(engine.finish_append(conn, appended)?)
 }
 
-#[inline(always)]
+#[inline]
 fn new_request(requests: &mut Requests, _: u32) -> Awaiter {
     Awaiter::Request(requests.open_begun())
 }
@@ -327,7 +326,7 @@ impl Endpoint {
         posted
     }
 
-    #[inline(always)]
+    #[inline]
     fn post_gathered(
         &self,
         envelope: Envelope,

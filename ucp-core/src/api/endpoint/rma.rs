@@ -21,7 +21,7 @@ impl Endpoint {
 
     /// Puts all of `data` at `offset` in the key's region, or nothing. It never waits: what can't go
     /// out now is copied, and goes with a later [`progress`](crate::Worker::progress).
-    #[inline(always)]
+    #[inline]
     pub fn try_put(&self, data: &[u8], key: &RemoteKey, offset: usize) -> Result<(), TryError> {
         // SAFETY: nothing keeps it past the call.
         let local = unsafe { Self::copied(data) }?;
@@ -46,7 +46,7 @@ impl Endpoint {
 
     /// Runs an atomic on the word at `offset`, with no result. It returns once the operation is on
     /// its way; a flush waits for its effect.
-    #[inline(always)]
+    #[inline]
     pub fn atomic<T: Word>(
         &self,
         op: AtomicOp<T>,
@@ -64,7 +64,7 @@ impl Endpoint {
     }
 
     /// As [`atomic`](Self::atomic), in the manner of [`try_put`](Self::try_put).
-    #[inline(always)]
+    #[inline]
     pub fn try_atomic<T: Word>(
         &self,
         op: AtomicOp<T>,
@@ -81,7 +81,7 @@ impl Endpoint {
     }
 
     /// Starts an [`atomic`](Self::atomic). It is never refused for lack of room.
-    #[inline(always)]
+    #[inline]
     pub fn start_atomic<T: Word>(
         &self,
         op: AtomicOp<T>,
@@ -99,7 +99,7 @@ impl Endpoint {
     /// If the deadline passes after the operation went out, it still takes effect;
     /// [`was_taken_back`](crate::Error::was_taken_back) says which it was.
     /// [`start_fetch`](Self::start_fetch) never loses the value.
-    #[inline(always)]
+    #[inline]
     pub fn fetch<T: Word>(
         &self,
         op: AtomicOp<T>,
@@ -120,7 +120,7 @@ impl Endpoint {
     }
 
     /// Starts a [`fetch`](Self::fetch). It is never refused for lack of room.
-    #[inline(always)]
+    #[inline]
     pub fn start_fetch<T: Word>(
         &self,
         op: AtomicOp<T>,
@@ -140,7 +140,6 @@ impl Endpoint {
     /// # Safety
     ///
     /// They are posted within the borrow, to be copied if they have to wait.
-    #[inline(always)]
     pub(super) unsafe fn copied(data: &[u8]) -> Result<Local> {
         check_len(data.len(), Self::MAX_TRY_LEN, "a `try_` call")?;
         // SAFETY: the caller's promise.

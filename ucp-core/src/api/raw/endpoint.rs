@@ -19,7 +19,7 @@ pub struct Endpoint<'a>(pub(super) &'a api::Endpoint);
 
 impl api::Endpoint {
     /// The calls for runtimes.
-    #[inline(always)]
+    #[inline]
     pub fn raw(&self) -> Endpoint<'_> {
         Endpoint(self)
     }
@@ -65,7 +65,7 @@ impl Endpoint<'_> {
     }
 
     /// An atomic that returns the word's old value.
-    #[inline(always)]
+    #[inline]
     pub fn fetch_mapped<T: Word>(
         self,
         op: AtomicOp<T>,
@@ -76,7 +76,7 @@ impl Endpoint<'_> {
     }
 
     /// A flush that has only such operations to cover.
-    #[inline(always)]
+    #[inline]
     pub fn flush_mapped(self) -> bool {
         self.0.flush_mapped()
     }
@@ -84,7 +84,7 @@ impl Endpoint<'_> {
 
 /// Operations by any route. They don't try the mapped calls first, though they serve mapped memory too.
 impl Endpoint<'_> {
-    #[inline(always)]
+    #[inline]
     fn ticket(self, posted: post::Posted) -> Posted {
         Ok(Ticket::of(posted?, Some(self.0.conn())))
     }
@@ -176,7 +176,7 @@ impl Endpoint<'_> {
     }
 
     /// Starts an [active message](api::Endpoint::send). The header is copied.
-    #[inline(always)]
+    #[inline]
     pub fn send(
         self,
         id: u16,
@@ -190,7 +190,7 @@ impl Endpoint<'_> {
 
     /// Starts a [tagged message](api::Endpoint::send_tagged). An offer makes it synchronous, and then it has a
     /// ticket even if it has ended.
-    #[inline(always)]
+    #[inline]
     pub fn send_tagged(self, tag: u64, data: Memory, delivery: Delivery) -> Posted {
         match self.message(Envelope::Tagged(tag), delivery, &[], data)? {
             None if delivery == Delivery::Offer => self.ended_ticket(),
@@ -252,7 +252,7 @@ impl Endpoint<'_> {
     }
 
     /// Starts a [flush](api::Endpoint::start_flush).
-    #[inline(always)]
+    #[inline]
     pub fn flush(self, mode: FlushMode) -> Posted {
         Ok(Ticket::of(self.0.post_flush(mode)?, None))
     }

@@ -11,14 +11,14 @@ pub struct KeyHandle(NonNull<c_void>);
 
 impl KeyHandle {
     /// Keeps a key until [`destroy`](Self::destroy). The handles of equal keys may be the same pointer.
-    #[inline(always)]
+    #[inline]
     pub fn new(key: RemoteKey) -> Self {
         // SAFETY: an `Arc`'s pointer isn't null.
         Self(unsafe { NonNull::new_unchecked(Arc::into_raw(key.0).cast_mut().cast()) })
     }
 
     /// Lends the key.
-    #[inline(always)]
+    #[inline]
     pub fn get(self) -> impl Deref<Target = RemoteKey> + use<> {
         // SAFETY: it hasn't been destroyed, and nobody can take the key out of the result.
         ManuallyDrop::new(unsafe { self.take() })
@@ -29,7 +29,7 @@ impl KeyHandle {
     /// # Safety
     ///
     /// No copy of the handle, and nothing that one has lent, is used again.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn destroy(self) {
         // SAFETY: the caller's promise.
         drop(unsafe { self.take() });
@@ -38,7 +38,6 @@ impl KeyHandle {
     /// # Safety
     ///
     /// Of all the results for one handle, only the last in use is dropped.
-    #[inline(always)]
     unsafe fn take(self) -> RemoteKey {
         // SAFETY: the pointer came from `into_raw`, and the caller keeps the count right.
         RemoteKey(unsafe { Arc::from_raw(self.0.as_ptr().cast()) })

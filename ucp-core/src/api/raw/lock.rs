@@ -27,7 +27,7 @@ impl Lock {
     }
 
     /// Takes it, if this thread has it or owns its bias.
-    #[inline(always)]
+    #[inline]
     pub fn enter_if_free(&self) -> Option<Locked<'_>> {
         if self.holder.load(Relaxed) == this_thread() {
             return Some(Locked(None));
@@ -40,7 +40,6 @@ impl Lock {
         self.holder.load(Relaxed) != 0
     }
 
-    #[inline(always)]
     fn hold<'a>(&'a self, guard: Guard<'a, ()>) -> Locked<'a> {
         self.holder.store(this_thread(), Relaxed);
         Locked(Some((&self.holder, guard)))
@@ -54,7 +53,6 @@ impl Default for Lock {
 }
 
 impl Drop for Locked<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
         if let Some((holder, _)) = self.0 {
             holder.store(0, Relaxed);

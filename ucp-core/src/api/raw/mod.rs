@@ -83,17 +83,15 @@ pub struct Ticket {
 impl Ticket {
     const REPLY: NonZeroU32 = NonZeroU32::new(1 << 31).unwrap();
 
-    #[inline(always)]
     fn of_reply(number: u32, conn: ConnId) -> Self {
         Self { id: Self::REPLY | number, conn: conn.0 }
     }
 
-    #[inline(always)]
     fn request(&self) -> RequestId {
         RequestId::from_bits(self.id)
     }
 
-    #[inline(always)]
+    #[inline]
     fn unmark(&self, engine: &mut Engine, hook: Hook) {
         match self.id < Self::REPLY {
             true => engine.requests().unmark(self.request(), hook),
@@ -101,12 +99,12 @@ impl Ticket {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn new(id: RequestId, conn: Option<ConnId>) -> Self {
         Self { id: id.bits(), conn: conn.map_or(u32::MAX, |conn| conn.0) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn of(started: Started, conn: Option<ConnId>) -> Option<Self> {
         if let Started::Pending(id) = started { Some(Self::new(id, conn)) } else { None }
     }
@@ -142,7 +140,7 @@ impl Memory {
     ///
     /// They stay readable while they are in use. If they are to be filled they stay writable, and
     /// meanwhile no reference to them is used.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn contiguous(start: *const u8, len: usize) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { Local::lent(start, len) }.into())
@@ -163,25 +161,25 @@ impl Memory {
     }
 
     /// Bytes to send, which `packer` makes.
-    #[inline(always)]
+    #[inline]
     pub fn packing(packer: Box<dyn Packer>) -> Self {
         Self(Cursor::packing(packer))
     }
 
     /// Room to fill, which `packer` empties.
-    #[inline(always)]
+    #[inline]
     pub fn unpacking(packer: Box<dyn Packer>) -> Self {
         Self(Cursor::unpacking(packer))
     }
 
     /// The length in bytes.
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
     /// Whether there are no bytes.
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

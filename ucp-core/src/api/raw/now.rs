@@ -15,7 +15,7 @@ use crate::{
 const ALWAYS_A_RECORD: usize = 8;
 
 /// Has `completion` hear of a reply, and notes the number of that.
-#[inline(always)]
+#[inline]
 fn awaiting(completion: Completion, reply: &mut u32) -> impl FnOnce(&mut Requests, u32) -> Awaiter {
     #[inline(always)]
     move |_, number| {
@@ -52,7 +52,7 @@ impl Endpoint<'_> {
     }
 
     /// An atomic with no result.
-    #[inline(always)]
+    #[inline]
     pub fn atomic_now<T: Word>(self, op: AtomicOp<T>, key: &RemoteKey, offset: usize) -> bool {
         self.0.append_now(
             #[inline(always)]
@@ -115,7 +115,7 @@ impl Endpoint<'_> {
     /// # Safety
     ///
     /// As for [`put_mapped`](Self::put_mapped).
-    #[inline(always)]
+    #[inline]
     pub unsafe fn send_now(
         self,
         id: u16,
@@ -134,13 +134,13 @@ impl Endpoint<'_> {
     /// # Safety
     ///
     /// As for [`put_mapped`](Self::put_mapped).
-    #[inline(always)]
+    #[inline]
     pub unsafe fn send_tagged_now(self, tag: u64, data: *const u8, len: usize) -> bool {
         // SAFETY: the caller's promise.
         self.message_now(Envelope::Tagged(tag), (View::EMPTY, unsafe { View::from_raw(data, len) }))
     }
 
-    #[inline(always)]
+    #[inline]
     fn message_now(self, envelope: Envelope, parts: (View<'_>, View<'_>)) -> bool {
         self.0.append_now(
             #[inline(always)]

@@ -27,7 +27,7 @@ pub struct Progress<'a>(&'a Arc<Shared>, BegunProgress<'a>);
 
 impl Progress<'_> {
     /// Does it, and returns what `progress` would.
-    #[inline(always)]
+    #[inline]
     pub fn finish(self) -> usize {
         self.0.finish_progress(self.1)
     }
@@ -41,13 +41,13 @@ impl fmt::Debug for Progress<'_> {
 
 impl api::Worker {
     /// The calls for runtimes.
-    #[inline(always)]
+    #[inline]
     pub fn raw(&self) -> Worker<'_> {
         Worker(self)
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn receipt(
     worker: &Shared,
     conn: Option<ConnId>,
@@ -64,14 +64,13 @@ pub(super) fn receipt(
 }
 
 impl<'a> Worker<'a> {
-    #[inline(always)]
     fn shared(self) -> &'a Arc<Shared> {
         self.0.shared()
     }
 
     /// Begins a [`progress`](api::Worker::progress), with no call and no lock. With `None` that is over,
     /// and has found nothing.
-    #[inline(always)]
+    #[inline]
     pub fn begin_progress(self) -> Option<Progress<'a>> {
         self.shared().begin_progress().map(|begun| Progress(self.shared(), begun))
     }
@@ -96,19 +95,19 @@ impl<'a> Worker<'a> {
     }
 
     /// A flush that has only operations on mapped memory to cover. It takes no lock, or declines.
-    #[inline(always)]
+    #[inline]
     pub fn flush_mapped(self) -> bool {
         self.0.flush_mapped()
     }
 
     /// Starts a [flush](api::Worker::start_flush).
-    #[inline(always)]
+    #[inline]
     pub fn flush(self, mode: FlushMode) -> Posted {
         Ok(Ticket::of(self.0.post_flush(mode)?, None))
     }
 
     /// Starts a [receive](api::Worker::receive) of a tagged message.
-    #[inline(always)]
+    #[inline]
     pub fn receive(self, tags: Tags, into: Memory) -> Receipt {
         receipt(
             self.shared(),
@@ -286,7 +285,7 @@ impl Worker<'_> {
 
     /// [Detaches](Self::detach) an operation that was [marked](Self::mark) with `hook`, unless that has
     /// been called. Either way it won't be.
-    #[inline(always)]
+    #[inline]
     pub fn unmark(self, ticket: Ticket, hook: Hook) {
         if let Ok(mut engine) = self.shared().peek() {
             ticket.unmark(&mut engine, hook);
@@ -294,7 +293,7 @@ impl Worker<'_> {
     }
 
     /// The same with no call and no lock, or nothing after `false`.
-    #[inline(always)]
+    #[inline]
     pub fn unmark_if_free(self, ticket: &Ticket, hook: Hook) -> bool {
         let Some(mut engine) = self.shared().peek_if_free() else { return false };
         ticket.unmark(&mut engine, hook);

@@ -40,7 +40,6 @@ impl Worker {
         Self { shared: shared.clone(), context: context.clone() }
     }
 
-    #[inline(always)]
     pub(super) fn shared(&self) -> &Arc<Shared> {
         &self.shared
     }
@@ -92,7 +91,7 @@ impl Worker {
     /// It waits for all of them, and then fails if any has lost an operation, even one that is closed
     /// or dropped by now. [`Error::losses`] names each, unless a worker flush had returned it before
     /// this one began.
-    #[inline(always)]
+    #[inline]
     pub fn flush(&self, deadline: impl Into<Deadline>) -> Result<()> {
         if self.flush_mapped() {
             Ok(())
@@ -115,7 +114,7 @@ impl Worker {
 
     /// Starts a flush of the operations posted so far. Any number may be outstanding, and those of one
     /// mode end in order.
-    #[inline(always)]
+    #[inline]
     pub fn start_flush(&self, mode: FlushMode) -> Result<Request> {
         if mode == FlushMode::Remote && self.flush_mapped() {
             return Ok(Request::done(0));
@@ -124,7 +123,7 @@ impl Worker {
     }
 
     /// Flushes, if that needs no more than a barrier.
-    #[inline(always)]
+    #[inline]
     pub(super) fn flush_mapped(&self) -> bool {
         let quiet = self.shared.flags.is_quiet() && !self.shared.is_alarmed();
         if quiet {

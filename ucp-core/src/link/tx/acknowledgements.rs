@@ -73,7 +73,7 @@ impl Link {
     }
 
     /// Takes a count from the transport.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn acknowledge_count(&mut self, count: u64, requests: &mut Requests) -> Result<()> {
         if self.has_windows {
             return self.acknowledge(count, requests);

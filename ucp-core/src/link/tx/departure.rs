@@ -14,13 +14,13 @@ use crate::{
 
 impl Link {
     /// Whether what was just appended needs [`send_off`](Self::send_off).
-    #[inline(always)]
+    #[inline]
     pub(crate) fn needs_send_off(&self) -> bool {
         self.room.needs_call()
     }
 
     /// After a call has written: sends that off, or begins to gather.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn send_off(&mut self, ifaces: &mut Ifaces, requests: &mut Requests) -> Result<()> {
         if !self.has_windows && self.has_output() {
             self.choose_hold(ifaces)?;
@@ -54,24 +54,21 @@ impl Link {
         Ok(())
     }
 
-    #[inline(always)]
     pub(super) fn has_output(&self) -> bool {
         self.has_unpushed || !self.room.written().is_empty()
     }
 
     /// Whether the transport has to be called.
-    #[inline(always)]
     pub(crate) fn needs_push(&self) -> bool {
         self.has_unpushed || (!self.room.written().is_empty() && self.needs_send_off())
     }
 
     /// Whether something that was written waits for room.
-    #[inline(always)]
     pub(crate) fn has_backlog(&self) -> bool {
         self.is_stalled() && !self.has_windows && self.has_output()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push_unless_gathering(
         &mut self,
         ifaces: &mut Ifaces,
@@ -84,7 +81,7 @@ impl Link {
     }
 
     /// Sends off all that there is room for. The next operation begins another run.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push(&mut self, ifaces: &mut Ifaces, requests: &mut Requests) -> Result<()> {
         if self.end_run() == Hold::Gathering {
             ifaces.timer.release_one();
@@ -93,7 +90,7 @@ impl Link {
     }
 
     /// Returns how far the run had got. A link with windows has none.
-    #[inline(always)]
+    #[inline]
     fn end_run(&mut self) -> Hold {
         let hold = self.hold;
         if hold != Hold::Idle {
@@ -104,7 +101,7 @@ impl Link {
         hold
     }
 
-    #[inline(always)]
+    #[inline]
     fn push_now(&mut self, ifaces: &mut Ifaces, requests: &mut Requests) -> Result<()> {
         if self.has_windows {
             self.commit(ifaces);
@@ -146,7 +143,6 @@ impl Link {
     }
 
     /// Whether a record has left once it is written: into a window, behind no message that hasn't.
-    #[inline(always)]
     pub(crate) fn do_records_leave(&self) -> bool {
         self.has_windows && !self.has_unpushed
     }
@@ -173,7 +169,6 @@ impl Link {
         request
     }
 
-    #[inline(always)]
     pub(crate) fn has_departed(&self, position: u64) -> bool {
         self.departures.front().is_none_or(|&(oldest, _)| oldest > position)
     }
@@ -212,7 +207,6 @@ impl Link {
         self.waiting = Waiting::ForConnection;
     }
 
-    #[inline(always)]
     pub(crate) fn error(&self) -> Option<&Error> {
         self.error.as_ref()
     }

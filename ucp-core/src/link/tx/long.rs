@@ -10,7 +10,6 @@ use crate::{
 
 impl Link {
     /// Whether `len` bytes are too many for a record, and fit one message of the transport's.
-    #[inline(always)]
     pub(crate) fn is_one_message(&self, len: usize) -> bool {
         len > self.max_payload && len <= self.max_message
     }
@@ -25,7 +24,6 @@ impl Link {
     }
 
     /// Whether a message of `len` bytes gains less from pieces than announcing them costs.
-    #[inline(always)]
     pub(crate) fn goes_whole(&self, len: usize) -> bool {
         self.is_one_message(len) && len / 4 <= self.min_piece
     }

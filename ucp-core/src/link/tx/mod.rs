@@ -138,17 +138,14 @@ impl Link {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn iface(&self) -> usize {
         self.iface
     }
 
-    #[inline(always)]
     pub(crate) fn route(&self) -> Route {
         self.route
     }
 
-    #[inline(always)]
     pub(crate) fn conn(&self) -> ConnId {
         self.conn
     }
@@ -157,34 +154,28 @@ impl Link {
         self.conn = conn;
     }
 
-    #[inline(always)]
     pub(crate) fn has_windows(&self) -> bool {
         self.has_windows
     }
 
     /// Whether the peer is this worker, and RMA and tagged messages need no record.
-    #[inline(always)]
     pub(crate) fn is_bypassable(&self) -> bool {
         self.is_bypassable
     }
 
     /// Whether what is written reaches the peer with nothing more for this worker to do.
-    #[inline(always)]
     pub(crate) fn is_flowing(&self) -> bool {
         !self.is_stalled() && !self.is_loopback
     }
 
-    #[inline(always)]
     pub(crate) fn gives_counts(&self) -> bool {
         self.gives_counts
     }
 
-    #[inline(always)]
     pub(crate) fn gets_counts(&self) -> bool {
         self.gets_counts
     }
 
-    #[inline(always)]
     pub(crate) fn max_payload(&self) -> usize {
         self.max_payload
     }
@@ -198,28 +189,23 @@ impl Link {
         LaneCounters { messages, ..self.counters }
     }
 
-    #[inline(always)]
     pub(crate) fn position(&self) -> u64 {
         self.room.position()
     }
 
     /// Where the next record will be written, or zero.
-    #[inline(always)]
     pub(crate) fn next_address(&self) -> usize {
         self.room.next_address()
     }
 
-    #[inline(always)]
     pub(crate) fn last_ordered(&self) -> u64 {
         self.last_ordered
     }
 
-    #[inline(always)]
     pub(crate) fn last_operation(&self) -> u64 {
         self.last_ordered.max(self.last_unordered)
     }
 
-    #[inline(always)]
     pub(crate) fn acknowledged(&self) -> u64 {
         self.acknowledged
     }
@@ -237,19 +223,17 @@ impl Link {
 /// Writing.
 impl Link {
     /// Whether there is room for a record with `len` bytes of payload, behind one that names a region.
-    #[inline(always)]
     pub(crate) fn fits(&self, len: usize) -> bool {
         len <= self.max_payload && HEAD_LEN + len + record_size(8) <= self.room.left()
     }
 
     /// The same with no record before it.
-    #[inline(always)]
     pub(crate) fn fits_alone(&self, len: usize) -> bool {
         len <= self.max_payload && record_size(len) <= self.room.left()
     }
 
     /// Sees to it that `len`, at most `max_payload`, fits; unless the transport is full.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn reserve(&mut self, len: usize, ifaces: &mut Ifaces) -> Result<bool> {
         if self.fits(len) { Ok(true) } else { self.renew(len, ifaces) }
     }
@@ -304,7 +288,7 @@ impl Link {
         Ok(true)
     }
 
-    #[inline(always)]
+    #[inline]
     fn commit(&mut self, ifaces: &mut Ifaces) {
         let len = self.room.written().len();
         if len > 0 && ifaces.watched.commit(self.iface, self.route, len) {
@@ -326,12 +310,11 @@ impl Link {
         }
     }
 
-    #[inline(always)]
     fn place(&self) -> (usize, Route, ConnId) {
         (self.iface, self.route, self.conn)
     }
 
-    #[inline(always)]
+    #[inline]
     fn attempt<T>(
         &mut self,
         ifaces: &mut Ifaces,
@@ -341,7 +324,7 @@ impl Link {
         self.note(posted)
     }
 
-    #[inline(always)]
+    #[inline]
     fn note<T>(&mut self, posted: Result<Option<T>>) -> Result<Option<T>> {
         match &posted {
             Ok(None) => self.counters.stalls += u64::from(self.is_stalled()),
@@ -352,13 +335,13 @@ impl Link {
     }
 
     /// Writes a record that fits.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn append(&mut self, head: Head, payload: View<'_>) {
         self.room.append(head, View::EMPTY, 0, payload);
     }
 
     /// The same for a payload of two parts, of which the first is padded to `at` bytes.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn append_behind(
         &mut self,
         head: Head,
@@ -370,13 +353,13 @@ impl Link {
     }
 
     /// The same for a payload of one word.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn append_word(&mut self, head: Head, word: u64) {
         self.room.append_word(head, word);
     }
 
     /// Has the next records mean `region`, unless that needs more room than is open.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn select(&mut self, region: RegionId) -> bool {
         if self.region != region {
             if self.room.left() < record_size(8) {
@@ -427,7 +410,7 @@ impl Link {
     }
 
     /// What was written last is an operation, or a piece of one, that moves `bytes`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn mark(&mut self, class: Class, bytes: usize) {
         match class {
             Class::Ordered => self.last_ordered = self.position(),
@@ -437,13 +420,11 @@ impl Link {
         self.count_bytes(bytes);
     }
 
-    #[inline(always)]
     pub(crate) fn count_bytes(&mut self, bytes: usize) {
         self.counters.bytes += bytes as u64;
     }
 
     /// What was written last will be answered, which acknowledges it.
-    #[inline(always)]
     pub(crate) fn expect_reply(&mut self) {
         self.asked = self.position();
     }

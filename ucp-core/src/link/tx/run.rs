@@ -13,7 +13,6 @@ pub(crate) const MAX_RUN: usize = 64;
 
 impl Link {
     /// The lengths of the payloads that can be part of a run.
-    #[inline(always)]
     pub(crate) fn run_lens(&self) -> Range<usize> {
         self.max_payload + 1..if self.has_windows { 0 } else { self.max_message + 1 }
     }

@@ -39,7 +39,6 @@ fn random_prime(least: usize) -> usize {
 }
 
 impl Chains {
-    #[inline(always)]
     fn bucket(&self, key: u64) -> usize {
         key.checked_rem(self.oldest.len() as u64).unwrap_or(0) as usize
     }
@@ -54,7 +53,7 @@ impl Chains {
         self.link(key, number as u32);
     }
 
-    #[inline(always)]
+    #[inline]
     fn link(&mut self, key: u64, number: u32) {
         let bucket = self.bucket(key);
         let (previous, next) = match self.oldest[bucket] {
@@ -84,7 +83,7 @@ impl Chains {
     }
 
     /// The keys and numbers of a bucket.
-    #[inline(always)]
+    #[inline]
     fn ring(&self, oldest: u32) -> impl Iterator<Item = (u64, usize)> {
         let mut number = oldest;
         iter::from_fn(move || {
@@ -97,7 +96,6 @@ impl Chains {
     }
 
     /// The numbers with a key, oldest first.
-    #[inline(always)]
     pub(super) fn with_key(&self, key: u64) -> impl Iterator<Item = usize> {
         let oldest = self.oldest.get(self.bucket(key)).copied().unwrap_or(NONE);
         self.ring(oldest).filter(move |it| it.0 == key).map(|it| it.1)

@@ -31,17 +31,14 @@ pub(super) enum Found {
 }
 
 impl Messages {
-    #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.queue.len() + self.passed.len()
     }
 
-    #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
         self.queue.is_empty() && self.passed.is_empty()
     }
 
-    #[inline(always)]
     pub(super) fn push(&mut self, message: Unexpected) {
         self.queue.push(message);
     }
@@ -66,7 +63,6 @@ impl Messages {
         (!self.queue.is_empty()).then_some(Found::InFront)
     }
 
-    #[inline(always)]
     fn index_by(&mut self, mask: u64) -> &Chains {
         let at = self.indexes.iter().position(|it| it.0 == mask);
         let at = at.unwrap_or_else(|| self.add_index(mask));
@@ -86,7 +82,7 @@ impl Messages {
         self.indexes.len() - 1
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn get(&mut self, found: Found) -> &mut Unexpected {
         match found {
             Found::Passed(number) => &mut self.passed[number].1,

@@ -43,19 +43,18 @@ impl Matcher {
         (self.posted.len(), self.unexpected.len())
     }
 
-    #[inline(always)]
     pub(crate) fn post(&mut self, posted: Posted) {
         self.posted.push(posted);
     }
 
     /// Takes the oldest receive that a message matches.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take_receive(&mut self, tag: u64) -> Option<Receive> {
         self.posted.take(tag)
     }
 
     /// The same, if that is the first in its queue and takes `len` bytes with one copy. It may decline.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_plain_receive(
         &mut self,
         tag: u64,
@@ -76,14 +75,13 @@ impl Matcher {
         self.posted.take_all()
     }
 
-    #[inline(always)]
     pub(super) fn keep(&mut self, message: Unexpected, store: &mut Store) {
         store.add(message.contents.cost());
         self.unexpected.push(message);
     }
 
     /// The data stay where they are, if `pin` can keep them there.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn keep_data(
         &mut self,
         (tag, data): (u64, View<'_>),
@@ -101,7 +99,6 @@ impl Matcher {
         self.keep(Unexpected { tag, contents }, store);
     }
 
-    #[inline(always)]
     pub(crate) fn has_messages(&self) -> bool {
         !self.unexpected.is_empty()
     }
@@ -116,7 +113,7 @@ impl Matcher {
         Some(message)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take_message(
         &mut self,
         tag: u64,
@@ -128,7 +125,7 @@ impl Matcher {
     }
 
     /// Receives that message, if its data are here and fit.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn copy_message(
         &mut self,
         tag: u64,

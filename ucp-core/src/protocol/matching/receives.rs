@@ -12,7 +12,6 @@ pub(crate) struct Posted {
 }
 
 impl Posted {
-    #[inline(always)]
     fn matches(&self, tag: u64) -> bool {
         (self.tag ^ tag) & self.mask == 0
     }
@@ -40,7 +39,6 @@ struct Passed {
 }
 
 /// Two masks may share a key, but seldom do.
-#[inline(always)]
 fn key(tag: u64, mask: u64) -> u64 {
     (tag & mask) ^ mask.rotate_left(29)
 }
@@ -50,13 +48,12 @@ impl Receives {
         self.queue.len() + self.passed.masks.iter().map(|it| it.1).sum::<usize>()
     }
 
-    #[inline(always)]
     pub(super) fn push(&mut self, posted: Posted) {
         self.queue.push(posted);
     }
 
     /// Takes the oldest of all, if a message matches it and it is `is_wanted`. It may decline anyway.
-    #[inline(always)]
+    #[inline]
     pub(super) fn take_first(
         &mut self,
         tag: u64,

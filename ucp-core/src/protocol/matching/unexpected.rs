@@ -19,7 +19,7 @@ pub(crate) enum Contents {
 
 impl Contents {
     /// The data, or the offer that has to be answered for them.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn data(&self) -> Result<View<'_>, &IncomingOffer> {
         match self {
             Self::Copied(bytes) => Ok(bytes[..].into()),
@@ -28,13 +28,11 @@ impl Contents {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.data().map_or_else(|offer| offer.len, |data| data.len())
     }
 
     /// What they count for in the store.
-    #[inline(always)]
     pub(super) fn cost(&self) -> u64 {
         cost(self.data().map_or_else(|offer| offer.brought.len(), |data| data.len()))
     }

@@ -32,7 +32,6 @@ pub(crate) enum Pair {
 }
 
 /// The largest multiple of `unit` in `len`. Most need no division.
-#[inline(always)]
 fn whole_units(len: usize, unit: usize) -> usize {
     if unit == 1 || unit == len { len } else { len - len % unit }
 }
@@ -64,7 +63,6 @@ impl StreamReceive {
         outcome
     }
 
-    #[inline(always)]
     fn is_satisfied(&self) -> bool {
         self.receive.cursor.len() == 0
             || (self.received > 0 && whole_units(self.received, self.unit) == self.received)
@@ -135,12 +133,12 @@ impl Streams {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn get(&mut self, pair: Pair) -> Option<&mut Stream> {
         self.place(pair).map(|place| &mut self.all[place])
     }
 
-    #[inline(always)]
+    #[inline]
     fn get_or_open(&mut self, pair: Pair) -> &mut Stream {
         let place = self.place(pair).unwrap_or_else(|| self.insert(pair));
         self.last = Some((pair, place));
@@ -283,7 +281,7 @@ impl Streams {
     }
 
     /// Does all of a receive, and says how many bytes it took; if a whole `unit` waits for it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn copy_unread(
         &mut self,
         pair: Pair,

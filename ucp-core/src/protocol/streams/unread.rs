@@ -26,12 +26,10 @@ pub(super) struct Unread {
 }
 
 impl Unread {
-    #[inline(always)]
     pub(super) fn len(&self) -> usize {
         (self.arrived - self.received) as usize
     }
 
-    #[inline(always)]
     pub(super) fn front(&self) -> Option<&[u8]> {
         self.chunks.front().map(|chunk| &chunk[self.skipped..])
     }
@@ -72,7 +70,6 @@ impl Unread {
     }
 
     /// Moves past some of the [`front`](Self::front).
-    #[inline(always)]
     pub(super) fn skip(&mut self, len: usize, store: &mut Store) {
         if let Some(chunk) = self.skip_to_chunk(len, store) {
             store.buffers.give(chunk);
@@ -80,7 +77,7 @@ impl Unread {
     }
 
     /// The same, but it returns the chunk if that was its end.
-    #[inline(always)]
+    #[inline]
     fn skip_to_chunk(&mut self, len: usize, store: &mut Store) -> Option<Vec<u8>> {
         store.remove(len as u64);
         (self.skipped, self.received) = (self.skipped + len, self.received + len as u64);
@@ -89,7 +86,7 @@ impl Unread {
     }
 
     /// Fills room that is no longer than all the bytes.
-    #[inline(always)]
+    #[inline]
     pub(super) fn copy_to(&mut self, mut into: ViewMut<'_>, store: &mut Store) {
         while let (1.., Some(bytes)) = (into.len(), self.front()) {
             let len = bytes.len().min(into.len());
