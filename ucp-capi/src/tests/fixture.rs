@@ -2,9 +2,9 @@
 
 pub(super) use std::ptr::{null, null_mut};
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     env,
-    ffi::{CStr, CString, c_void},
+    ffi::{CStr, CString},
     io::{self, Write as _},
     mem, process, slice,
     sync::mpsc::{self, RecvTimeoutError, TryRecvError},
@@ -226,48 +226,6 @@ pub(super) unsafe fn fetching(size: usize, result: *mut u8) -> RequestParam {
         datatype: contiguous(size),
         reply_buffer: result.cast(),
     })
-}
-
-/// A generic datatype that has the low byte of each `u16`, and packs three at a time. `open` counts the
-/// passes that have started and not finished.
-pub(super) unsafe fn low_bytes(open: &Cell<i32>) -> u64 {
-    struct Pass(*const Cell<i32>, *mut u16, usize);
-    unsafe extern "C" fn start_unpack(open: Handle, buffer: Handle, count: usize) -> Handle {
-        (*open.cast::<Cell<i32>>()).update(|open| open + 1);
-        Box::into_raw(Box::new(Pass(open.cast(), buffer.cast(), count))).cast()
-    }
-    unsafe extern "C" fn start_pack(open: Handle, buffer: *const c_void, count: usize) -> Handle {
-        start_unpack(open, buffer.cast_mut(), count)
-    }
-    unsafe extern "C" fn size(pass: Handle) -> usize {
-        (*pass.cast::<Pass>()).2
-    }
-    unsafe extern "C" fn pack(pass: Handle, offset: usize, into: Handle, room: usize) -> usize {
-        let from = (*pass.cast::<Pass>()).1.add(offset);
-        (0..room.min(3)).map(|at| *into.cast::<u8>().add(at) = *from.add(at) as u8).count()
-    }
-    unsafe extern "C" fn unpack(
-        pass: Handle,
-        offset: usize,
-        from: *const c_void,
-        len: usize,
-    ) -> Status {
-        let into = (*pass.cast::<Pass>()).1.add(offset);
-        (0..len).for_each(|at| *into.add(at) = (*from.cast::<u8>().add(at)).into());
-        UCS_OK
-    }
-    unsafe extern "C" fn finish(pass: Handle) {
-        (*Box::from_raw(pass.cast::<Pass>()).0).update(|open| open - 1);
-    }
-    let ops = GenericOps {
-        start_pack: Some(start_pack),
-        start_unpack: Some(start_unpack),
-        packed_size: Some(size),
-        pack: Some(pack),
-        unpack: Some(unpack),
-        finish: Some(finish),
-    };
-    made(|out| ucp_dt_create_generic(&ops, bytes_of(open) as Handle, out))
 }
 
 /// Lets threads share handles, where their thread mode allows it.

@@ -3,7 +3,7 @@
 
 use std::slice;
 
-use super::fixture::*;
+use super::{datatypes::low_bytes, fixture::*};
 
 tests! {
     once: [

@@ -6,7 +6,7 @@ use std::{
     slice,
 };
 
-use super::fixture::*;
+use super::{datatypes::low_bytes, fixture::*};
 use crate::endpoint::Endpoint;
 
 tests! {

@@ -5,7 +5,7 @@ use std::{
     ffi::c_void,
 };
 
-use super::fixture::*;
+use super::{datatypes, fixture::*};
 use crate::worker::Worker;
 
 tests! {
@@ -212,20 +212,12 @@ unsafe fn a_forced_close_ends_a_read_that_has_its_bytes(path: Path) {
 }
 
 unsafe fn a_read_fails_if_its_datatype_cant_unpack_what_has_come(path: Path) {
-    unsafe extern "C" fn start(_: Handle, buffer: Handle, _: usize) -> Handle {
-        buffer
-    }
-    unsafe extern "C" fn size(_: Handle) -> usize {
-        1
-    }
     unsafe extern "C" fn unpack(_: Handle, _: usize, _: *const c_void, _: usize) -> Status {
         UCS_ERR_IO_ERROR
     }
 
-    let scene = Scene::new(path);
-    let ops =
-        c!(GenericOps { start_unpack: Some(start), packed_size: Some(size), unpack: Some(unpack) });
-    let generic = typed(made(|out| ucp_dt_create_generic(&ops, null_mut(), out)));
+    let (open, scene) = (Cell::new(0), Scene::new(path));
+    let generic = typed(datatypes::generic(&open, c!(GenericOps { unpack: Some(unpack) })));
     let request = pending(scene.receive(true, 0, &generic));
     scene.bring(true, b"a");
     assert_eq!(scene.pair.wait(request), UCS_ERR_IO_ERROR);

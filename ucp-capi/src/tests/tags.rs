@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use super::fixture::*;
+use super::{datatypes::low_bytes, fixture::*};
 
 tests! {
     once: [a_message_to_the_own_worker_ends_its_receive_within_the_send],

@@ -9,7 +9,7 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
-use super::fixture::*;
+use super::{datatypes::low_bytes, fixture::*};
 
 tests! {
     once: [
