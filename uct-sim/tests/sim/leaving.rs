@@ -130,3 +130,16 @@ fn a_client_that_has_closed_lets_go_of_a_connection_whose_hello_is_refused() {
     pair.network.run_until_idle();
     assert_eq!(pair.port(0).counters().open_connections, 0);
 }
+
+#[test]
+fn a_forced_close_of_a_reply_endpoint_leaves_the_client_its_connection() {
+    let pair = Pair::new([Model::stream()]);
+    pair.target.worker.on_message(0, |it| {
+        drop(it.reply_endpoint().unwrap().clone().start_close(CloseMode::Force).unwrap())
+    });
+    pair.path.ep.send(0, &[], &[], PATIENCE).unwrap();
+    pair.network.run_until_idle();
+    pair.path.put(0, 1);
+    pair.path.ep.flush(PATIENCE).unwrap();
+    assert_eq!(pair.path.word(0), 1);
+}

@@ -111,3 +111,18 @@ fn a_transport_may_take_answers_at_once_or_later_whether_or_not_it_carries_ackno
         }
     }
 }
+
+#[test]
+fn an_origin_asks_for_no_more_copies_than_its_target_keeps() {
+    let pair = Pair::new([Model::stream().queue_depth(1000)]).in_program_order();
+    let get = || pair.path.ep.start_get(vec![9; LEN], &pair.path.key, 0).unwrap();
+    // After a write has waited for a long get, the next ones are copied as they arrive.
+    drop(get());
+    pair.path.put(0, 0);
+    pair.path.ep.flush(PATIENCE).unwrap();
+    pair.target.node.port(0).choke();
+    let gets = [(); 100].map(|()| get());
+    pair.network.run_until_idle();
+    pair.target.node.port(0).unchoke();
+    assert!(gets.into_iter().all(|get| *get.wait(PATIENCE).unwrap() == [0; LEN]));
+}
