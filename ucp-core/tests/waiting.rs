@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucp_core::{Context, Endpoint, ErrorKind, FlushMode, Request, Rights, Worker};
+use ucp_core::{Context, Endpoint, Error, ErrorKind, FlushMode, Order, Request, Rights, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -172,4 +172,15 @@ fn a_serving_thread_serves_peers_and_leaves_handlers_to_the_program() {
     assert_eq!((region.load(0), handled.try_recv().ok()), (Ok([1_u8; 8]), None));
     target.progress();
     assert_eq!(handled.try_recv(), Ok(thread::current().id()));
+}
+
+/// A listener's thread does that, perhaps just after the program has looked at its requests.
+#[test]
+fn the_next_progress_counts_an_invitation_that_has_failed() {
+    let worker = context().worker().unwrap();
+    let (endpoint, invitation) = worker.raw().connect_later(Order::Relaxed).unwrap();
+    let mut send = endpoint.start_send_tagged(0, vec![0]).unwrap();
+    while worker.progress() > 0 {}
+    invitation.fail(Error::new(ErrorKind::Refused, "no room"));
+    assert!(send.has_ended() && worker.progress() > 0);
 }

@@ -276,7 +276,7 @@ impl Endpoint {
                 core.detach(closing);
             }
         }
-        core.call_due_hooks(usize::MAX, |request, ended| {
+        core.call_due_hooks(|request, ended| {
             ended.error.as_ref().is_some_and(|it| it.endpoint() == Some(self.core.id()))
                 // SAFETY: every hook of this worker is a request's, which lasts until it is called.
                 || unsafe { request::was_started_on(request, self) }

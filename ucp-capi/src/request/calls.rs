@@ -355,7 +355,7 @@ pub(crate) unsafe extern "C" fn ucp_request_cancel(_: *const Worker, request: *m
             match worker.core.raw().cancel(ticket, hook) {
                 Some(outcome) => _ = end(request.cast(), outcome, false),
                 // It may have its message, and wait only for its turn.
-                None => worker.core.raw().call_due_hooks(1, |due, _| due == request.cast()),
+                None => hook.into_iter().for_each(|hook| worker.core.raw().call_if_due(hook)),
             }
         }
         Ok(())

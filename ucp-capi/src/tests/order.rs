@@ -20,6 +20,8 @@ tests! {
         destroying_a_worker_runs_no_callback_of_a_tagged_receive,
         a_cancel_ends_a_receive_that_has_its_message,
         a_forced_close_ends_a_read_that_has_its_bytes,
+        so_does_one_within_a_callback,
+        a_truncated_rendezvous_doesnt_overtake_a_receive,
         a_read_fails_if_its_datatype_cant_unpack_what_has_come,
         a_random_program_hears_of_its_bytes_in_order,
     ],
@@ -211,6 +213,42 @@ unsafe fn a_forced_close_ends_a_read_that_has_its_bytes(path: Path) {
     assert_eq!(numbers(), [0]);
 }
 
+unsafe fn so_does_one_within_a_callback(path: Path) {
+    unsafe extern "C" fn close(_: Handle, _: Status, _: usize, endpoint: Handle) {
+        assert!(ucp_ep_close_nbx(endpoint, FORCE).is_null());
+        assert_eq!(numbers(), [1]);
+    }
+
+    let scene = Scene::new(path);
+    let first = RequestParam { cb: close as *const _, user_data: scene.back, ..numbered(0) };
+    pending(scene.receive(true, 0, &first));
+    pending(scene.receive(false, 2, &numbered(2)));
+    pending(scene.receive(true, 1, &numbered(1)));
+    scene.bring(true, b"a");
+    scene.bring(false, b"c");
+    scene.bring(true, b"b");
+    scene.drain();
+    assert_eq!((numbers(), scene.take_rooms()), (vec![2], *b"abc"));
+}
+
+unsafe fn a_truncated_rendezvous_doesnt_overtake_a_receive(path: Path) {
+    unsafe extern "C" fn post_third(_: Handle, _: Status, _: usize, scene: Handle) {
+        pending((*scene.cast::<Scene>()).receive(false, 2, &numbered(2)));
+    }
+
+    let (scene, long) = (Scene::new(path), vec![0; 1 << 20]);
+    let user_data = bytes_of(&scene).cast_mut().cast();
+    pending(scene.receive(false, 0, &RequestParam { cb: post_third as _, user_data, ..noted(0) }));
+    pending(scene.receive(false, 1, &numbered(1)));
+    scene.bring(false, b"ab");
+    let send = pending(ucp_tag_send_nbx(scene.pair.ep, long.as_ptr(), long.len(), 0, PLAIN));
+    scene.bring(false, b"");
+    scene.drain();
+    let heard: Vec<_> = heard().into_iter().map(|it| (it.2.addr(), it.1)).collect();
+    assert_eq!(heard, [(1, UCS_OK), (2, UCS_ERR_MESSAGE_TRUNCATED)]);
+    ok(scene.pair.wait(send));
+}
+
 unsafe fn a_read_fails_if_its_datatype_cant_unpack_what_has_come(path: Path) {
     unsafe extern "C" fn unpack(_: Handle, _: usize, _: *const c_void, _: usize) -> Status {
         UCS_ERR_IO_ERROR
@@ -232,7 +270,8 @@ struct Reader {
     open: Cell<usize>,
 }
 
-/// One of its receives. It is followed by `more`, each posted by the callback of the last.
+/// One of its receives. It is followed by `more`, each posted by the callback of the last. Some
+/// callbacks take what has come instead.
 struct Read<'a> {
     reader: &'a Reader,
     is_stream: bool,
@@ -250,7 +289,11 @@ impl Reader {
             }
             reader.heard[usize::from(is_stream)].borrow_mut().push(room);
             reader.open.update(|open| open - 1);
-            more.checked_sub(1).inspect(|&more| reader.post(is_stream, more, null_mut()));
+            match more.checked_sub(1) {
+                Some(more) => reader.post(is_stream, more, null_mut()),
+                None if room % 4 == 0 => reader.take(is_stream),
+                None => {}
+            }
         }
 
         self.open.update(|open| open + 1);

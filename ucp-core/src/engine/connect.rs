@@ -75,11 +75,12 @@ impl Engine {
         let (peer, pairing, pair) = match dial {
             Dial::Paired(address) => {
                 let peer = self.reachable(address)?;
-                let rank = self.peers.next_rank(peer.worker);
+                let rank = self.env.res.streams.pairs.next_rank(peer.worker);
                 (Some(peer.clone()), Some(Pairing::Nth(rank)), Pair::Nth(peer.worker, rank))
             }
             Dial::Crossed => {
-                let (peer, rank) = (self.env.res.identity.clone(), self.peers.next_crossed_rank());
+                let (peer, rank) =
+                    (self.env.res.identity.clone(), self.env.res.streams.pairs.next_crossed_rank());
                 link::check_reachable(&self.env.res.ifaces, &peer.address()?)?;
                 (Some(peer.clone()), Some(Pairing::Nth(rank ^ 1)), Pair::Nth(peer.worker, rank))
             }
@@ -96,7 +97,7 @@ impl Engine {
             self.env.res.invitations.insert(ticket, (conn, pair));
             self.peers.tickets.insert(conn, ticket);
         }
-        self.peers.pair_up(pair, conn);
+        self.env.res.streams.pairs.insert(pair, conn);
         self.env.res.streams.announce(pair);
         Ok(self.new_handle(conn))
     }
@@ -191,7 +192,7 @@ impl Engine {
 
     /// The program's own endpoint that pairs with a peer's, if it has one that is open.
     pub(crate) fn paired_with(&self, pair: Pair) -> Option<EndpointId> {
-        let ep = &self.endpoints[self.peers.endpoint_of(pair)?.into()];
+        let ep = &self.endpoints[self.env.res.streams.pairs.endpoint_of(pair)?.into()];
         ep.id().filter(|_| ep.check_open().is_ok())
     }
 

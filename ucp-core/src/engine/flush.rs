@@ -39,7 +39,7 @@ impl Engine {
         ep.close(mode, Some(request), res);
         // Reads of its stream end first, so that the close ends last.
         if let (pair, Err(error)) = (ep.paths.pair(), ep.check_open())
-            && self.peers.endpoint_of(pair) == Some(conn)
+            && res.streams.pairs.endpoint_of(pair) == Some(conn)
         {
             res.streams.end(pair, &error, &mut res.store, &mut res.requests);
         }

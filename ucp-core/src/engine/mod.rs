@@ -413,29 +413,22 @@ impl Engine {
         self.has_postponed
     }
 
-    /// Does what the program didn't ask for, and so runs none of its code.
-    pub(crate) fn in_background<T>(&mut self, act: impl FnOnce(&mut Self) -> T) -> T {
-        self.set_background(true);
-        let outcome = self.mending_on_panic(act, |engine| engine.set_background(false));
-        self.set_background(false);
-        outcome
-    }
-
-    /// The same for a `poll` that says how much work it did.
+    /// Does what the program didn't ask for, and so runs none of its code. `act` says how much work it did.
     ///
     /// The next progress counts that, and no sleep comes before it: the program may have looked just before, and
     /// be about to wait for it.
-    pub(crate) fn poll_in_background(&mut self, poll: impl FnOnce(&mut Self) -> usize) -> usize {
-        let work = self.in_background(poll);
+    pub(crate) fn in_background(&mut self, act: impl FnOnce(&mut Self) -> usize) -> usize {
+        self.set_background(true);
+        let work = self.mending_on_panic(act, |engine| engine.set_background(false));
+        self.set_background(false);
         self.has_untold_work |= work > 0;
         work
     }
 
     fn set_background(&mut self, in_background: bool) {
-        let Resources { requests, streams, .. } = &mut self.env.res;
+        let requests = &mut self.env.res.requests;
         requests.set_background(in_background);
-        self.has_postponed =
-            !self.postponed.is_empty() || requests.has_held_receives() || streams.are_withheld();
+        self.has_postponed = !self.postponed.is_empty() || requests.has_held_receives();
     }
 
     /// Before a call that may end a receive: has that wait for the next poll, if it would overtake another.
@@ -452,7 +445,6 @@ impl Engine {
     fn resume_postponed(&mut self) {
         if self.env.res.requests.may_call() {
             self.env.res.requests.release_receives();
-            self.env.res.streams.lend_again();
             (self.has_postponed, self.has_untold_work) = (false, true);
             for conn in self.postponed.drain() {
                 self.endpoints

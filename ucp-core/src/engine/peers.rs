@@ -1,4 +1,4 @@
-//! Who is connected, which endpoints are pairs, and telling the program when either has gone.
+//! Who is connected, and telling the program when a peer or an endpoint has gone.
 //!
 //! A worker may hear on its own connection that a peer has gone, while the peer's connection still
 //! brings records. The news then waits until that one has ended too.
@@ -19,7 +19,7 @@ use crate::{
     error::Error,
     ids::{EndpointId, PeerId},
     link::Link,
-    protocol::Pair,
+    protocol::{Pair, Resources},
     request::Requests,
     wire::{Identity, WorkerId},
 };
@@ -69,10 +69,6 @@ struct HeldReport {
 pub(super) struct Peers {
     by_id: HashMap<PeerId, ConnId>,
     by_worker: BTreeSet<(WorkerId, ConnId)>,
-    /// How many endpoints the program has made to each worker that isn't known to be gone.
-    ranks: HashMap<WorkerId, u64>,
-    crossed: u64,
-    pairs: HashMap<Pair, ConnId>,
     /// The ticket of each endpoint that was made to expect a connection.
     pub(super) tickets: HashMap<ConnId, u64>,
     held_reports: Vec<HeldReport>,
@@ -86,25 +82,6 @@ impl Peers {
 
     pub(super) fn holds_report_for(&self, pair: Pair) -> bool {
         self.held_reports.iter().any(|it| it.report.pair == pair)
-    }
-
-    pub(super) fn next_rank(&mut self, worker: WorkerId) -> u64 {
-        let made = self.ranks.entry(worker).or_default();
-        mem::replace(made, *made + 1)
-    }
-
-    /// These count down from the top, so they never meet the others.
-    pub(super) fn next_crossed_rank(&mut self) -> u64 {
-        self.crossed = self.crossed.wrapping_sub(1);
-        self.crossed
-    }
-
-    pub(super) fn pair_up(&mut self, pair: Pair, conn: ConnId) {
-        self.pairs.insert(pair, conn);
-    }
-
-    pub(super) fn endpoint_of(&self, pair: Pair) -> Option<ConnId> {
-        self.pairs.get(&pair).copied()
     }
 
     pub(super) fn add(&mut self, id: PeerId, worker: WorkerId, conn: ConnId) {
@@ -152,12 +129,11 @@ impl Engine {
             self.env.flushes.forget(conn);
             let (pair, res) = (ep.paths.pair(), &mut self.env.res);
             let error = ep.check_open().err().unwrap_or_else(Error::worker_dropped);
-            let owner = self.peers.endpoint_of(pair);
+            let owner = res.streams.pairs.endpoint_of(pair);
             // Bytes wait for an endpoint that is yet to be made, unless their sender has died.
-            let is_awaited = matches!(pair, Pair::Nth(worker, rank) if self.peers.ranks.get(&worker).is_none_or(|&made| made <= rank))
+            let is_awaited = res.streams.pairs.is_awaited(pair)
                 && ep.departed().is_some_and(|it| it.kind() != ErrorKind::PeerLost);
             if owner == Some(conn) || (owner.is_none() && !is_awaited) {
-                self.peers.pairs.remove(&pair);
                 res.streams.remove(pair, &error, &mut res.store, &mut res.requests);
                 self.resume_senders();
             }
@@ -185,7 +161,7 @@ impl Engine {
         if !is_failure {
             report.hook.take().into_iter().for_each(|hook| res.requests.callbacks.discard(hook));
         }
-        let is_owner = self.peers.endpoint_of(pair) == Some(conn);
+        let is_owner = res.streams.pairs.endpoint_of(pair) == Some(conn);
         let is_heard = report.hook.is_some() || (is_owner && res.streams.exists(pair));
         let is_news_of_worker = ep.paths.lanes.needs_messages()
             && matches!(pair, Pair::Nth(..))
@@ -193,8 +169,8 @@ impl Engine {
         let Some(worker) = worker.filter(|_| is_news_of_worker) else {
             return self.deliver(report, is_owner);
         };
-        if is_owner && self.peers.ranks.get(&worker) == Some(&1) {
-            self.peers.ranks.remove(&worker);
+        if is_owner {
+            res.streams.pairs.on_worker_gone(worker);
         }
         if is_owner && is_heard && self.peers.of_worker(worker).next().is_some() {
             let began = self.domains.clock.now();
@@ -210,7 +186,7 @@ impl Engine {
 
     fn deliver(&mut self, Report { pair, error, hook }: Report, is_owner: bool) {
         let res = &mut self.env.res;
-        if is_owner || self.peers.endpoint_of(pair).is_none() {
+        if is_owner || res.streams.pairs.endpoint_of(pair).is_none() {
             if is_owner {
                 res.streams.open(pair);
             }
@@ -299,7 +275,8 @@ impl Engine {
 
     /// An endpoint of the program's in whose stream bytes have come since it was last named.
     pub(crate) fn next_readable(&mut self) -> Option<EndpointId> {
-        std::iter::from_fn(|| self.env.res.streams.next_ready())
-            .find_map(|pair| self.endpoints[self.peers.endpoint_of(pair)?.into()].id())
+        let Resources { streams, requests, .. } = &mut self.env.res;
+        std::iter::from_fn(|| streams.next_ready(requests).map(|it| streams.pairs.endpoint_of(it)))
+            .find_map(|conn| self.endpoints[conn?.into()].id())
     }
 }

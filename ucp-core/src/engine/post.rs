@@ -85,7 +85,7 @@ impl Engine {
     }
 
     fn poll_unasked(&mut self, iface: usize) {
-        self.poll_in_background(|engine| engine.poll_one(iface));
+        self.in_background(|engine| engine.poll_one(iface));
     }
 
     fn finish_post(

@@ -104,9 +104,7 @@ impl Engine {
     pub(crate) fn receive_claimed(&mut self, message: Unexpected, into: Cursor) -> RequestId {
         let receive = self.new_receive(into);
         let request = receive.request;
-        if message.contents.data().err().is_none_or(IncomingOffer::has_all_data) {
-            self.keep_receives_in_order();
-        }
+        self.keep_receives_in_order();
         match message.contents.data() {
             Ok(data) => receive.deliver(data, message.tag, &mut self.env.res.requests),
             Err(offer) if offer.has_all_data() => {
@@ -274,6 +272,8 @@ impl Engine {
     /// The oldest bytes that wait in an endpoint's stream.
     pub(crate) fn take_bytes(&mut self, conn: ConnId) -> Option<Vec<u8>> {
         let (pair, res) = (self.endpoints[conn.into()].paths.pair(), &mut self.env.res);
-        res.streams.take_chunk(pair, &mut res.store).inspect(|_| self.resume_senders())
+        res.streams
+            .take_chunk(pair, &mut res.store, &mut res.requests)
+            .inspect(|_| self.resume_senders())
     }
 }

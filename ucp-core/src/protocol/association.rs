@@ -247,16 +247,17 @@ impl Association {
         match self.link.lacks_room() {
             true => self.link.has_windows(),
             false => {
-                let Sender { active, stored, .. } = &self.sender;
+                let Sender { active, stored, stream, .. } = &self.sender;
                 !(self.requester.has_room()
                     && active.has_room()
-                    && (stored.has_room() || stored.is_full()))
+                    && [stored, stream].iter().all(|it| it.has_room() || it.is_full()))
             }
         }
     }
 
     pub(crate) fn lacks_credit(&self) -> bool {
-        !(self.sender.active.has_room() && self.sender.stored.has_room())
+        let Sender { active, stored, stream, .. } = &self.sender;
+        !(active.has_room() && stored.has_room() && stream.has_room())
     }
 }
 
@@ -418,6 +419,7 @@ impl Association {
             || self.owes_ack | self.owes_hello
             || self.receiver.active.is_due(store)
             || self.receiver.stored.is_due(store)
+            || self.receiver.stream.is_due(store)
             || matches!(self.goodbye, Goodbye::Owed(_))
     }
 
@@ -427,7 +429,8 @@ impl Association {
         if self.owes_hello {
             self.owes_hello = !self.introduce(res)?;
         }
-        let (Resources { ifaces, requests, store, regions, .. }, link) = (res, &mut self.link);
+        let (Resources { ifaces, requests, store, regions, streams, .. }, link) =
+            (res, &mut self.link);
         if self.owes_ack {
             let applied = self.responder.applied();
             if link.write_words(Head::bare(Kind::Ack), [applied], ifaces)? {
@@ -435,10 +438,15 @@ impl Association {
             }
         }
         if self.receiver.active.is_due(store) {
-            self.receiver.active.tell(link, store, ifaces)?;
+            self.receiver.active.tell((0, false), link, store, ifaces)?;
         }
         if self.receiver.stored.is_due(store) {
-            self.receiver.stored.tell(link, store, ifaces)?;
+            self.receiver.stored.tell((flag::STORED, !store.has_room()), link, store, ifaces)?;
+        }
+        if self.receiver.stream.is_due(store) {
+            let is_full = !store.has_room()
+                && self.peer.as_ref().is_some_and(|peer| streams.starves(peer.pair, link.conn()));
+            self.receiver.stream.tell((flag::STREAM, is_full), link, store, ifaces)?;
         }
         self.receiver.offers.send_answers(link, ifaces)?;
 
@@ -479,6 +487,7 @@ impl Association {
 
     pub(crate) fn on_store_room(&mut self) {
         self.receiver.stored.on_store_room();
+        self.receiver.stream.on_store_room();
     }
 
     /// Active messages that cost this much have been handled.

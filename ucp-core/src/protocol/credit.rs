@@ -1,7 +1,10 @@
 //! Credit, by which a receiver bounds what one sender can make it hold.
 //!
 //! An active message is paid for when it has been handled. A tagged message or a stream's bytes are
-//! paid for on arrival, as long as the worker is within its budget for storing them.
+//! paid for on arrival, as long as the worker is within its budget for storing them. Past that, a stream
+//! is still paid for whenever all of it has been read. It has its own window, so that no other data stop it.
+
+use std::collections::BTreeSet;
 
 use uct_core::ConnId;
 
@@ -137,15 +140,16 @@ impl<const STORED: bool> Debt<STORED> {
         }
     }
 
+    /// `window` is the flag that names this one.
     pub(super) fn tell(
         &mut self,
+        (window, is_full): (u8, bool),
         link: &mut Link,
         store: &mut Store,
         ifaces: &mut Ifaces,
     ) -> Result<()> {
-        let is_full = STORED && !store.has_room();
         let paid = if is_full { self.told } else { self.payable() };
-        let flags = if STORED { flag::STORED } else { 0 } | if is_full { flag::FULL } else { 0 };
+        let flags = window | if is_full { flag::FULL } else { 0 };
         if link.write_words(Head::new(Kind::Credit, flags, 0), [paid], ifaces)? {
             (self.told, self.told_full) = (paid, is_full);
             store.starved.extend(is_full.then_some(link.conn()));
@@ -159,14 +163,17 @@ pub(crate) struct Store {
     used: u64,
     budget: u64,
     /// Connections whose senders have been told that it is full.
-    starved: Vec<ConnId>,
+    starved: BTreeSet<ConnId>,
+    /// Those of them whose streams have been read to the end since.
+    drained: Vec<ConnId>,
     /// For those, and for long active messages.
     pub(crate) buffers: Buffers,
 }
 
 impl Store {
     pub(crate) fn new(budget: usize) -> Self {
-        Self { used: 0, budget: budget as u64, starved: Vec::new(), buffers: Buffers::default() }
+        let (starved, drained, buffers) = Default::default();
+        Self { used: 0, budget: budget as u64, starved, drained, buffers }
     }
 
     pub(crate) fn has_room(&self) -> bool {
@@ -185,8 +192,17 @@ impl Store {
         self.used -= bytes;
     }
 
+    #[cold]
+    pub(super) fn resume(&mut self, conn: ConnId) {
+        self.drained.extend(self.starved.contains(&conn).then_some(conn));
+    }
+
     /// A connection that can be given credit again.
+    #[inline]
     pub(crate) fn next_to_resume(&mut self) -> Option<ConnId> {
-        if self.has_room() { self.starved.pop() } else { None }
+        if self.starved.is_empty() {
+            return None;
+        }
+        self.drained.pop().or_else(|| self.has_room().then(|| self.starved.pop_first())?)
     }
 }

@@ -33,6 +33,7 @@ const TOO_LONG: i32 = -9;
 pub(super) struct Receiver {
     pub(super) active: Debt<false>,
     pub(super) stored: Debt<true>,
+    pub(super) stream: Debt<true>,
     pub(super) offers: Inbound,
     /// This end's own, whose responses come here.
     pub(super) calls: Calls,
@@ -427,8 +428,8 @@ impl Receiver {
         res: &mut Resources,
     ) -> Result<(), Refusal> {
         if !self.is_in_piece {
-            self.stored.admit()?;
-            self.stored.charge(payload.len());
+            self.stream.admit()?;
+            self.stream.charge(payload.len());
         }
         res.streams.on_bytes(from.pair, payload, &mut res.store, &mut res.requests)?;
         self.is_in_piece = payload.len() > 0;

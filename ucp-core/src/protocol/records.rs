@@ -100,7 +100,7 @@ impl Association {
                 (after, has_changed) = (left, true);
             } else if is_served && is_of(BYTES) {
                 after = self.run_while::<BYTES>(rest, regions, res);
-                has_changed |= self.receiver.stored.is_due(&res.store);
+                has_changed |= self.receiver.stream.is_due(&res.store);
             } else if is_of(SHELVED) {
                 let (left, is_news) = self.run_shelved(rest, regions, res);
                 (rest, has_changed) = (left, has_changed | is_news);
@@ -395,6 +395,9 @@ impl Association {
             }
             Kind::Credit if head.has(flag::STORED) => {
                 self.sender.stored.on_record(head, word(0)?)?
+            }
+            Kind::Credit if head.has(flag::STREAM) => {
+                self.sender.stream.on_record(head, word(0)?)?
             }
             Kind::Credit => self.sender.active.on_record(head, word(0)?)?,
             Kind::Done if word(0)? & CALL_MARK != 0 => {

@@ -149,6 +149,7 @@ impl Outgoing {
 pub(super) struct Sender {
     pub(super) active: Credit<false>,
     pub(super) stored: Credit<true>,
+    pub(super) stream: Credit<true>,
     pub(super) offers: Outbound,
     /// The least length at which a message is offered, if the choice is left to the lane.
     offer_active_from: usize,
@@ -178,7 +179,7 @@ impl Sender {
         match envelope {
             Envelope::Active { .. } => len < self.offer_active_from && self.active.has_room(),
             Envelope::Tagged(_) => len < self.offer_tagged_from && self.stored.has_room(),
-            Envelope::Bytes { .. } => self.stored.has_room(),
+            Envelope::Bytes { .. } => self.stream.has_room(),
         }
     }
 
@@ -263,13 +264,14 @@ impl Sender {
 
     #[inline]
     fn count(&mut self, envelope: Envelope, len: usize, link: &mut Link) {
-        if let Envelope::Active { wants_reply, .. } = envelope {
-            link.mark(Class::Ordered, len);
-            self.wants_replies |= wants_reply;
-            self.active.charge(len);
-        } else {
-            link.mark(Class::Unordered, len);
-            self.stored.charge(len);
+        link.mark(envelope.class(), len);
+        match envelope {
+            Envelope::Active { wants_reply, .. } => {
+                self.wants_replies |= wants_reply;
+                self.active.charge(len);
+            }
+            Envelope::Tagged(_) => self.stored.charge(len),
+            Envelope::Bytes { .. } => self.stream.charge(len),
         }
     }
 
@@ -319,7 +321,7 @@ impl Sender {
         }
         let Resources { ifaces, requests, .. } = res;
         let head = Head::bare(if is_stream { Kind::Bytes } else { Kind::More });
-        while message.len() > 0 && (!is_stream || self.stored.has_room()) {
+        while message.len() > 0 && (!is_stream || self.stream.has_room()) {
             let piece = match message.header.len() {
                 0 => requests.next_bytes(&mut message.data, message.piece_len)?,
                 _ => View::from(&message.header[..]).chunk(0, link.max_payload()),
@@ -334,12 +336,12 @@ impl Sender {
                 _ => drop(message.header.drain(..len)),
             }
             if is_stream {
-                self.stored.charge(len);
+                self.stream.charge(len);
             }
         }
         let mut is_whole = message.len() == 0;
         if let (true, envelope @ Envelope::Bytes { is_last: true }) = (is_whole, message.envelope) {
-            is_whole = self.stored.has_room() && link.reserve(0, ifaces)?;
+            is_whole = self.stream.has_room() && link.reserve(0, ifaces)?;
             if is_whole {
                 self.append(envelope, View::EMPTY, View::EMPTY, link);
             }

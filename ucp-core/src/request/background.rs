@@ -21,6 +21,17 @@ pub(super) struct Background {
     room: Allowance,
     /// The next to have its bytes joins those.
     holds: bool,
+    /// How many times some have been released, and the number of the last callback that was owed then.
+    releases: u64,
+    last_released: u64,
+}
+
+/// When the program hears that a receive has ended.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Ending {
+    /// The release that it waits for, or zero.
+    release: u64,
+    callback: u64,
 }
 
 impl Requests {
@@ -65,8 +76,19 @@ impl Requests {
     }
 
     /// Whether one that ended within its call could overtake another.
-    pub(crate) fn is_behind(&self) -> bool {
-        self.holds_receives() || self.callbacks.are_others_owed()
+    pub(crate) fn is_behind(&mut self) -> bool {
+        self.holds_receives() || !self.callbacks.have_begun(self.callbacks.last_owed())
+    }
+
+    /// That of the receive that was given to [`end_receive`](Self::end_receive) last.
+    pub(crate) fn last_ending(&self) -> Ending {
+        let release = if self.holds_receives() { self.background.releases + 1 } else { 0 };
+        Ending { release, callback: self.callbacks.last_owed() }
+    }
+
+    pub(crate) fn has_told_of(&mut self, Ending { release, callback }: Ending) -> bool {
+        let callback = if release == 0 { callback } else { self.background.last_released };
+        release <= self.background.releases && self.callbacks.have_begun(callback)
     }
 
     /// Has receives stay open until they are [released](Self::release_receives).
@@ -100,6 +122,8 @@ impl Requests {
             self.settle(id, outcome.and(unpacked));
         }
         self.background.holds = self.background.is_on;
+        self.background.releases += 1;
+        self.background.last_released = self.callbacks.last_owed();
         self.background.held.give_back_room(&mut self.background.room);
     }
 }

@@ -1,8 +1,12 @@
 //! The program's code, queued to run outside the engine, and how far that has got.
-#![expect(unsafe_code, reason = "calls a runtime's function with its pointer")]
+#![expect(
+    unsafe_code,
+    reason = "calls a runtime's function with its pointer, and shares a turn's queue"
+)]
 
 use std::{mem, sync::Arc, task::Waker};
 
+use super::turn::{Taken, TurnQueue};
 use crate::{
     error::{Error, Result},
     fifo::Fifo,
@@ -82,8 +86,6 @@ pub(crate) enum Callback {
     Wake(Waker),
     Call(Box<dyn FnOnce() + Send>),
     Ended(Hook, Outcome),
-    /// It stands in for a hook that was called ahead of its turn.
-    Taken,
 }
 
 impl Callback {
@@ -93,7 +95,6 @@ impl Callback {
         match self {
             Self::Wake(waker) => waker.wake(),
             Self::Call(call) => call(),
-            Self::Taken => {}
             Self::Ended(hook, outcome) => {
                 let losses = outcome.error.as_ref().filter(|it| it.losses_recorded() > 0).cloned();
                 let is_heard = hook.call(outcome);
@@ -112,12 +113,29 @@ pub(crate) struct Callbacks {
     last_owed: u64,
     /// The thread that is running some, or zero.
     runner: usize,
+    turn: TurnQueue,
+    /// How many had been queued as that began.
+    turn_ends_at: u64,
     flags: Arc<WorkerFlags>,
 }
 
 impl Callbacks {
     pub(super) fn new(flags: Arc<WorkerFlags>) -> Self {
-        Self { due: Fifo::default(), queued: 0, ran: 0, last_owed: 0, runner: 0, flags }
+        let (due, turn) = Default::default();
+        Self { due, queued: 0, ran: 0, last_owed: 0, runner: 0, turn, turn_ends_at: 0, flags }
+    }
+
+    /// From which a thread takes the callbacks of its turn.
+    pub(crate) fn turn_queue(&self) -> TurnQueue {
+        self.turn.share()
+    }
+
+    /// That queue and the one behind it, unless another thread has the turn.
+    #[inline]
+    fn queues(&mut self) -> (Option<&mut Taken>, &mut Fifo<Callback>) {
+        let is_own = !self.are_running() || self.are_running_here();
+        // SAFETY: this thread is inside the engine, where it takes no callback to run.
+        (is_own.then(|| unsafe { self.turn.get() }), &mut self.due)
     }
 
     #[inline]
@@ -168,9 +186,11 @@ impl Callbacks {
         self.ran >= count
     }
 
-    /// Whether an operation's callback has yet to run, but for one that has its turn to itself.
-    pub(super) fn are_others_owed(&self) -> bool {
-        self.last_owed > self.ran && (self.last_owed > self.ran + 1 || self.are_due())
+    /// The same, but it counts those of its turn that this thread has begun.
+    #[inline]
+    pub(super) fn have_begun(&mut self, count: u64) -> bool {
+        let ran = self.ran;
+        ran >= count || self.queues().0.is_some_and(|turn| ran + turn.begun >= count)
     }
 
     pub(crate) fn are_running(&self) -> bool {
@@ -188,56 +208,72 @@ impl Callbacks {
         })
     }
 
-    /// Leaves a callback that does nothing in the place of each, so that the counts hold.
+    /// Takes hooks out ahead of their turn, oldest first. [`count_taken`](Self::count_taken) follows
+    /// once they have run.
     pub(crate) fn take_hooks(
         &mut self,
-        most: usize,
         mut is_wanted: impl FnMut(*mut (), &Outcome) -> bool,
     ) -> Vec<Callback> {
-        let found = self.due.iter_mut().filter(|callback| match callback {
-            Callback::Ended(hook, outcome) => is_wanted(hook.argument, outcome),
-            _ => false,
-        });
-        found.take(most).map(|found| mem::replace(found, Callback::Taken)).collect()
+        let (mut found, (turn, due)) = (Vec::new(), self.queues());
+        for queue in turn.map(|it| &mut it.left).into_iter().chain([due]) {
+            for _ in 0..queue.len() {
+                match queue.pop() {
+                    Some(Callback::Ended(hook, outcome)) if is_wanted(hook.argument, &outcome) => {
+                        found.push(Callback::Ended(hook, outcome))
+                    }
+                    other => other.into_iter().for_each(|it| queue.push(it)),
+                }
+            }
+        }
+        found
     }
 
-    /// Counts those stand-ins as run, as far as nothing else is ahead of them.
-    pub(crate) fn skip_taken(&mut self) {
+    /// The same for one, at a cost that doesn't grow with the others while it is the first or the last.
+    pub(crate) fn take_hook(&mut self, hook: Hook) -> Option<Callback> {
+        let is_it = |it: &Callback| matches!(it, Callback::Ended(its, _) if its.is(hook));
+        let (turn, due) = self.queues();
+        due.remove(is_it).or_else(|| turn?.left.remove(is_it))
+    }
+
+    /// Counts those as run, unless that is left to a turn.
+    pub(crate) fn count_taken(&mut self) {
         if !self.are_running() {
-            while self.due.pop_if(|it| matches!(it, Callback::Taken)).is_some() {}
-            self.end_turn(&mut Fifo::default());
+            self.count_run(self.ran);
         }
     }
 
-    /// Gives this thread the turn, and all that are due in exchange for an empty queue.
+    /// Gives this thread the turn, and all that are due.
     #[inline]
-    pub(crate) fn begin_turn(&mut self, empty: &mut Fifo<Callback>) {
-        debug_assert!(empty.is_empty() && !self.are_running());
-        self.runner = this_thread();
-        if !self.due.is_empty() {
-            mem::swap(&mut self.due, empty);
-        }
-    }
-
-    /// Takes back those that a panic has left.
-    #[inline]
-    pub(crate) fn end_turn(&mut self, left: &mut Fifo<Callback>) {
-        if !left.is_empty() {
-            self.take_back(left);
-        }
-        (self.runner, self.ran) = (0, self.queued);
+    pub(crate) fn begin_turn(&mut self) {
+        debug_assert!(!self.are_running());
+        (self.runner, self.turn_ends_at) = (this_thread(), self.queued);
         if self.are_due() {
-            std::hint::cold_path();
-            self.ran -= self.due.len() as u64;
+            // SAFETY: this thread has the turn, and is inside the engine.
+            mem::swap(&mut self.due, &mut unsafe { self.turn.get() }.left);
         }
-        self.flags.set_owes_callbacks(self.ran < self.last_owed);
     }
 
-    #[cold]
-    fn take_back(&mut self, left: &mut Fifo<Callback>) {
-        while let Some(later) = self.due.pop() {
-            left.push(later);
+    /// For the thread that has the turn. It takes back those that a panic has left.
+    #[inline]
+    pub(crate) fn end_turn(&mut self, has_panicked: bool) {
+        debug_assert!(self.are_running_here());
+        // SAFETY: as above.
+        let turn = unsafe { self.turn.get() };
+        let begun = mem::take(&mut turn.begun);
+        if has_panicked {
+            while let Some(later) = self.due.pop() {
+                turn.left.push(later);
+            }
+            mem::swap(&mut self.due, &mut turn.left);
+            self.turn_ends_at = self.ran + begun;
         }
-        mem::swap(&mut self.due, left);
+        self.runner = 0;
+        self.count_run(self.turn_ends_at);
+    }
+
+    #[inline]
+    fn count_run(&mut self, at_least: u64) {
+        self.ran = if self.are_due() { at_least } else { self.queued };
+        self.flags.set_owes_callbacks(self.ran < self.last_owed);
     }
 }

@@ -5,15 +5,18 @@ mod callbacks;
 mod fragment;
 mod losses;
 mod owner;
+mod turn;
 
 use std::{mem, num::NonZeroU32, sync::Arc};
 
 pub use self::callbacks::{Completion, Hook, Outcome};
 use self::{background::Background, owner::Owner};
 pub(crate) use self::{
+    background::Ending,
     callbacks::{Callback, Callbacks},
     fragment::{Fragment, value_of},
     losses::Losses,
+    turn::TurnQueue,
 };
 use crate::{allowance::Allowance, error::Result, memory::Cursor, sync::WorkerFlags, trace};
 

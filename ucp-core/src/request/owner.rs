@@ -73,7 +73,6 @@ impl Requests {
             Callback::Wake(waker) => Owner::Waking(waker),
             Callback::Call(call) => Owner::Calling(call),
             Callback::Ended(hook, _) => Owner::Hooked(hook),
-            Callback::Taken => Owner::Present,
         };
         self.hand_to(id, owner)
     }

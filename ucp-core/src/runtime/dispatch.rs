@@ -11,9 +11,8 @@ use uct_core::Table;
 
 use super::shared::{Shared, State};
 use crate::{
-    fifo::Fifo,
     protocol::{Arrivals, Peer, Pins, Run, Takes},
-    request::{Callback, RequestId},
+    request::{Callback, RequestId, TurnQueue},
     sync::Guard,
 };
 
@@ -40,10 +39,9 @@ pub(super) struct Dispatch {
     changes: Vec<Change>,
 }
 
-#[derive(Default)]
 struct Batch {
     handlers: Handlers,
-    callbacks: Fifo<Callback>,
+    callbacks: TurnQueue,
     /// Between turns it has only what a panic has left.
     arrivals: Box<Arrivals>,
 }
@@ -55,8 +53,9 @@ struct Handlers {
 }
 
 impl Dispatch {
-    pub(super) fn new() -> Self {
-        Self { batch: Some(Box::default()), changes: Vec::new() }
+    pub(super) fn new(callbacks: TurnQueue) -> Self {
+        let batch = Batch { handlers: Handlers::default(), callbacks, arrivals: Box::default() };
+        Self { batch: Some(Box::new(batch)), changes: Vec::new() }
     }
 }
 
@@ -100,7 +99,7 @@ impl Batch {
     #[inline(always)]
     fn run(&mut self, worker: &Arc<Shared>) -> usize {
         let mut count = 0;
-        while let Some(callback) = self.callbacks.pop() {
+        while let Some(callback) = self.callbacks.next() {
             count += 1;
             if let Some(losses) = callback.run() {
                 drop(worker.peek().map(|mut state| state.note_reported(&losses)));
@@ -146,8 +145,8 @@ impl<'a> Turn<'a> {
     #[inline]
     fn begin(worker: &'a Shared, mut state: Guard<'_, State>) -> Self {
         let mut batch = state.dispatch.batch.take();
-        if let Some(Batch { callbacks, arrivals, .. }) = batch.as_deref_mut() {
-            state.requests().callbacks.begin_turn(callbacks);
+        if let Some(Batch { arrivals, .. }) = batch.as_deref_mut() {
+            state.requests().callbacks.begin_turn();
             if !state.inbox().arrivals().is_empty() && arrivals.is_empty() {
                 state.inbox().swap(arrivals);
             }
@@ -158,7 +157,7 @@ impl<'a> Turn<'a> {
     #[inline(always)]
     fn end(&mut self, has_panicked: bool) -> Option<Guard<'a, State>> {
         let (mut batch, mut state) = (self.batch.take()?, self.worker.peek().ok()?);
-        state.requests().callbacks.end_turn(&mut batch.callbacks);
+        state.requests().callbacks.end_turn(has_panicked);
         if has_panicked || !batch.arrivals.clear_if_plain() {
             state.after_handling(&mut batch.arrivals);
         }

@@ -116,6 +116,7 @@ impl Shared {
             if !is_virtual {
                 engine.set_timer(background::timer_of(this.clone()));
             }
+            let dispatch = Dispatch::new(engine.requests().callbacks.turn_queue());
             Self {
                 alarm: setup.alarm,
                 flags: engine.flags().clone(),
@@ -123,7 +124,7 @@ impl Shared {
                 state: Biased::new(State {
                     engine,
                     sleepers: Sleepers::default(),
-                    dispatch: Dispatch::new(),
+                    dispatch,
                     spins: Spins::default(),
                     work_done: 0,
                 }),
@@ -444,7 +445,7 @@ impl State {
     }
 
     fn work_in_background(&mut self, poll: impl FnOnce(&mut Engine) -> usize) -> usize {
-        let work = self.engine.poll_in_background(poll);
+        let work = self.engine.in_background(poll);
         self.work_done += work;
         work
     }

@@ -159,8 +159,9 @@ pub(crate) mod flag {
     pub(crate) const TAG_IN_ARG: u8 = 1;
     /// `Bytes`: the stream ends here.
     pub(crate) const END: u8 = 1;
-    /// `Credit`: for tags and streams, and not for active messages.
+    /// `Credit`: for tagged messages, or for the stream. With neither, it is for active messages.
     pub(crate) const STORED: u8 = 1;
+    pub(crate) const STREAM: u8 = 1 << 2;
     /// `Credit`: no more will come until the receiver has room.
     pub(crate) const FULL: u8 = 1 << 1;
     /// `Goodbye`: the whole worker is leaving.

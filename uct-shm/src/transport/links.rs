@@ -57,7 +57,7 @@ pub(super) struct Links {
     pub(super) all: ByRoute,
     /// Those that aren't [`Polling::Parked`].
     polled: Vec<Route>,
-    /// The looks at those since the last sweep.
+    /// The looks at those since the last sweep. In a crowd, each newcomer counts as many.
     looks: usize,
     /// Those whose spare chunks may have memory, each with its mark at the last look.
     spares: Vec<(Route, u64)>,

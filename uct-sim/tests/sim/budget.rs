@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use fastrand::Rng;
-use ucp_core::Tags;
+use ucp_core::{Buffer, Received, Tags};
 use uct_sim::{Fault, Model, Network};
 
 use crate::support::*;
@@ -117,4 +117,53 @@ fn a_message_that_waits_in_a_queue_holds_back_only_its_own_credit() {
         pair.target.resume();
         pair.path.ep.flush(PATIENCE).unwrap();
     }
+}
+
+#[test]
+fn a_stream_that_is_read_flows_while_other_data_fill_the_store() {
+    for lane in [windows(), Model::stream()] {
+        let network = Rc::new(Network::new(0, [lane]));
+        let (writer, reader) = (Rank::new(&network), receiver(&network, 1 << 20));
+        let [unread, read] = [(); 2].map(|()| writer.path_to(&reader).ep);
+        let backs = [(); 2].map(|()| reader.worker.connect(writer.worker.address()).unwrap());
+        let _stuck = unread.start_write_stream(vec![0; 2 * CREDIT]).unwrap();
+        let _sends = [(); 64].map(|()| read.start_send_tagged(0, vec![0; 100 << 10]).unwrap());
+        network.run_until_idle();
+
+        // Each way of reading, after the writer has had to wait.
+        let reads: [&dyn Fn() -> Vec<u8>; 3] = [
+            &|| backs[1].raw().take_stream_bytes().unwrap().unwrap(),
+            &|| backs[1].start_read_stream(vec![0; CREDIT]).wait(PATIENCE).map(filled).unwrap(),
+            &|| backs[1].start_read_stream(vec![0; 50_000]).wait(PATIENCE).map(filled).unwrap(),
+        ];
+        for read_some in reads {
+            let (write, mut all) = (read.start_write_stream(noise(3 * CREDIT)).unwrap(), vec![]);
+            while all.len() < 3 * CREDIT {
+                network.run_until_idle();
+                let stored = reader.worker.snapshot().unwrap().stored_bytes as usize;
+                // Three windows, each of which its last piece may overdraw.
+                assert!(stored <= (1 << 20) + 3 * (CREDIT + (1 << 17)), "{stored}");
+                all.extend(read_some());
+            }
+            assert!(all == *write.wait(PATIENCE).unwrap());
+        }
+    }
+}
+
+fn filled((received, buffer): (Received, Buffer)) -> Vec<u8> {
+    buffer[..received.len].to_vec()
+}
+
+#[test]
+fn bytes_for_an_endpoint_that_has_closed_are_dropped() {
+    let network = Rc::new(Network::new(0, [Model::stream()]));
+    let (writer, reader) = (Rank::new(&network), receiver(&network, 0));
+    let (out, back) = (writer.path_to(&reader).ep, reader.path_to(&writer).ep);
+    let mut write = out.start_write_stream(vec![0; 3 * CREDIT]).unwrap();
+    network.run_until_idle();
+    assert!(!write.has_ended());
+    back.close(PATIENCE).unwrap();
+    write.wait(PATIENCE).unwrap();
+    out.flush(PATIENCE).unwrap();
+    assert_eq!(reader.worker.snapshot().unwrap().stored_bytes, 0);
 }

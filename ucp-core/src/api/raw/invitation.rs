@@ -63,7 +63,7 @@ impl Invitation {
 
     /// Connects the client's endpoint to the server's worker.
     pub fn dial(&self, address: &[u8], ticket: u64) -> Result<()> {
-        self.in_background(|engine| engine.dial(self.endpoint, address, ticket))?
+        self.in_background(|engine| engine.dial(self.endpoint, address, ticket))
     }
 
     /// Whether the endpoint no longer waits: it has its connection, or has ended.
@@ -78,11 +78,19 @@ impl Invitation {
 
     /// Fails the endpoint, unless it [is linked](Self::is_linked).
     pub fn fail(&self, error: Error) {
-        drop(self.in_background(|engine| engine.fail_unlinked(self.endpoint, error)));
+        drop(self.in_background(|engine| {
+            engine.fail_unlinked(self.endpoint, error);
+            Ok(())
+        }));
     }
 
-    fn in_background<T>(&self, act: impl FnOnce(&mut Engine) -> T) -> Result<T> {
-        Ok(self.worker.enter()?.in_background(act))
+    fn in_background(&self, act: impl FnOnce(&mut Engine) -> Result<()>) -> Result<()> {
+        let mut outcome = Ok(());
+        self.worker.enter()?.in_background(|engine| {
+            outcome = act(engine);
+            1
+        });
+        outcome
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
     ids::EndpointId,
     memory::Local,
     protocol::{Stored, Takes},
-    request::{Callback, RequestId},
+    request::{Callback, Callbacks, RequestId},
     runtime::{BegunProgress, Deadline, Shared, Sleeping},
 };
 
@@ -321,6 +321,7 @@ impl Worker<'_> {
     /// given, if any.
     pub unsafe fn cancel(self, ticket: &Ticket, hook: Option<Hook>) -> Option<Outcome> {
         let mut engine = self.shared().enter().ok()?;
+        // Before the hook is taken off, so that it still hears of a receive that has its message.
         engine.requests().release_receives();
         // Once its hook is due, the slot may be another operation's.
         let is_mark =
@@ -350,15 +351,24 @@ impl Worker<'_> {
             .map_or(true, |mut engine| engine.requests().is_settled(ticket.request()))
     }
 
-    /// Calls up to `most` hooks that are due and that `is_wanted`, by their argument and outcome, ahead of
-    /// their turn. `is_wanted` runs inside the worker.
-    pub fn call_due_hooks(self, most: usize, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
+    /// Calls the hooks that are due and that `is_wanted`, by their argument and outcome, ahead of their turn.
+    /// It leaves those that another thread is about to call. `is_wanted` runs inside the worker.
+    pub fn call_due_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
+        self.call_early(|callbacks| callbacks.take_hooks(is_wanted));
+    }
+
+    /// The same for one hook.
+    pub fn call_if_due(self, hook: Hook) {
+        self.call_early(|callbacks| callbacks.take_hook(hook));
+    }
+
+    fn call_early<T: IntoIterator<Item = Callback>>(self, take: impl FnOnce(&mut Callbacks) -> T) {
         let due = self.shared().peek().map(|mut engine| {
             engine.requests().release_receives();
-            engine.requests().callbacks.take_hooks(most, is_wanted)
+            take(&mut engine.requests().callbacks)
         });
         if due.into_iter().flatten().map(Callback::run).count() > 0 {
-            drop(self.shared().peek().map(|mut it| it.requests().callbacks.skip_taken()));
+            drop(self.shared().peek().map(|mut it| it.requests().callbacks.count_taken()));
         }
     }
 }

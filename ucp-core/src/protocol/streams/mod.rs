@@ -1,35 +1,22 @@
 //! Byte streams between paired endpoints, at the receiving end.
 
+mod pairs;
 mod unread;
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    mem,
-};
+use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 use slab::Slab;
-use uct_core::{ErrorKind, ViewMut};
+use uct_core::{ConnId, ErrorKind, ViewMut};
 
-use self::unread::Unread;
+pub(crate) use self::pairs::Pair;
+use self::{pairs::Pairs, unread::Unread};
 use super::{Payload, Receive, Store};
 use crate::{
     error::{Error, Result},
-    ids::{EndpointId, PeerId},
-    request::{RequestId, Requests},
-    wire::{Refusal, WorkerId},
+    request::{Ending, RequestId, Requests},
+    wire::Refusal,
 };
-
-/// Names a pair of endpoints at one of its workers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum Pair {
-    /// This worker's nth endpoint to that worker, whether or not it exists yet.
-    Nth(WorkerId, u64),
-    /// An endpoint whose partner uses the same connection.
-    Endpoint(EndpointId),
-    /// A connection that pairs with no endpoint of the program's.
-    Peer(PeerId),
-}
 
 /// The largest multiple of `unit` in `len`. Most need no division.
 fn whole_units(len: usize, unit: usize) -> usize {
@@ -86,9 +73,29 @@ struct Stream {
     end: Option<Error>,
     /// Its number among those that are ready, if it is one.
     announced: Option<u64>,
+    /// Its bytes aren't lent until the program has heard of its last receive, which has earlier ones.
+    last_receive: Ending,
+    /// The connection whose writer gets no credit while bytes are unread here, and the store is full.
+    starved: Option<ConnId>,
 }
 
 impl Stream {
+    #[inline(always)]
+    fn finish_first(&mut self, outcome: Result<()>, requests: &mut Requests) {
+        if let Some(receive) = self.receives.pop_front() {
+            receive.finish(outcome, requests);
+            self.last_receive = requests.last_ending();
+        }
+    }
+
+    /// After bytes have been taken from `unread`.
+    #[inline]
+    fn resume_writer(&mut self, store: &mut Store) {
+        if let Some(conn) = self.starved.take_if(|_| self.unread.len() == 0) {
+            store.resume(conn);
+        }
+    }
+
     /// Gives the receives what has arrived for them.
     fn drain(&mut self, store: &mut Store, requests: &mut Requests) {
         while let Some(receive) = self.receives.front_mut() {
@@ -100,19 +107,18 @@ impl Stream {
                 wanted -= len;
             }
             if outcome.is_ok() && !receive.is_satisfied() {
-                let Some(end) = &self.end else { return };
+                let Some(end) = &self.end else { break };
                 outcome = Err(end.clone());
             }
-            self.receives
-                .pop_front()
-                .into_iter()
-                .for_each(|it| it.finish(outcome.clone(), requests));
+            self.finish_first(outcome, requests);
         }
+        self.resume_writer(store);
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Streams {
+    pub(crate) pairs: Pairs,
     all: Slab<Stream>,
     places: HashMap<Pair, usize>,
     /// The one that was last opened, which spares a run of calls their searches.
@@ -120,8 +126,6 @@ pub(crate) struct Streams {
     /// Those that have had bytes left over since they were last polled, numbered as they did. So a busy one
     /// starves no other.
     ready: BTreeMap<u64, Pair>,
-    /// Those that may have a held receive. Until the program has heard of it, their later bytes aren't lent.
-    withheld: BTreeSet<Pair>,
 }
 
 impl Streams {
@@ -160,8 +164,9 @@ impl Streams {
         store: &mut Store,
         requests: &mut Requests,
     ) -> Result<(), Refusal> {
-        if requests.holds_receives() {
-            self.withhold(pair);
+        if !self.exists(pair) && self.pairs.has_gone(pair) {
+            payload.discard();
+            return Ok(());
         }
         let stream = self.get_or_open(pair);
         // Straight into a receive, unless the bytes might end in the middle of a unit.
@@ -171,11 +176,7 @@ impl Streams {
         {
             let outcome = receive.take(payload, requests);
             if outcome.is_err() || receive.is_satisfied() {
-                stream
-                    .receives
-                    .pop_front()
-                    .into_iter()
-                    .for_each(|it| it.finish(outcome.clone(), requests));
+                stream.finish_first(outcome, requests);
             }
         }
         if !payload.is_open() {
@@ -202,32 +203,24 @@ impl Streams {
         }
     }
 
-    pub(crate) fn next_ready(&mut self) -> Option<Pair> {
-        while let Some((_, pair)) = self.ready.pop_first() {
+    pub(crate) fn next_ready(&mut self, requests: &mut Requests) -> Option<Pair> {
+        for _ in 0..self.ready.len() {
+            let (_, pair) = self.ready.pop_first()?;
             let stream = self.get_or_open(pair);
             stream.announced = None;
-            if stream.unread.len() > 0 && !self.withheld.contains(&pair) {
+            if stream.unread.len() > 0 && requests.has_told_of(stream.last_receive) {
                 return Some(pair);
             }
+            self.announce(pair);
         }
         None
     }
 
-    /// Before a stream's receives get bytes, while they would be held.
-    #[cold]
-    fn withhold(&mut self, pair: Pair) {
-        if !self.get_or_open(pair).receives.is_empty() {
-            self.withheld.insert(pair);
-        }
-    }
-
-    pub(crate) fn are_withheld(&self) -> bool {
-        !self.withheld.is_empty()
-    }
-
-    /// The program is about to hear of all held receives.
-    pub(crate) fn lend_again(&mut self) {
-        mem::take(&mut self.withheld).into_iter().for_each(|pair| self.announce(pair));
+    /// While the store is full: whether a writer has to wait, since its bytes are unread. If so, reading the last
+    /// of them resumes its connection.
+    pub(super) fn starves(&mut self, pair: Pair, conn: ConnId) -> bool {
+        let stream = self.get(pair).filter(|it| it.unread.len() > 0);
+        stream.map(|it| it.starved = Some(conn)).is_some()
     }
 
     /// Its sender has said that no more will come.
@@ -270,11 +263,8 @@ impl Streams {
         if receive.is_satisfied() {
             return receive.finish(Ok(()), requests);
         }
-        self.get_or_open(pair).receives.push_back(receive);
-        if requests.holds_receives() {
-            self.withhold(pair);
-        }
         let stream = self.get_or_open(pair);
+        stream.receives.push_back(receive);
         if stream.unread.len() > 0 || stream.end.is_some() {
             stream.drain(store, requests);
         }
@@ -288,16 +278,22 @@ impl Streams {
         (into, unit): (ViewMut<'_>, usize),
         store: &mut Store,
     ) -> Option<usize> {
-        let unread = &mut self.get(pair).filter(|it| it.receives.is_empty())?.unread;
-        let len = whole_units(unread.len().min(into.len()), unit);
-        unread.copy_to(into.chunk(0, len), store);
+        let stream = self.get(pair).filter(|it| it.receives.is_empty())?;
+        let len = whole_units(stream.unread.len().min(into.len()), unit);
+        stream.unread.copy_to(into.chunk(0, len), store);
+        stream.resume_writer(store);
         (len > 0).then_some(len)
     }
 
     /// Takes the oldest bytes that wait, up to the end of the write that they are from.
-    pub(crate) fn take_chunk(&mut self, pair: Pair, store: &mut Store) -> Option<Vec<u8>> {
-        let may_lend = !self.withheld.contains(&pair);
-        self.get(pair).filter(|_| may_lend)?.unread.take_piece(store)
+    pub(crate) fn take_chunk(
+        &mut self,
+        pair: Pair,
+        store: &mut Store,
+        requests: &mut Requests,
+    ) -> Option<Vec<u8>> {
+        let stream = self.get(pair).filter(|it| requests.has_told_of(it.last_receive))?;
+        stream.unread.take_piece(store).inspect(|_| stream.resume_writer(store))
     }
 
     /// Ends a receive that is still waiting, and says whether there was one.
@@ -323,8 +319,10 @@ impl Streams {
         requests: &mut Requests,
     ) {
         self.end(pair, error, store, requests);
+        self.pairs.remove(pair);
         if let Some(place) = self.places.remove(&pair) {
             let stream = self.all.remove(place);
+            stream.starved.inspect(|&conn| store.resume(conn));
             store.remove(stream.unread.len() as u64);
             self.last = None;
             stream.announced.and_then(|number| self.ready.remove(&number));
