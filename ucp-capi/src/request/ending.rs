@@ -112,7 +112,7 @@ pub(super) unsafe fn end(request: *mut (), outcome: Outcome, needs_turn: bool) -
 pub(crate) fn deliver_to_self(worker: &Worker, tag: u64) {
     let _turn = worker.serial.turn();
     worker.core.raw().serve();
-    worker.core.raw().call_due_hooks(|request, outcome| {
+    worker.core.raw().call_new_hooks(|request, outcome| {
         // SAFETY: every hook of this worker is a request's, which lasts until it is called.
         outcome.tag == tag && unsafe { (*Header::of(request.cast())).kind } == Kind::Tagged
     });

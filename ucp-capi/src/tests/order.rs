@@ -21,6 +21,8 @@ tests! {
         a_cancel_ends_a_receive_that_has_its_message,
         a_forced_close_ends_a_read_that_has_its_bytes,
         so_does_one_within_a_callback,
+        a_callback_that_runs_ahead_of_its_turn_may_flush,
+        messages_that_callbacks_send_to_their_worker_keep_their_order,
         a_truncated_rendezvous_doesnt_overtake_a_receive,
         a_read_fails_if_its_datatype_cant_unpack_what_has_come,
         a_random_program_hears_of_its_bytes_in_order,
@@ -229,6 +231,41 @@ unsafe fn so_does_one_within_a_callback(path: Path) {
     scene.bring(true, b"b");
     scene.drain();
     assert_eq!((numbers(), scene.take_rooms()), (vec![2], *b"abc"));
+}
+
+unsafe fn a_callback_that_runs_ahead_of_its_turn_may_flush(path: Path) {
+    unsafe extern "C" fn flush(request: Handle, _: Status, _: usize, worker: Handle) {
+        note(request, ucp_worker_flush(worker));
+    }
+
+    let scene = Scene::new(path);
+    let worker = scene.pair.target.worker;
+    let param = RequestParam { cb: flush as _, user_data: worker, ..noted(0) };
+    let request = pending(scene.receive(false, 0, &param));
+    scene.bring(false, b"a");
+    ucp_request_cancel(worker, request);
+    assert_eq!(numbers(), [0]);
+}
+
+unsafe fn messages_that_callbacks_send_to_their_worker_keep_their_order(path: Path) {
+    unsafe extern "C" fn forward(_: Handle, _: Status, _: usize, to_self: Handle) {
+        ucp_tag_send_nbx(to_self, null(), 0, 0, PLAIN);
+    }
+
+    let scene = Scene::new(path);
+    let target = &scene.pair.target;
+    let to_self = target.connect(&target.address());
+    let param = RequestParam { cb: forward as _, user_data: to_self, ..noted(0) };
+    for param in [&param, &param, &numbered(0), &numbered(1)] {
+        pending(scene.receive(false, 0, param));
+    }
+    scene.bring(false, b"ab");
+    let mut heard = Vec::new();
+    scene.pair.until(|| {
+        heard.extend(numbers());
+        heard.len() == 2
+    });
+    assert_eq!(heard, [0, 1]);
 }
 
 unsafe fn a_truncated_rendezvous_doesnt_overtake_a_receive(path: Path) {

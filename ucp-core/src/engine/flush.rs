@@ -41,7 +41,8 @@ impl Engine {
         if let (pair, Err(error)) = (ep.paths.pair(), ep.check_open())
             && res.streams.pairs.endpoint_of(pair) == Some(conn)
         {
-            res.streams.end(pair, &error, &mut res.store, &mut res.requests);
+            res.streams.close(pair, &error, &mut res.store, &mut res.requests);
+            self.resume_senders();
         }
         self.advance_after_call(conn);
         self.conclude(request)

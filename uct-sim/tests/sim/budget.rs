@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use fastrand::Rng;
-use ucp_core::{Buffer, Received, Tags};
+use ucp_core::{Buffer, ErrorKind, Order, Received, Tags};
 use uct_sim::{Fault, Model, Network};
 
 use crate::support::*;
@@ -158,12 +158,17 @@ fn filled((received, buffer): (Received, Buffer)) -> Vec<u8> {
 fn bytes_for_an_endpoint_that_has_closed_are_dropped() {
     let network = Rc::new(Network::new(0, [Model::stream()]));
     let (writer, reader) = (Rank::new(&network), receiver(&network, 0));
-    let (out, back) = (writer.path_to(&reader).ep, reader.path_to(&writer).ep);
-    let mut write = out.start_write_stream(vec![0; 3 * CREDIT]).unwrap();
-    network.run_until_idle();
-    assert!(!write.has_ended());
-    back.close(PATIENCE).unwrap();
-    write.wait(PATIENCE).unwrap();
-    out.flush(PATIENCE).unwrap();
-    assert_eq!(reader.worker.snapshot().unwrap().stored_bytes, 0);
+    let paired = || [writer.path_to(&reader).ep, reader.path_to(&writer).ep];
+    let crossed = || [(); 2].map(|()| reader.worker.raw().connect_crossed(Order::Relaxed).unwrap());
+    for (is_kept, [out, back]) in [(false, paired()), (true, paired()), (false, crossed())] {
+        let mut write = out.start_write_stream(vec![0; 3 * CREDIT]).unwrap();
+        network.run_until_idle();
+        assert!(!write.has_ended());
+        let kept = is_kept.then(|| back.clone());
+        back.close(PATIENCE).unwrap();
+        write.wait(PATIENCE).unwrap();
+        out.flush(PATIENCE).unwrap();
+        assert_eq!(reader.worker.snapshot().unwrap().stored_bytes, 0);
+        kept.inspect(|it| assert_eq!(kind(it.read_stream(&mut [0], PATIENCE)), ErrorKind::Closed));
+    }
 }

@@ -354,10 +354,15 @@ impl Worker<'_> {
     /// Calls the hooks that are due and that `is_wanted`, by their argument and outcome, ahead of their turn.
     /// It leaves those that another thread is about to call. `is_wanted` runs inside the worker.
     pub fn call_due_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
-        self.call_early(|callbacks| callbacks.take_hooks(is_wanted));
+        self.call_early(|callbacks| callbacks.take_hooks(false, is_wanted));
     }
 
-    /// The same for one hook.
+    /// The same, but within a callback only for those that have become due since its progress took that.
+    pub fn call_new_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
+        self.call_early(|callbacks| callbacks.take_hooks(true, is_wanted));
+    }
+
+    /// As `call_due_hooks`, for one.
     pub fn call_if_due(self, hook: Hook) {
         self.call_early(|callbacks| callbacks.take_hook(hook));
     }

@@ -142,18 +142,19 @@ impl Streams {
         self.place(pair).map(|place| &mut self.all[place])
     }
 
+    /// An endpoint that has been closed has none.
     #[inline]
-    fn get_or_open(&mut self, pair: Pair) -> &mut Stream {
-        let place = self.place(pair).unwrap_or_else(|| self.insert(pair));
+    fn get_or_open(&mut self, pair: Pair) -> Option<&mut Stream> {
+        let place = self.place(pair).or_else(|| self.insert(pair))?;
         self.last = Some((pair, place));
-        &mut self.all[place]
+        Some(&mut self.all[place])
     }
 
     #[cold]
-    fn insert(&mut self, pair: Pair) -> usize {
-        let place = self.all.insert(Stream::default());
+    fn insert(&mut self, pair: Pair) -> Option<usize> {
+        let place = (!self.pairs.is_closed(pair)).then(|| self.all.insert(Stream::default()))?;
         self.places.insert(pair, place);
-        place
+        Some(place)
     }
 
     #[inline(always)]
@@ -164,11 +165,10 @@ impl Streams {
         store: &mut Store,
         requests: &mut Requests,
     ) -> Result<(), Refusal> {
-        if !self.exists(pair) && self.pairs.has_gone(pair) {
+        let Some(stream) = self.get_or_open(pair) else {
             payload.discard();
             return Ok(());
-        }
-        let stream = self.get_or_open(pair);
+        };
         // Straight into a receive, unless the bytes might end in the middle of a unit.
         while let Some(receive) = stream.receives.front_mut().filter(|_| payload.is_open())
             && (receive.unit == 1
@@ -206,7 +206,7 @@ impl Streams {
     pub(crate) fn next_ready(&mut self, requests: &mut Requests) -> Option<Pair> {
         for _ in 0..self.ready.len() {
             let (_, pair) = self.ready.pop_first()?;
-            let stream = self.get_or_open(pair);
+            let stream = self.get_or_open(pair)?;
             stream.announced = None;
             if stream.unread.len() > 0 && requests.has_told_of(stream.last_receive) {
                 return Some(pair);
@@ -263,7 +263,10 @@ impl Streams {
         if receive.is_satisfied() {
             return receive.finish(Ok(()), requests);
         }
-        let stream = self.get_or_open(pair);
+        let Some(stream) = self.get_or_open(pair) else {
+            let error = Error::new(ErrorKind::Closed, "the stream's endpoint has been closed");
+            return receive.finish(Err(error), requests);
+        };
         stream.receives.push_back(receive);
         if stream.unread.len() > 0 || stream.end.is_some() {
             stream.drain(store, requests);
@@ -310,7 +313,7 @@ impl Streams {
         receive.map(|receive| receive.finish(Err(error.clone()), requests)).is_some()
     }
 
-    /// Nobody will receive from it any more.
+    /// Its endpoint is forgotten.
     pub(crate) fn remove(
         &mut self,
         pair: Pair,
@@ -318,8 +321,20 @@ impl Streams {
         store: &mut Store,
         requests: &mut Requests,
     ) {
-        self.end(pair, error, store, requests);
+        self.close(pair, error, store, requests);
         self.pairs.remove(pair);
+    }
+
+    /// Nobody will receive from it any more.
+    pub(crate) fn close(
+        &mut self,
+        pair: Pair,
+        error: &Error,
+        store: &mut Store,
+        requests: &mut Requests,
+    ) {
+        self.end(pair, error, store, requests);
+        self.pairs.close(pair);
         if let Some(place) = self.places.remove(&pair) {
             let stream = self.all.remove(place);
             stream.starved.inspect(|&conn| store.resume(conn));

@@ -23,7 +23,8 @@ pub(crate) enum Pair {
 
 #[derive(Default)]
 pub(crate) struct Pairs {
-    owners: HashMap<Pair, ConnId>,
+    /// Each with whether the program has closed it.
+    owners: HashMap<Pair, (ConnId, bool)>,
     /// How many endpoints the program has made to each worker that isn't known to be gone.
     ranks: HashMap<WorkerId, u64>,
     crossed: u64,
@@ -49,24 +50,33 @@ impl Pairs {
     }
 
     pub(crate) fn insert(&mut self, pair: Pair, conn: ConnId) {
-        self.owners.insert(pair, conn);
+        self.owners.insert(pair, (conn, false));
     }
 
-    pub(crate) fn remove(&mut self, pair: Pair) {
+    pub(super) fn close(&mut self, pair: Pair) {
+        self.owners.entry(pair).and_modify(|(_, is_closed)| *is_closed = true);
+    }
+
+    pub(super) fn remove(&mut self, pair: Pair) {
         self.owners.remove(&pair);
     }
 
     pub(crate) fn endpoint_of(&self, pair: Pair) -> Option<ConnId> {
-        self.owners.get(&pair).copied()
+        self.owners.get(&pair).map(|&(conn, _)| conn)
     }
 
     /// Whether the program has yet to make its end of the pair.
     pub(crate) fn is_awaited(&self, pair: Pair) -> bool {
-        matches!(pair, Pair::Nth(worker, rank) if self.ranks.get(&worker).is_none_or(|&made| made <= rank))
+        let Pair::Nth(worker, rank) = pair else { return false };
+        let made = self.ranks.get(&worker).copied().unwrap_or(0);
+        (made..=self.crossed.wrapping_sub(1)).contains(&rank)
     }
 
-    /// Whether it has made its end, and that has been forgotten.
-    pub(super) fn has_gone(&self, pair: Pair) -> bool {
-        !(matches!(pair, Pair::Peer(_)) || self.is_awaited(pair) || self.owners.contains_key(&pair))
+    /// Whether it has made its end, and closed that.
+    pub(super) fn is_closed(&self, pair: Pair) -> bool {
+        match self.owners.get(&pair) {
+            Some(&(_, is_closed)) => is_closed,
+            None => !(matches!(pair, Pair::Peer(_)) || self.is_awaited(pair)),
+        }
     }
 }
