@@ -107,7 +107,8 @@ impl Connector {
 /// A request that a listener has yet to answer. It ends as [`Connector::connect`] does.
 ///
 /// [`wait`](Self::wait) for it or `.await` it. As a future it needs no particular executor, and makes
-/// no progress on the worker. Dropping it before the answer withdraws the request.
+/// no progress on the worker. Dropping it before the answer withdraws the request. It is a handle to the
+/// endpoint too, so dropping the others doesn't close that.
 #[must_use = "dropping it withdraws the request"]
 pub struct Connecting {
     endpoint: Endpoint,

@@ -24,6 +24,9 @@ const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The shortest and longest pause between looks at whether it has.
 const LOOKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(250)];
 
+/// How many there are once it has gone, or is late. The pauses double, and come to a quarter of a second.
+const LAST_LOOKS: u32 = 8;
+
 /// A client's request for an endpoint, which waits for as long as this lives. Dropping it refuses.
 ///
 /// All that it says, apart from the socket addresses, is the client's own word.
@@ -145,6 +148,14 @@ async fn await_client(
         let waited = task.wait_for(&socket, EventFlags::IN, Some(Instant::now() + pause)).await;
         is_there = waited.is_ok() && !socket.has_ended();
         pause = LOOKS[1].min(2 * pause);
+    }
+    // It may have come and sent something, unseen by a program that computes. That may also be slower than
+    // the end of the socket.
+    for pause in (0..LAST_LOOKS).map(|look| LOOKS[0] * (1 << look)) {
+        if invitation.find_link() {
+            return;
+        }
+        task.suspend(Some(Instant::now() + pause)).await;
     }
     let (kind, problem) = if is_there {
         (ErrorKind::Unreachable, "didn't connect within a minute; is it making progress?")

@@ -20,9 +20,10 @@ const MAX_WRITES: usize = 256;
 /// The [stream](Endpoint::write_stream) between an endpoint and its pair, as an [`AsyncRead`] and an
 /// [`AsyncWrite`]. Run a [driver](super::drive) beside it.
 ///
-/// Bytes that a write has taken go out with no flush, even if the stream is then dropped; a flush waits
-/// until they have left this process. A shutdown ends this direction only. A read gives no bytes once
-/// the pair has shut down or closed, and fails if it has died. Dropping it drops what it has read ahead.
+/// Bytes that a write has taken go out with no flush, even if the stream is then dropped. A flush waits
+/// until they have left this process, so flush or shut down before the worker is dropped. A shutdown ends this
+/// direction only. A read gives no bytes once the pair has shut down or closed, and fails if it has died or left
+/// with bytes unsent. Dropping it drops what it has read ahead.
 ///
 /// ```
 /// use rucx::tokio::{Stream, drive};

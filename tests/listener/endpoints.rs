@@ -111,6 +111,15 @@ fn a_client_that_shares_no_transport_with_the_server_fails_both_ends() {
 
 #[test]
 fn a_message_is_delivered_though_its_client_exits_before_the_server_polls() {
+    outlives_its_client("tcp");
+}
+
+#[test]
+fn so_is_one_over_shared_memory() {
+    outlives_its_client("sm");
+}
+
+fn outlives_its_client(transport: &str) {
     let client = role("client", |test| {
         let worker = rucx::init().unwrap().worker().unwrap();
         let address = String::from_utf8(test.recv()).unwrap();
@@ -118,10 +127,10 @@ fn a_message_is_delivered_though_its_client_exits_before_the_server_polls() {
         endpoint.send(1, &[], b"result", PATIENCE).unwrap();
         std::mem::forget((endpoint, worker));
     });
-    let (server, listener) = (idle_worker("tcp"), listener());
+    let (server, listener) = (idle_worker(transport), listener());
     let (sender, received) = mpsc::channel();
     server.on_message(1, move |message| sender.send(message.take_data()).unwrap());
-    let mut client = client.env("UCX_TLS", "tcp").spawn();
+    let mut client = client.env("UCX_TLS", transport).spawn();
     client.send(listener.local_addr().to_string().as_bytes());
     let accepted = listener.wait(&server, PATIENCE).unwrap().accept(&server, &[]).unwrap();
     client.finish();

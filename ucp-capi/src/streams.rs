@@ -92,10 +92,10 @@ pub(crate) unsafe extern "C" fn ucp_stream_worker_poll(
     let poll = || {
         let worker = given(worker, "the worker")?;
         let (turn, mut count) = (worker.serial.turn(), 0);
-        while count < room
-            && let Some(id) =
-                not_null(entries, "the array").map(|()| worker.core.raw().next_readable())?
-        {
+        if room > 0 {
+            not_null(entries, "the array")?;
+        }
+        for id in worker.core.raw().take_readable(room) {
             if let Some(ep) = turn.state().endpoints.get(id) {
                 let entry =
                     StreamPollEp { ep, user_data: ep.user_data(), flags: 0, reserved: [0; 16] };

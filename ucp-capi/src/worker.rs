@@ -14,7 +14,7 @@ use std::{
 };
 
 use rucx::{
-    FlushMode, Order,
+    Order,
     raw::{Progress, Ticket, filter_address},
 };
 
@@ -158,7 +158,7 @@ impl Worker {
             mem::take(&mut turn.state().listeners)
         };
         listeners.iter().for_each(|listener| listener.close());
-        if self.core.start_flush(FlushMode::Local).is_ok_and(|mut flush| flush.test().is_some())
+        if !self.core.raw().borrows()
             && let Err(error) = self.core.flush(LINGER)
         {
             tracing::info!(target: "libucp", "ucp_worker_destroy: {error}");

@@ -18,6 +18,7 @@ tests! {
     served: [
         a_forced_close_cancels_without_the_peer,
         destroying_a_worker_waits_only_briefly_for_a_stalled_peer,
+        destroying_a_worker_delivers_the_copies_that_it_has_queued,
         a_killed_peer_fails_requests_flushes_and_later_calls,
     ],
 }
@@ -162,6 +163,18 @@ unsafe fn destroying_a_worker_waits_only_briefly_for_a_stalled_peer(path: Path) 
     let start = Instant::now();
     pair.origin.destroy_worker();
     assert!((1..10).contains(&start.elapsed().as_secs()));
+}
+
+unsafe fn destroying_a_worker_delivers_the_copies_that_it_has_queued(path: Path) {
+    let mut pair = Pair::new(path, 8);
+    let counter = Memory::new(&pair.target, Path::Mapped, 8);
+    let key = Key::new(pair.ep, &counter.packed_key());
+    ok(ucp_put_nbi(pair.ep, &1, 1, pair.at(0), pair.key));
+    ok(ucp_worker_fence(pair.origin.worker));
+    ok(ucp_atomic_add64(pair.ep, 5, counter.at(0), key.0));
+    let worker = std::mem::replace(&mut pair.origin.worker, null_mut());
+    pair.served(|| ucp_worker_destroy(worker));
+    pair.until(|| counter.word(0) == 5);
 }
 
 /// A process that serves a word until it is told to stop, with its address, key and the word's place.

@@ -21,6 +21,7 @@ tests! {
         a_cancel_ends_a_receive_that_has_its_message,
         a_forced_close_ends_a_read_that_has_its_bytes,
         so_does_one_within_a_callback,
+        a_forced_close_ends_a_flush_that_has_succeeded,
         a_callback_that_runs_ahead_of_its_turn_may_flush,
         messages_that_callbacks_send_to_their_worker_keep_their_order,
         a_truncated_rendezvous_doesnt_overtake_a_receive,
@@ -213,6 +214,19 @@ unsafe fn a_forced_close_ends_a_read_that_has_its_bytes(path: Path) {
     scene.bring(true, b"a");
     assert!(ucp_ep_close_nbx(scene.back, FORCE).is_null());
     assert_eq!(numbers(), [0]);
+}
+
+unsafe fn a_forced_close_ends_a_flush_that_has_succeeded(path: Path) {
+    let pair = Pair::new(path, 8);
+    ok(ucp_put_nbi(pair.ep, &1, 1, pair.at(0), pair.key));
+    let flush = pending(ucp_ep_flush_nbx(pair.ep, &noted(0)));
+    let origin = &*pair.origin.worker.cast::<Worker>();
+    progress_until(&[pair.target.worker], || {
+        origin.serve();
+        origin.core.snapshot().unwrap().callbacks_due > 0
+    });
+    assert!(ucp_ep_close_nbx(pair.ep, FORCE).is_null());
+    assert_eq!(heard(), [(flush, UCS_OK, USER_DATA)]);
 }
 
 unsafe fn so_does_one_within_a_callback(path: Path) {

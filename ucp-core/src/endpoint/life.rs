@@ -151,6 +151,7 @@ impl Ep {
     /// Sends off what has been written, and a goodbye, ahead of an end that doesn't wait.
     pub(crate) fn leave(&mut self, left: Left, res: &mut Resources) {
         self.parting = Parting::Deliver;
+        self.note_cut_stream();
         let Some(association) = self.paths.association_mut() else { return };
         match (association.is_dialled(), left) {
             (false, Left::Worker) if !is_by_ticket(association) => {
@@ -165,12 +166,21 @@ impl Ep {
             .and_then(|()| association.link.push(&mut res.ifaces, &mut res.requests));
     }
 
-    /// The last handle may be gone. If so, the endpoint finishes what it has, and is then forgotten.
-    pub(crate) fn orphan(&mut self, res: &mut Resources) {
-        if self.has_handles && self.flags.handles() == 0 {
+    /// So that a goodbye doesn't pass for the end of a stream whose last bytes are still here.
+    fn note_cut_stream(&mut self) {
+        if let Some(association) = self.paths.association_mut() {
+            association.cuts_stream |= self.queue.operations().any(|(op, _)| op.has_stream_bytes());
+        }
+    }
+
+    /// Says whether the last handle has gone. If so, the endpoint finishes what it has, and is then forgotten.
+    pub(crate) fn orphan(&mut self, res: &mut Resources) -> bool {
+        let is_orphan = self.has_handles && self.flags.handles() == 0;
+        if is_orphan {
             self.has_handles = false;
             self.close(CloseMode::Flush, None, res);
         }
+        is_orphan
     }
 
     #[inline]
@@ -296,7 +306,8 @@ impl Ep {
     /// Ends an endpoint whose close has flushed, once all that it sent has left.
     ///
     /// The endpoint outlasts the close while it has offers that nobody has taken. But a close that somebody
-    /// waits for withdraws those on a listener's connection, whose other end is to hear of it.
+    /// waits for withdraws those on a listener's connection, whose other end is to hear of it. Receives
+    /// that have matched an offer from that end get their data first.
     fn finish_close(&mut self, is_awaited: bool, env: &mut Env) {
         let has_ticket = self.paths.has_ticket();
         if let Some(association) = self.paths.association_mut() {
@@ -304,6 +315,7 @@ impl Ep {
             if pulled > 0
                 || !association.link.has_departed(u64::MAX)
                 || (has_ticket && !association.is_introduced())
+                || (is_by_ticket(association) && association.is_pulling())
             {
                 return;
             }
@@ -337,6 +349,7 @@ impl Ep {
         self.life = Life::Ended { error: error.clone(), clean };
         env.notices.push(Notice::Ended(self.paths.conn()));
 
+        self.note_cut_stream();
         let (outcome, requests) = (self.outcome(), &mut env.res.requests);
         self.flushes.abandon(&outcome);
         self.queue.abandon(&error, requests, |waiter| {

@@ -82,10 +82,14 @@ impl Paths {
         matches!(self.pairing, Pairing::Ticket(_))
     }
 
-    /// Whether it waits for a listener's answer, or for the client that was accepted.
+    /// Whether it waits for a listener's answer and the connection that follows, or for the client that was accepted.
     #[inline]
     pub(super) fn awaits_partner(&self) -> bool {
         match self.lanes.needs_messages() {
+            true if self.has_ticket() => {
+                self.association.is_none()
+                    && self.lanes.iter().any(|it| it.state() == LaneState::Connecting)
+            }
             true => self.peer.is_none(),
             false => self.association.is_none() && !self.is_reader(),
         }

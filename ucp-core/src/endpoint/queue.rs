@@ -1,6 +1,6 @@
 //! An endpoint's pending queue: operations are admitted, wait in order, and go out by their path.
 
-use std::{collections::VecDeque, mem, sync::Arc};
+use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
 
 use uct_core::{ErrorKind, FlushScope};
 
@@ -10,7 +10,7 @@ use crate::{
     fifo::from_both_ends,
     link::Class,
     memory::Key,
-    protocol::{Action, Op},
+    protocol::{Action, Association, Op},
     request::{RequestId, Requests},
     trace,
     wire::Identity,
@@ -31,7 +31,7 @@ pub(crate) enum Keep {
     Least,
     /// A copy, and no request.
     Copy,
-    /// The same, and it is refused if the queue is long.
+    /// The same, and it is refused if the queue is long or the peer's store is full.
     CopyIfRoom,
 }
 
@@ -110,10 +110,15 @@ impl Queue {
         awaiting_room.into_iter().for_each(|request| requests.settle(request, Err(error.clone())));
     }
 
-    fn position_of(&self, request: RequestId) -> Option<usize> {
-        let is_it =
-            |entry: &Entry| matches!(entry, Entry::Operation(op, _) if op.request == Some(request));
-        from_both_ends(self.len()).find(|&at| is_it(&self.entries[at]))
+    fn is_of(&self, at: usize, request: RequestId) -> bool {
+        matches!(self.entries.get(at), Some(Entry::Operation(op, _)) if op.request == Some(request))
+    }
+
+    /// Where the operations of a request are. They are never apart.
+    fn positions_of(&self, request: RequestId) -> Range<usize> {
+        let is_it = |at: &usize| self.is_of(*at, request);
+        let Some(one) = from_both_ends(self.len()).find(is_it) else { return 0..0 };
+        one - (0..one).rev().take_while(is_it).count()..one + (one..).take_while(is_it).count()
     }
 }
 
@@ -153,7 +158,10 @@ impl Ep {
         for (op, key) in postings.iter().filter(|it| !it.0.is_void()) {
             self.paths.pick(op, key.map(|key| &**key), &env.res)?;
         }
-        if keep == Keep::CopyIfRoom && self.queue.len() >= MAX_QUEUED {
+        let is_unwanted = |it: &Association| postings.iter().any(|(op, _)| it.has_no_store_for(op));
+        if keep == Keep::CopyIfRoom
+            && (self.queue.len() >= MAX_QUEUED || self.paths.association().is_some_and(is_unwanted))
+        {
             return Err(TryError::Full);
         }
         Ok(true)
@@ -276,16 +284,18 @@ impl Ep {
         }
     }
 
-    /// Removes a queued operation, and leaves its fence to whatever follows.
-    fn take_back(&mut self, position: usize, error: &Error, requests: &mut Requests) {
-        let Some(Entry::Operation(op, _)) = self.queue.entries.remove(position) else { return };
-        if op.fenced && !op.signal {
-            let next = self.queue.entries.range_mut(position..).find_map(|entry| match entry {
-                Entry::Operation(next, _)
-                    if next.request != op.request && next.class() == Class::Ordered =>
-                {
-                    Some(next)
-                }
+    /// Removes queued operations, and leaves their fence to whatever follows.
+    fn take_back(&mut self, positions: Range<usize>, error: &Error, requests: &mut Requests) {
+        let (start, mut is_fenced) = (positions.start, false);
+        for entry in self.queue.entries.drain(positions) {
+            if let Entry::Operation(op, _) = entry {
+                is_fenced |= op.fenced && !op.signal;
+                op.finish(Err(error.clone()), requests);
+            }
+        }
+        if is_fenced {
+            let next = self.queue.entries.range_mut(start..).find_map(|entry| match entry {
+                Entry::Operation(next, _) if next.class() == Class::Ordered => Some(next),
                 _ => None,
             });
             match next {
@@ -293,7 +303,6 @@ impl Ep {
                 None => self.paths.request_fence(),
             }
         }
-        op.finish(Err(error.clone()), requests);
         self.queue.after_shrinking(requests);
     }
 
@@ -308,12 +317,9 @@ impl Ep {
             requests.settle(request, Err(error.clone()));
             return true;
         }
-        let mut was_queued = false;
-        while let Some(position) = self.queue.position_of(request) {
-            self.take_back(position, error, requests);
-            was_queued = true;
-        }
-        was_queued
+        let positions = self.queue.positions_of(request);
+        self.take_back(positions.clone(), error, requests);
+        !positions.is_empty()
     }
 
     /// Gives up on a blocking call that has begun. Once the endpoint has been advanced, the engine has
@@ -334,13 +340,15 @@ impl Ep {
         let error =
             timed_out("before the operation ended; it still runs, and its result is dropped");
         let mut is_torn = self.paths.recall(request);
-        while let Some(position) = self.queue.position_of(request).filter(|_| !is_torn) {
-            let Entry::Operation(op, _) = &self.queue.entries[position] else { break };
-            match op.action {
-                Action::Atomic(_) | Action::Fetch(_) if !op.signal => break,
-                Action::Get(_) => self.take_back(position, &error, requests),
-                _ => is_torn = true,
-            }
+        let positions = self.queue.positions_of(request);
+        let mut are_gets = true;
+        for entry in self.queue.entries.range(positions.clone()) {
+            let Entry::Operation(op, _) = entry else { continue };
+            let is_word = matches!(op.action, Action::Atomic(_) | Action::Fetch(_)) && !op.signal;
+            (are_gets, is_torn) = (are_gets && op.is_get(), is_torn || !(is_word || op.is_get()));
+        }
+        if are_gets && !is_torn {
+            self.take_back(positions, &error, requests);
         }
         if !is_torn {
             return error;

@@ -63,6 +63,13 @@ impl Ep {
         })
     }
 
+    /// Whether an operation that a flush would wait for has memory of its caller's.
+    pub(crate) fn borrows(&self) -> bool {
+        self.queue.operations().any(|(op, _)| op.request.is_some())
+            || self.paths.association().is_some_and(|it| it.requester.awaited() > 0)
+            || self.paths.lanes.iter().any(|lane| lane.in_flight() > 0)
+    }
+
     pub(crate) fn status(&self, res: &Resources) -> Status {
         let association = self.paths.association().filter(|_| self.is_alive());
         let (unanswered, pulled) = association.map_or((0, 0), |it| it.offers());

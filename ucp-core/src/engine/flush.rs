@@ -37,21 +37,29 @@ impl Engine {
         let request = self.env.res.requests.open_flush();
         let (ep, res) = (&mut self.endpoints[conn.into()], &mut self.env.res);
         ep.close(mode, Some(request), res);
-        // Reads of its stream end first, so that the close ends last.
+        // Reads end first, so that the close ends last.
+        self.close_stream(conn);
+        self.advance_after_call(conn);
+        self.conclude(request)
+    }
+
+    /// Nobody will read what comes to an endpoint that takes no more operations.
+    fn close_stream(&mut self, conn: ConnId) {
+        let (ep, res) = (&self.endpoints[conn.into()], &mut self.env.res);
         if let (pair, Err(error)) = (ep.paths.pair(), ep.check_open())
             && res.streams.pairs.endpoint_of(pair) == Some(conn)
         {
             res.streams.close(pair, &error, &mut res.store, &mut res.requests);
             self.resume_senders();
         }
-        self.advance_after_call(conn);
-        self.conclude(request)
     }
 
     /// A handle that was the last is gone. Another may have been made, and have gone too, since.
     pub(crate) fn orphan(&mut self, conn: ConnId, id: EndpointId) {
         if let Some(ep) = self.endpoints.get_mut(conn.into()).filter(|ep| ep.id() == Some(id)) {
-            ep.orphan(&mut self.env.res);
+            if ep.orphan(&mut self.env.res) {
+                self.close_stream(conn);
+            }
             self.advance_after_call(conn);
         }
     }

@@ -60,6 +60,8 @@ struct Report {
 struct HeldReport {
     report: Report,
     worker: WorkerId,
+    /// If not, it is only unreachable. The report then waits for connections yet to be seen too, and drops none.
+    has_gone: bool,
     began: Instant,
     /// How much its connections had brought, and since when.
     heard: (u64, Instant),
@@ -163,20 +165,28 @@ impl Engine {
         }
         let is_owner = res.streams.pairs.endpoint_of(pair) == Some(conn);
         let is_heard = report.hook.is_some() || (is_owner && res.streams.exists(pair));
+        // One that can't be reached may have written and left, and its connection be yet to be polled.
+        let may_have_written =
+            report.error.kind() == ErrorKind::Unreachable && is_owner && res.streams.exists(pair);
+        let has_gone = matches!(report.error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed);
         let is_news_of_worker = ep.paths.lanes.needs_messages()
             && matches!(pair, Pair::Nth(..))
-            && matches!(report.error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed);
+            && (has_gone || may_have_written);
         let Some(worker) = worker.filter(|_| is_news_of_worker) else {
             return self.deliver(report, is_owner);
         };
-        if is_owner {
+        if is_owner && has_gone {
             res.streams.pairs.on_worker_gone(worker);
         }
-        if is_owner && is_heard && self.peers.of_worker(worker).next().is_some() {
+        if is_owner
+            && is_heard
+            && (may_have_written || self.peers.of_worker(worker).next().is_some())
+        {
             let began = self.domains.clock.now();
             return self.peers.held_reports.push(HeldReport {
                 report,
                 worker,
+                has_gone,
                 began,
                 heard: (0, began),
             });
@@ -211,11 +221,15 @@ impl Engine {
             if heard != held.heard.0 {
                 held.heard = (heard, now);
             }
-            if !left.is_empty() && now < (held.heard.1 + SILENCE).min(held.began + LONGEST_HOLD) {
+            if !(held.has_gone && left.is_empty())
+                && now < (held.heard.1 + SILENCE).min(held.began + LONGEST_HOLD)
+            {
                 self.peers.held_reports.push(held);
                 continue;
             }
-            left.into_iter().for_each(|conn| self.drop_connection(conn, held.report.error.clone()));
+            for conn in left.into_iter().filter(|_| held.has_gone) {
+                self.drop_connection(conn, held.report.error.clone());
+            }
             self.deliver(held.report, true);
         }
     }
@@ -273,10 +287,12 @@ impl Engine {
         self.peers.on_gone.replace(hook)
     }
 
-    /// An endpoint of the program's in whose stream bytes have come since it was last named.
-    pub(crate) fn next_readable(&mut self) -> Option<EndpointId> {
+    /// Endpoints of the program's in whose streams bytes have come since they were last named.
+    pub(crate) fn take_readable(&mut self, most: usize) -> Vec<EndpointId> {
         let Resources { streams, requests, .. } = &mut self.env.res;
         std::iter::from_fn(|| streams.next_ready(requests).map(|it| streams.pairs.endpoint_of(it)))
-            .find_map(|conn| self.endpoints[conn?.into()].id())
+            .filter_map(|conn| self.endpoints[conn?.into()].id())
+            .take(most)
+            .collect()
     }
 }

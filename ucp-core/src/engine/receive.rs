@@ -238,7 +238,9 @@ impl Engine {
     /// The request may have ended. It ends with any multiple of `unit` bytes but zero.
     pub(crate) fn receive_bytes(&mut self, conn: ConnId, into: Cursor, unit: usize) -> RequestId {
         // So that it hears if the peer has gone. First, since a transport's panic must find no receive.
-        if self.endpoints[conn.into()].paths.association().is_none() {
+        let paths = &self.endpoints[conn.into()].paths;
+        if paths.association().is_none() {
+            self.env.res.streams.open(paths.pair());
             self.wire_up(conn);
         }
         self.keep_receives_in_order();

@@ -89,6 +89,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn borrows(&self) -> bool {
+        self.endpoints.iter().any(|(_, ep)| ep.borrows())
+    }
+
     /// Names what one endpoint, or each that is waiting, waits for.
     #[cold]
     pub(crate) fn describe_wait(&self, conn: Option<ConnId>) -> String {

@@ -88,6 +88,8 @@ pub(crate) struct Association {
     /// The position in the last acknowledgement.
     told: u64,
     goodbye: Goodbye,
+    /// Bytes of the stream will never follow.
+    pub(crate) cuts_stream: bool,
     pub(super) peer_left: Option<Left>,
     /// Why the peer runs no more of this side's operations.
     pub(super) refusal: Option<Error>,
@@ -111,6 +113,7 @@ impl Association {
             owes_hello: false,
             told: 0,
             goodbye: Goodbye::NotDue,
+            cuts_stream: false,
             peer_left: None,
             refusal: None,
         })
@@ -218,6 +221,11 @@ impl Association {
         self.sender.offers.counts()
     }
 
+    /// Whether offers of the peer's have been taken, and their data have yet to come.
+    pub(crate) fn is_pulling(&self) -> bool {
+        self.receiver.offers.pulls() > 0
+    }
+
     /// Whether offers of the peer's wait for a device here.
     pub(crate) fn is_reading(&self) -> bool {
         self.receiver.offers.reads() > 0
@@ -252,6 +260,16 @@ impl Association {
                     && active.has_room()
                     && [stored, stream].iter().all(|it| it.has_room() || it.is_full()))
             }
+        }
+    }
+
+    /// Whether it is a message for the peer's store, and that is full.
+    pub(crate) fn has_no_store_for(&self, op: &Op) -> bool {
+        let Action::Send(message) = &op.action else { return false };
+        match message.envelope {
+            Envelope::Active { .. } => false,
+            Envelope::Tagged(_) => self.sender.stored.is_full(),
+            Envelope::Bytes { .. } => self.sender.stream.is_full(),
         }
     }
 
@@ -465,6 +483,7 @@ impl Association {
         }
         if let (Goodbye::Owed(left), false) = (self.goodbye, self.owes_ack) {
             let flags = if left == Left::Worker { flag::LEAVING } else { 0 };
+            let flags = flags | if self.cuts_stream { flag::CUT } else { 0 };
             if link.write(Head::new(Kind::Goodbye, flags, 0), View::EMPTY, ifaces)? {
                 self.goodbye = Goodbye::Said;
             }

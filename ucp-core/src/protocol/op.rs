@@ -147,6 +147,11 @@ impl Op {
         matches!(self.action, Action::Atomic(_) | Action::Fetch(_) | Action::Reduce(_))
     }
 
+    pub(crate) fn has_stream_bytes(&self) -> bool {
+        let Action::Send(message) = &self.action else { return false };
+        matches!(message.envelope, Envelope::Bytes { .. }) && message.len() > 0
+    }
+
     /// Whether it has no bytes to move, and nothing else to do.
     pub(crate) fn is_void(&self) -> bool {
         let is_news = |it: &Outgoing| !matches!(it.envelope, Envelope::Bytes { is_last: false });

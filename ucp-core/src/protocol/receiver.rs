@@ -202,7 +202,8 @@ impl Receiver {
         from: &Arc<Peer>,
         res: &mut Resources,
     ) {
-        res.inbox.repay_later(from, cost(header.len().saturating_add(len)));
+        let kept = if let Body::Offer(_) = body { 0 } else { len };
+        res.inbox.repay_later(from, cost(header.len().saturating_add(kept)));
         res.inbox.push(from, MessageInfo::of(head), header[..].into(), body);
     }
 
@@ -377,6 +378,8 @@ impl Receiver {
             ))),
             Ok(data) => Body::Own(data),
             Err(offer) if res.inbox.takes(MessageInfo::of(head).id())? == Takes::OffersToo => {
+                // Its data take no room here.
+                self.active.pay(len as u64);
                 Body::Offer(offer)
             }
             Err(offer) if header.len() + len > res.settings.max_message => {

@@ -413,6 +413,9 @@ impl Association {
             }
             Kind::Goodbye => {
                 let left = if head.has(flag::LEAVING) { Left::Worker } else { Left::Endpoint };
+                if head.has(flag::CUT) {
+                    res.streams.on_cut(peer.pair, &mut res.store, &mut res.requests);
+                }
                 self.receiver.void(&left.error(), peer, res);
                 self.peer_left = Some(left);
             }

@@ -75,7 +75,7 @@ pub enum Delivery {
     /// They do, unless the worker's threshold or the receiver's limits say otherwise.
     #[default]
     Auto,
-    /// They do.
+    /// They do, unless it is tagged and the receiver's store is full.
     Eager,
     /// They do, and are copied within the call. If there is no room for that, or they aren't contiguous
     /// or pass [`MAX_TRY_LEN`](crate::Endpoint::MAX_TRY_LEN), the error is
@@ -377,12 +377,12 @@ impl Sender {
                 (head, None, self.offer_active_from)
             }
             Envelope::Tagged(tag) => {
-                let offer_from = if self.stored.is_full() { 0 } else { self.offer_tagged_from };
-                (Head::new(Kind::Open, flag::TAGGED, 0), Some(tag), offer_from)
+                (Head::new(Kind::Open, flag::TAGGED, 0), Some(tag), self.offer_tagged_from)
             }
             Envelope::Bytes { .. } => return Ok(true),
         };
         let is_offer = match message.delivery {
+            _ if tag.is_some() && self.stored.is_full() => true,
             Delivery::Auto => len >= offer_from,
             delivery => delivery == Delivery::Offer,
         };

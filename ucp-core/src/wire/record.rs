@@ -166,6 +166,8 @@ pub(crate) mod flag {
     pub(crate) const FULL: u8 = 1 << 1;
     /// `Goodbye`: the whole worker is leaving.
     pub(crate) const LEAVING: u8 = 1;
+    /// `Goodbye`: bytes of the stream stay behind.
+    pub(crate) const CUT: u8 = 1 << 1;
 }
 
 /// All of a record but its payload.

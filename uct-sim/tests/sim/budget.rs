@@ -3,7 +3,10 @@
 use std::rc::Rc;
 
 use fastrand::Rng;
-use ucp_core::{Buffer, ErrorKind, Order, Received, Tags};
+use ucp_core::{
+    Buffer, ErrorKind, Order, Received, Tags,
+    raw::{Delivery, Memory},
+};
 use uct_sim::{Fault, Model, Network};
 
 use crate::support::*;
@@ -170,5 +173,60 @@ fn bytes_for_an_endpoint_that_has_closed_are_dropped() {
         out.flush(PATIENCE).unwrap();
         assert_eq!(reader.worker.snapshot().unwrap().stored_bytes, 0);
         kept.inspect(|it| assert_eq!(kind(it.read_stream(&mut [0], PATIENCE)), ErrorKind::Closed));
+    }
+}
+
+#[test]
+#[expect(unsafe_code, reason = "only a raw call can ask for this")]
+fn a_message_that_must_bring_its_data_holds_up_nothing_at_a_full_store() {
+    static DATA: [u8; 8192] = [7; 8192];
+    let network = Rc::new(Network::new(0, [Model::stream()]));
+    let (sender, receiver) = (Rank::new(&network), receiver(&network, 0));
+    let path = sender.path_to(&receiver);
+    // SAFETY: the data are static.
+    let data = || unsafe { Memory::contiguous(DATA.as_ptr().cast_mut(), DATA.len()) };
+    let send = |delivery| path.ep.raw().send_tagged(0, data(), delivery);
+    let mut count = 0;
+    while send(Delivery::Copied).is_ok() {
+        network.run_until_idle();
+        count += 1;
+    }
+    assert!(count <= CREDIT / DATA.len(), "{count}");
+    assert_eq!(kind(send(Delivery::Copied)), ErrorKind::WouldBlock);
+    assert!(send(Delivery::Eager).unwrap().is_some());
+    path.put(0, 1);
+    path.ep.flush(PATIENCE).unwrap();
+    for _ in 0..=count {
+        let mut into = [0; DATA.len()];
+        receiver.worker.receive(0, &mut into, PATIENCE).unwrap();
+        assert!(into == DATA);
+    }
+}
+
+#[test]
+fn offers_that_wait_for_their_handler_hold_up_nothing() {
+    let pair = Pair::new([Model::stream()]);
+    pair.target.worker.on_message_or_offer(0, |_| {});
+    pair.target.stall();
+    let _offers = [(); 3].map(|()| pair.path.ep.start_offer(0, &[], vec![0; 2 << 20]).unwrap());
+    let mut flush = pair.path.start_flush();
+    for _ in 0..4 {
+        pair.network.run_until_idle();
+        pair.target.worker.raw().serve();
+    }
+    flush.wait(PATIENCE).unwrap();
+}
+
+#[test]
+fn writers_that_starve_each_other_end_once_both_are_dropped() {
+    let network = Rc::new(Network::new(0, [Model::stream()]));
+    let ranks = [(); 2].map(|()| receiver(&network, 0));
+    let ends = [0, 1].map(|at| ranks[at].path_to(&ranks[1 - at]).ep);
+    let writes = ends.each_ref().map(|ep| ep.start_write_stream(vec![0; 3 * CREDIT]).unwrap());
+    network.run_until_idle();
+    drop((writes, ends));
+    for rank in &ranks {
+        rank.worker.flush(PATIENCE).unwrap();
+        assert_eq!(rank.worker.snapshot().unwrap().stored_bytes, 0);
     }
 }

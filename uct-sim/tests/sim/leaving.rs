@@ -143,3 +143,24 @@ fn a_forced_close_of_a_reply_endpoint_leaves_the_client_its_connection() {
     pair.path.ep.flush(PATIENCE).unwrap();
     assert_eq!(pair.path.word(0), 1);
 }
+
+#[test]
+fn a_flushing_close_waits_for_the_data_of_a_receive_that_has_matched() {
+    for (lane, client_closes) in [windows(), Model::stream(), Model::rc()]
+        .into_iter()
+        .flat_map(|lane| [(lane.clone(), false), (lane, true)])
+    {
+        let pair = Pair::unconnected(0, [lane]);
+        let (client, server) = (&pair.origin.worker, &pair.target.worker);
+        let (accepted, invitation) = server.raw().expect(client.address(), Order::Relaxed).unwrap();
+        let (dialled, dialler) = client.raw().connect_later(Order::Relaxed).unwrap();
+        dialler.dial(server.address(), invitation.ticket()).unwrap();
+        let (receiver, closing, sending) =
+            if client_closes { (client, dialled, accepted) } else { (server, accepted, dialled) };
+        let send = sending.start_send_tagged(0, noise(1 << 20)).unwrap();
+        pair.network.run_until_idle();
+        let mut receiving = receiver.start_receive(0, vec![0; 1 << 20]);
+        closing.close(PATIENCE).unwrap();
+        assert!(*receiving.wait(PATIENCE).unwrap().1 == *send.wait(PATIENCE).unwrap());
+    }
+}

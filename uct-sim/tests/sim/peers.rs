@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, time::Duration};
 
-use ucp_core::{AtomicOp, CloseMode, ErrorKind, LaneStatus, Rights};
+use ucp_core::{AtomicOp, CloseMode, ErrorKind, LaneStatus, Order, Rights};
 use uct_sim::{Fault, Hold, Model, Network};
 
 use crate::support::*;
@@ -319,4 +319,16 @@ fn a_connection_that_failed_to_give_a_window_is_given_no_atomic() {
     pair.port(0).inject(Fault::PostError, 1);
     let fetch = pair.path.ep.fetch(AtomicOp::Add(1_u64), &pair.origin.key_to(&region), 0, PATIENCE);
     assert_eq!((kind(fetch), pair.port(0).counters().rma), (ErrorKind::Io, 0));
+}
+
+#[test]
+fn the_flush_of_a_client_waits_until_it_has_connected() {
+    let delay = Duration::from_secs(1);
+    let pair = Pair::unconnected(0, [Model::stream().connect_time(delay)]);
+    let (client, server) = (&pair.origin.worker, &pair.target.worker);
+    let (_accepted, invitation) = server.raw().expect(client.address(), Order::Relaxed).unwrap();
+    let (endpoint, dialler) = client.raw().connect_later(Order::Relaxed).unwrap();
+    dialler.dial(server.address(), invitation.ticket()).unwrap();
+    assert_eq!(kind(endpoint.flush(delay / 4)), ErrorKind::TimedOut);
+    endpoint.flush(PATIENCE).unwrap();
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ucp_core::Order;
+use ucp_core::{ErrorKind, Order};
 use uct_sim::Model;
 
 use crate::support::*;
@@ -48,4 +48,37 @@ fn a_stream_whose_writer_has_gone_lasts_while_its_bytes_keep_coming() {
         read += len;
     }
     assert_eq!(read, COUNT);
+}
+
+#[test]
+fn a_write_that_its_worker_cuts_short_is_no_end_of_the_stream() {
+    for (len, end) in [(100, Ok(0)), (8 << 20, Err(ErrorKind::PeerLost))] {
+        let Pair { path, origin, target, network } = Pair::new([Model::stream()]);
+        let back = target.worker.connect(origin.worker.address()).unwrap();
+        back.on_failure(drop);
+        network.run_until_idle();
+        target.stall();
+        drop(path.ep.start_write_stream(vec![0; len]).unwrap());
+        network.run_until_idle();
+        drop((origin, path));
+        target.resume();
+        let mut into = vec![0; 1 << 20];
+        let mut reads = std::iter::repeat_with(|| back.read_stream(&mut into, PATIENCE));
+        let last = reads.find(|it| !matches!(it, Ok(1..))).unwrap();
+        assert_eq!(last.map_err(|error| error.kind()), end);
+    }
+}
+
+#[test]
+fn bytes_are_read_though_their_writer_left_before_the_reader_connected() {
+    for lane in [windows(), Model::stream(), Model::rc()] {
+        let Pair { path, origin, target, network } = Pair::new([lane]);
+        let back = target.worker.connect(origin.worker.address()).unwrap();
+        target.stall();
+        path.ep.write_stream(b"last", PATIENCE).unwrap();
+        drop((origin, path));
+        network.run_until_idle();
+        target.resume();
+        assert_eq!(back.read_stream(&mut [0; 8], PATIENCE), Ok(4));
+    }
 }

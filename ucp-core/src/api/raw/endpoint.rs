@@ -254,7 +254,7 @@ impl Endpoint<'_> {
     /// Starts a [flush](api::Endpoint::start_flush).
     #[inline]
     pub fn flush(self, mode: FlushMode) -> Posted {
-        Ok(Ticket::of(self.0.post_flush(mode)?, None))
+        Ok(Ticket::of(self.0.post_flush(mode)?, Some(self.0.conn())))
     }
 
     /// Starts [ending the endpoint](api::Endpoint::start_close), for all its handles.
@@ -262,7 +262,7 @@ impl Endpoint<'_> {
         Ok(Ticket::of(self.0.shared().enter()?.close(self.0.conn(), mode)?, None))
     }
 
-    /// Whether a ticket of its worker's is that of a transfer, a message or a read that was started here.
+    /// Whether a ticket of its worker's is that of an operation that was started here, other than a close.
     pub fn has_given(self, ticket: &Ticket) -> bool {
         ticket.conn() == Some(self.0.conn())
     }

@@ -14,7 +14,7 @@ use crate::{
     engine::{Dial, Engine},
     error::{Error, Result},
     ids::EndpointId,
-    runtime::Shared,
+    runtime::{Shared, Sleeping},
 };
 
 /// The means to connect, or fail, an endpoint that waits. It isn't a handle to the endpoint.
@@ -69,6 +69,13 @@ impl Invitation {
     /// Whether the endpoint no longer waits: it has its connection, or has ended.
     pub fn is_linked(&self) -> bool {
         self.worker.peek().map_or(true, |mut engine| engine.is_linked(self.endpoint))
+    }
+
+    /// The same, after [serving](Worker::serve) peers as long as they have work, or 64 times. So it is `true` of
+    /// a connection that waits for a program that computes.
+    pub fn find_link(&self) -> bool {
+        (0..64).any(|_| self.is_linked() || self.worker.serve(Sleeping::Wake) == 0);
+        self.is_linked()
     }
 
     /// Whether the endpoint has failed or been closed.

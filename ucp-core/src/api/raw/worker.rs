@@ -191,9 +191,10 @@ impl<'a> Worker<'a> {
         drop(self.shared().enter_to_post().map(|mut engine| engine.recycle(data)));
     }
 
-    /// An endpoint whose stream has received bytes since it was last named here, and still has some.
-    pub fn next_readable(self) -> Option<EndpointId> {
-        self.shared().peek().ok()?.next_readable()
+    /// Up to `most` endpoints whose streams have received bytes since they were last named here, and still
+    /// have some. None is named twice.
+    pub fn take_readable(self, most: usize) -> Vec<EndpointId> {
+        self.shared().peek().map(|mut engine| engine.take_readable(most)).unwrap_or_default()
     }
 }
 
@@ -349,6 +350,11 @@ impl Worker<'_> {
         self.shared()
             .peek()
             .map_or(true, |mut engine| engine.requests().is_settled(ticket.request()))
+    }
+
+    /// Whether an operation that a flush would wait for still uses its [`Memory`]. It looks at every endpoint.
+    pub fn borrows(self) -> bool {
+        self.shared().peek().is_ok_and(|engine| engine.borrows())
     }
 
     /// Calls the hooks that are due and that `is_wanted`, by their argument and outcome, ahead of their turn.

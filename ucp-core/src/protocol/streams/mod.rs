@@ -230,6 +230,13 @@ impl Streams {
         self.end(pair, &error, store, requests);
     }
 
+    /// Its sender has left, with bytes unsent.
+    pub(super) fn on_cut(&mut self, pair: Pair, store: &mut Store, requests: &mut Requests) {
+        self.open(pair);
+        let error = Error::new(ErrorKind::PeerLost, "the peer left in the middle of a write");
+        self.end(pair, &error, store, requests);
+    }
+
     pub(crate) fn exists(&self, pair: Pair) -> bool {
         self.place(pair).is_some()
     }
