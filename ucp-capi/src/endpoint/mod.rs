@@ -299,7 +299,9 @@ impl Endpoint {
         let endpoint = turn.state().endpoints.remove(endpoint.core.id());
         let endpoint =
             endpoint.ok_or_else(|| Failure::invalid("the endpoint is closed already"))?;
-        let mut closing = endpoint.core.raw().close(mode)?;
+        let core = endpoint.core.raw();
+        let mut closing =
+            if mode == CloseMode::Leave { core.walk_away() } else { core.close(mode) }?;
         if mode == CloseMode::Leave {
             // SAFETY: the ticket is this worker's, and new.
             unsafe { endpoint.finish_at_once(closing.take()) };

@@ -262,7 +262,8 @@ unsafe fn a_callback_that_runs_ahead_of_its_turn_may_flush(path: Path) {
 }
 
 unsafe fn messages_that_callbacks_send_to_their_worker_keep_their_order(path: Path) {
-    unsafe extern "C" fn forward(_: Handle, _: Status, _: usize, to_self: Handle) {
+    unsafe extern "C" fn forward(request: Handle, status: Status, _: usize, to_self: Handle) {
+        note_nbx(request, status, 9 as Handle);
         ucp_tag_send_nbx(to_self, null(), 0, 0, PLAIN);
     }
 
@@ -277,9 +278,9 @@ unsafe fn messages_that_callbacks_send_to_their_worker_keep_their_order(path: Pa
     let mut heard = Vec::new();
     scene.pair.until(|| {
         heard.extend(numbers());
-        heard.len() == 2
+        heard.len() == 4
     });
-    assert_eq!(heard, [0, 1]);
+    assert_eq!(heard, [9, 9, 0, 1]);
 }
 
 unsafe fn a_truncated_rendezvous_doesnt_overtake_a_receive(path: Path) {

@@ -315,7 +315,7 @@ impl Ep {
             if pulled > 0
                 || !association.link.has_departed(u64::MAX)
                 || (has_ticket && !association.is_introduced())
-                || (is_by_ticket(association) && association.is_pulling())
+                || (is_by_ticket(association) && association.awaits_pulls_taken_so_far())
             {
                 return;
             }
@@ -334,7 +334,7 @@ impl Ep {
 
     fn tear_down(&mut self, error: Error, env: &mut Env) {
         let kind = error.kind();
-        let is_leaving = kind == ErrorKind::Cancelled && self.parting == Parting::Deliver;
+        let is_leaving = kind == ErrorKind::Cancelled && self.trusts_departures;
         let lost = self.queue.operations().next().is_some()
             || self.paths.association().is_some_and(|it| it.would_lose_operations(is_leaving))
             || self.paths.lanes.iter().any(Lane::would_lose_operations)

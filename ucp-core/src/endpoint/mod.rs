@@ -74,6 +74,8 @@ pub(crate) struct Ep {
     is_scheduled: bool,
     /// What its end does with messages that have left.
     parting: Parting,
+    /// It doesn't report those as lost, though nothing has confirmed them.
+    pub(crate) trusts_departures: bool,
     /// Why the connection that it began on has gone, while it may still make one of its own.
     departed: Option<Error>,
     on_failure: Option<FailureHook>,
@@ -94,6 +96,7 @@ impl Ep {
             has_handles: false,
             is_scheduled: false,
             parting: Parting::Abandon,
+            trusts_departures: false,
             departed: None,
             on_failure: None,
         })

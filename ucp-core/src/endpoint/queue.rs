@@ -10,7 +10,7 @@ use crate::{
     fifo::from_both_ends,
     link::Class,
     memory::Key,
-    protocol::{Action, Association, Op},
+    protocol::{Action, Op},
     request::{RequestId, Requests},
     trace,
     wire::Identity,
@@ -31,7 +31,7 @@ pub(crate) enum Keep {
     Least,
     /// A copy, and no request.
     Copy,
-    /// The same, and it is refused if the queue is long or the peer's store is full.
+    /// The same, and it is refused if it might wait for long.
     CopyIfRoom,
 }
 
@@ -158,13 +158,21 @@ impl Ep {
         for (op, key) in postings.iter().filter(|it| !it.0.is_void()) {
             self.paths.pick(op, key.map(|key| &**key), &env.res)?;
         }
-        let is_unwanted = |it: &Association| postings.iter().any(|(op, _)| it.has_no_store_for(op));
-        if keep == Keep::CopyIfRoom
-            && (self.queue.len() >= MAX_QUEUED || self.paths.association().is_some_and(is_unwanted))
-        {
+        if keep == Keep::CopyIfRoom && !postings.iter().all(|(op, _)| self.may_keep_copy(op)) {
             return Err(TryError::Full);
         }
         Ok(true)
+    }
+
+    /// A message for the peer's store must be sure of its credit, or it could hold up all that follows.
+    fn may_keep_copy(&self, op: &Op) -> bool {
+        match &op.action {
+            Action::Send(message) if op.class() == Class::Unordered => {
+                self.queue.is_empty()
+                    && self.paths.association().is_none_or(|it| it.has_credit(message.envelope))
+            }
+            _ => self.queue.len() < MAX_QUEUED,
+        }
     }
 
     /// Checks what was queued before the peer was known.

@@ -43,6 +43,11 @@ impl Engine {
         self.conclude(request)
     }
 
+    pub(crate) fn walk_away(&mut self, conn: ConnId) -> Result<Started> {
+        self.endpoints[conn.into()].trusts_departures = true;
+        self.close(conn, CloseMode::Leave)
+    }
+
     /// Nobody will read what comes to an endpoint that takes no more operations.
     fn close_stream(&mut self, conn: ConnId) {
         let (ep, res) = (&self.endpoints[conn.into()], &mut self.env.res);

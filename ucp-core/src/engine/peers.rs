@@ -221,7 +221,7 @@ impl Engine {
             if heard != held.heard.0 {
                 held.heard = (heard, now);
             }
-            if !(held.has_gone && left.is_empty())
+            if !(self.has_shut_down() || (held.has_gone && left.is_empty()))
                 && now < (held.heard.1 + SILENCE).min(held.began + LONGEST_HOLD)
             {
                 self.peers.held_reports.push(held);

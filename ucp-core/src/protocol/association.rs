@@ -221,9 +221,11 @@ impl Association {
         self.sender.offers.counts()
     }
 
-    /// Whether offers of the peer's have been taken, and their data have yet to come.
-    pub(crate) fn is_pulling(&self) -> bool {
-        self.receiver.offers.pulls() > 0
+    /// Whether data have yet to come, for as many offers of the peer's as had been taken at the first call.
+    pub(crate) fn awaits_pulls_taken_so_far(&mut self) -> bool {
+        let offers = &mut self.receiver.offers;
+        let taken = offers.pulls();
+        *offers.awaited.get_or_insert(taken) > 0 && taken > 0
     }
 
     /// Whether offers of the peer's wait for a device here.
@@ -263,14 +265,8 @@ impl Association {
         }
     }
 
-    /// Whether it is a message for the peer's store, and that is full.
-    pub(crate) fn has_no_store_for(&self, op: &Op) -> bool {
-        let Action::Send(message) = &op.action else { return false };
-        match message.envelope {
-            Envelope::Active { .. } => false,
-            Envelope::Tagged(_) => self.sender.stored.is_full(),
-            Envelope::Bytes { .. } => self.sender.stream.is_full(),
-        }
+    pub(crate) fn has_credit(&self, envelope: Envelope) -> bool {
+        self.sender.has_credit(envelope)
     }
 
     pub(crate) fn lacks_credit(&self) -> bool {

@@ -234,6 +234,8 @@ pub(super) struct Inbound {
     answers: VecDeque<(u64, Answer)>,
     pub(super) reads: Reads,
     pulls: VecDeque<Target>,
+    /// How many more have to end before a close does.
+    pub(super) awaited: Option<usize>,
     is_void: bool,
 }
 
@@ -393,6 +395,7 @@ impl Inbound {
         };
         if is_whole {
             self.pulls.pop_front();
+            self.awaited = self.awaited.map(|it| it.saturating_sub(1));
         }
         Ok(())
     }

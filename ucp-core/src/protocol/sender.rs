@@ -173,6 +173,14 @@ impl Sender {
         self.offer_tagged_from = chosen.unwrap_or(by_lane).min(too_long);
     }
 
+    pub(super) fn has_credit(&self, envelope: Envelope) -> bool {
+        match envelope {
+            Envelope::Active { .. } => self.active.has_room(),
+            Envelope::Tagged(_) => self.stored.has_room(),
+            Envelope::Bytes { .. } => self.stream.has_room(),
+        }
+    }
+
     /// Whether a message of `len` bytes may go whole, now.
     #[inline]
     pub(super) fn admits(&self, envelope: Envelope, len: usize) -> bool {
@@ -382,13 +390,15 @@ impl Sender {
             Envelope::Bytes { .. } => return Ok(true),
         };
         let is_offer = match message.delivery {
-            _ if tag.is_some() && self.stored.is_full() => true,
+            // An offer can be withdrawn, so a message that was reported complete is never one.
+            _ if tag.is_some() && request.is_some() && self.stored.is_full() => true,
             Delivery::Auto => len >= offer_from,
             delivery => delivery == Delivery::Offer,
         };
         let has_credit = match tag {
             None => self.active.has_room(),
-            Some(_) => is_offer || self.stored.has_room(),
+            // One with no request had credit when it was accepted, and nothing has been sent since.
+            Some(_) => is_offer || request.is_none() || self.stored.has_room(),
         };
         // A short message goes whole or not at all, so that a deadline can take it back.
         let room = len.saturating_add(96).min(link.max_payload());

@@ -208,14 +208,18 @@ impl Callbacks {
         })
     }
 
-    /// Takes hooks out ahead of their turn, oldest first; from this thread's running one too, unless
-    /// `are_new`. [`count_taken`](Self::count_taken) follows once they have run.
+    /// Takes hooks out ahead of their turn, oldest first; from this thread's running one too. If it has some
+    /// and `are_new` is set, it takes none. [`count_taken`](Self::count_taken) follows once they have run.
     pub(crate) fn take_hooks(
         &mut self,
         are_new: bool,
         mut is_wanted: impl FnMut(*mut (), &Outcome) -> bool,
     ) -> Vec<Callback> {
         let (mut found, (turn, due)) = (Vec::new(), self.queues());
+        let mut is_older = |it: &Callback| matches!(it, Callback::Ended(hook, outcome) if is_wanted(hook.argument, outcome));
+        if are_new && turn.as_ref().is_some_and(|it| it.left.iter().any(&mut is_older)) {
+            return found;
+        }
         for queue in turn.filter(|_| !are_new).map(|it| &mut it.left).into_iter().chain([due]) {
             for _ in 0..queue.len() {
                 match queue.pop() {

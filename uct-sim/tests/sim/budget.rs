@@ -188,9 +188,12 @@ fn a_message_that_must_bring_its_data_holds_up_nothing_at_a_full_store() {
     let send = |delivery| path.ep.raw().send_tagged(0, data(), delivery);
     let mut count = 0;
     while send(Delivery::Copied).is_ok() {
+        // Bursts, which run ahead of the news that the store is full.
+        count += 1 + (0..600).take_while(|_| send(Delivery::Copied).is_ok()).count();
         network.run_until_idle();
-        count += 1;
+        assert_eq!(receiver.worker.snapshot().unwrap().unexpected_messages, count);
     }
+    assert_eq!(sender.worker.snapshot().unwrap().endpoints[0].status.offers, 0);
     assert!(count <= CREDIT / DATA.len(), "{count}");
     assert_eq!(kind(send(Delivery::Copied)), ErrorKind::WouldBlock);
     assert!(send(Delivery::Eager).unwrap().is_some());

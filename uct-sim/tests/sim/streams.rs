@@ -82,3 +82,14 @@ fn bytes_are_read_though_their_writer_left_before_the_reader_connected() {
         assert_eq!(back.read_stream(&mut [0; 8], PATIENCE), Ok(4));
     }
 }
+
+#[test]
+fn a_read_from_an_unreachable_peer_ends_with_its_worker() {
+    let Pair { path, origin, target, network } = Pair::new([windows()]);
+    let back = target.worker.connect(origin.worker.address()).unwrap();
+    drop((origin, path));
+    network.run_until_idle();
+    let mut read = back.start_read_stream(vec![0; 8]);
+    drop(target);
+    assert!(read.has_ended());
+}

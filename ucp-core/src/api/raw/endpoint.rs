@@ -262,6 +262,12 @@ impl Endpoint<'_> {
         Ok(Ticket::of(self.0.shared().enter()?.close(self.0.conn(), mode)?, None))
     }
 
+    /// The same with [`CloseMode::Leave`], but no worker flush reports the messages that have left, though
+    /// nothing has confirmed that they arrived. It is UCX's forced close.
+    pub fn walk_away(self) -> Posted {
+        Ok(Ticket::of(self.0.shared().enter()?.walk_away(self.0.conn())?, None))
+    }
+
     /// Whether a ticket of its worker's is that of an operation that was started here, other than a close.
     pub fn has_given(self, ticket: &Ticket) -> bool {
         ticket.conn() == Some(self.0.conn())

@@ -363,7 +363,7 @@ impl Worker<'_> {
         self.call_early(|callbacks| callbacks.take_hooks(false, is_wanted));
     }
 
-    /// The same, but within a callback only for those that have become due since its progress took that.
+    /// The same, but within a callback it calls none if the progress that runs that has yet to call one.
     pub fn call_new_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
         self.call_early(|callbacks| callbacks.take_hooks(true, is_wanted));
     }
