@@ -59,7 +59,9 @@ impl Observer {
         let is_intact = inflow.bytes().skip(inflow.taken).take(len).eq(data.iter().copied())
             && rest.iter().all(|&byte| byte == POISON);
         inflow.taken += len;
-        let is_finished = inflow.finish.is_some() && inflow.taken == inflow.len_through(Set::MAX);
+        let has_all = inflow.taken == inflow.len_through(Set::MAX);
+        let is_finished = inflow.finish.is_some() && has_all;
+        let writes = inflow.writes.iter().fold(0, |set: Set, it| set | 1 << it.0);
         self.expect(is_intact, || format!("endpoint {ep} read other bytes than were written"));
         let peering = &self.peerings[ep];
         match error {
@@ -70,6 +72,11 @@ impl Observer {
             Some(error) => {
                 let is_excused = match error.kind() {
                     ErrorKind::PeerClosed => is_finished,
+                    // The writer has said that it leaves with bytes unsent.
+                    ErrorKind::PeerLost => {
+                        !has_all
+                            && self.peerings.iter().any(|it| it.tried & writes != 0 && it.withdraws)
+                    }
                     ErrorKind::Closed => self.is_gone[peering.worker],
                     _ => false,
                 };
