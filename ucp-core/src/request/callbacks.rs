@@ -113,6 +113,8 @@ pub(crate) struct Callbacks {
     last_owed: u64,
     /// The thread that is running some, or zero.
     runner: usize,
+    /// The last thread to have taken some ahead of their turn.
+    early_runner: usize,
     turn: TurnQueue,
     /// How many had been queued as that began.
     turn_ends_at: u64,
@@ -122,7 +124,18 @@ pub(crate) struct Callbacks {
 impl Callbacks {
     pub(super) fn new(flags: Arc<WorkerFlags>) -> Self {
         let (due, turn) = Default::default();
-        Self { due, queued: 0, ran: 0, last_owed: 0, runner: 0, turn, turn_ends_at: 0, flags }
+        let (runner, early_runner) = (0, 0);
+        Self {
+            due,
+            queued: 0,
+            ran: 0,
+            last_owed: 0,
+            runner,
+            early_runner,
+            turn,
+            turn_ends_at: 0,
+            flags,
+        }
     }
 
     /// From which a thread takes the callbacks of its turn.
@@ -201,6 +214,11 @@ impl Callbacks {
         self.runner == this_thread()
     }
 
+    /// Whether all that have yet to be counted are hooks that this thread has taken early.
+    pub(super) fn are_early_here(&self) -> bool {
+        !(self.are_running() || self.are_due()) && self.early_runner == this_thread()
+    }
+
     pub(super) fn wakers(&self) -> impl Iterator<Item = &Waker> {
         self.due.iter().filter_map(|callback| match callback {
             Callback::Wake(waker) => Some(waker),
@@ -230,6 +248,9 @@ impl Callbacks {
                 }
             }
         }
+        if !found.is_empty() {
+            self.early_runner = this_thread();
+        }
         found
     }
 
@@ -237,7 +258,9 @@ impl Callbacks {
     pub(crate) fn take_hook(&mut self, hook: Hook) -> Option<Callback> {
         let is_it = |it: &Callback| matches!(it, Callback::Ended(its, _) if its.is(hook));
         let (turn, due) = self.queues();
-        due.remove(is_it).or_else(|| turn?.left.remove(is_it))
+        due.remove(is_it)
+            .or_else(|| turn?.left.remove(is_it))
+            .inspect(|_| self.early_runner = this_thread())
     }
 
     /// Counts those as run, unless that is left to a turn.

@@ -309,9 +309,7 @@ impl Requests {
         if slot.open > 0 || self.callbacks.have_run(slot.after) {
             return slot.open == 0;
         }
-        // With no turn and none due, it waits for a hook that was called early.
-        let is_early = !(self.callbacks.are_running() || self.callbacks.are_due());
-        let is_inside = is_early || self.callbacks.are_running_here();
+        let is_inside = self.callbacks.are_running_here() || self.callbacks.are_early_here();
         if is_inside {
             slot.after = 0;
         }
