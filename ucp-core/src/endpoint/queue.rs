@@ -65,7 +65,11 @@ impl Queue {
     }
 
     pub(super) fn operations(&self) -> impl Iterator<Item = (&Op, Option<&Key>)> {
-        self.entries.iter().filter_map(|entry| match entry {
+        self.operations_in(0..self.len())
+    }
+
+    fn operations_in(&self, positions: Range<usize>) -> impl Iterator<Item = (&Op, Option<&Key>)> {
+        self.entries.range(positions).filter_map(|entry| match entry {
             Entry::Operation(op, key) => Some((op, key.as_deref())),
             Entry::Flush(..) => None,
         })
@@ -347,18 +351,17 @@ impl Ep {
         };
         let error =
             timed_out("before the operation ended; it still runs, and its result is dropped");
-        let mut is_torn = self.paths.recall(request);
         let positions = self.queue.positions_of(request);
-        let mut are_gets = true;
-        for entry in self.queue.entries.range(positions.clone()) {
-            let Entry::Operation(op, _) = entry else { continue };
-            let is_word = matches!(op.action, Action::Atomic(_) | Action::Fetch(_)) && !op.signal;
-            (are_gets, is_torn) = (are_gets && op.is_get(), is_torn || !(is_word || op.is_get()));
-        }
-        if are_gets && !is_torn {
-            self.take_back(positions, &error, requests);
-        }
+        let queued = || self.queue.operations_in(positions.clone()).map(|it| it.0);
+        let are_gets = queued().all(Op::is_get);
+        let is_word =
+            |op: &Op| matches!(op.action, Action::Atomic(_) | Action::Fetch(_)) && !op.signal;
+        let is_torn =
+            self.paths.recall(request) || queued().any(|op| !(op.is_get() || is_word(op)));
         if !is_torn {
+            if are_gets {
+                self.take_back(positions, &error, requests);
+            }
             return error;
         }
         self.fail(timed_out("with the operation partly sent"));

@@ -136,7 +136,8 @@ impl Engine {
             let is_awaited = res.streams.pairs.is_awaited(pair)
                 && ep.departed().is_some_and(|it| it.kind() != ErrorKind::PeerLost);
             if owner == Some(conn) || (owner.is_none() && !is_awaited) {
-                res.streams.remove(pair, &error, &mut res.store, &mut res.requests);
+                res.streams.close(pair, &error, &mut res.store, &mut res.requests);
+                res.streams.pairs.remove(pair);
                 self.resume_senders();
             }
         }
@@ -164,10 +165,9 @@ impl Engine {
             report.hook.take().into_iter().for_each(|hook| res.requests.callbacks.discard(hook));
         }
         let is_owner = res.streams.pairs.endpoint_of(pair) == Some(conn);
-        let is_heard = report.hook.is_some() || (is_owner && res.streams.exists(pair));
+        let has_stream = is_owner && res.streams.exists(pair);
         // One that can't be reached may have written and left, and its connection be yet to be polled.
-        let may_have_written =
-            report.error.kind() == ErrorKind::Unreachable && is_owner && res.streams.exists(pair);
+        let may_have_written = has_stream && report.error.kind() == ErrorKind::Unreachable;
         let has_gone = matches!(report.error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed);
         let is_news_of_worker = ep.paths.lanes.needs_messages()
             && matches!(pair, Pair::Nth(..))
@@ -178,10 +178,8 @@ impl Engine {
         if is_owner && has_gone {
             res.streams.pairs.on_worker_gone(worker);
         }
-        if is_owner
-            && is_heard
-            && (may_have_written || self.peers.of_worker(worker).next().is_some())
-        {
+        let is_heard = has_stream || (is_owner && report.hook.is_some());
+        if may_have_written || (is_heard && self.peers.of_worker(worker).next().is_some()) {
             let began = self.domains.clock.now();
             return self.peers.held_reports.push(HeldReport {
                 report,

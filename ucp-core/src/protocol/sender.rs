@@ -173,6 +173,7 @@ impl Sender {
         self.offer_tagged_from = chosen.unwrap_or(by_lane).min(too_long);
     }
 
+    #[inline]
     pub(super) fn has_credit(&self, envelope: Envelope) -> bool {
         match envelope {
             Envelope::Active { .. } => self.active.has_room(),
@@ -184,11 +185,12 @@ impl Sender {
     /// Whether a message of `len` bytes may go whole, now.
     #[inline]
     pub(super) fn admits(&self, envelope: Envelope, len: usize) -> bool {
-        match envelope {
-            Envelope::Active { .. } => len < self.offer_active_from && self.active.has_room(),
-            Envelope::Tagged(_) => len < self.offer_tagged_from && self.stored.has_room(),
-            Envelope::Bytes { .. } => self.stream.has_room(),
-        }
+        let goes_whole = match envelope {
+            Envelope::Active { .. } => len < self.offer_active_from,
+            Envelope::Tagged(_) => len < self.offer_tagged_from,
+            Envelope::Bytes { .. } => true,
+        };
+        goes_whole && self.has_credit(envelope)
     }
 
     /// Writes a message that is admitted, and whose record fits.

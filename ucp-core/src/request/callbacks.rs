@@ -234,8 +234,11 @@ impl Callbacks {
         mut is_wanted: impl FnMut(*mut (), &Outcome) -> bool,
     ) -> Vec<Callback> {
         let (mut found, (turn, due)) = (Vec::new(), self.queues());
-        let mut is_older = |it: &Callback| matches!(it, Callback::Ended(hook, outcome) if is_wanted(hook.argument, outcome));
-        if are_new && turn.as_ref().is_some_and(|it| it.left.iter().any(&mut is_older)) {
+        let is_older = |it: &Callback| match it {
+            Callback::Ended(hook, outcome) => is_wanted(hook.argument, outcome),
+            _ => false,
+        };
+        if are_new && turn.as_ref().is_some_and(|it| it.left.iter().any(is_older)) {
             return found;
         }
         for queue in turn.filter(|_| !are_new).map(|it| &mut it.left).into_iter().chain([due]) {

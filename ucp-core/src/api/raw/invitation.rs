@@ -74,7 +74,11 @@ impl Invitation {
     /// The same, after [serving](Worker::serve) peers as long as they have work, or 64 times. So it is `true` of
     /// a connection that waits for a program that computes.
     pub fn find_link(&self) -> bool {
-        (0..64).any(|_| self.is_linked() || self.worker.serve(Sleeping::Wake) == 0);
+        for _ in 0..64 {
+            if self.is_linked() || self.worker.serve(Sleeping::Wake) == 0 {
+                break;
+            }
+        }
         self.is_linked()
     }
 

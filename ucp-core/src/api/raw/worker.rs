@@ -363,7 +363,7 @@ impl Worker<'_> {
         self.call_early(|callbacks| callbacks.take_hooks(false, is_wanted));
     }
 
-    /// The same, but within a callback it calls none if the progress that runs that has yet to call one.
+    /// The same, but it calls none if this thread's running progress has yet to call one that `is_wanted`.
     pub fn call_new_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
         self.call_early(|callbacks| callbacks.take_hooks(true, is_wanted));
     }

@@ -320,18 +320,6 @@ impl Streams {
         receive.map(|receive| receive.finish(Err(error.clone()), requests)).is_some()
     }
 
-    /// Its endpoint is forgotten.
-    pub(crate) fn remove(
-        &mut self,
-        pair: Pair,
-        error: &Error,
-        store: &mut Store,
-        requests: &mut Requests,
-    ) {
-        self.close(pair, error, store, requests);
-        self.pairs.remove(pair);
-    }
-
     /// Nobody will receive from it any more.
     pub(crate) fn close(
         &mut self,

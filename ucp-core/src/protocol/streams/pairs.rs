@@ -57,7 +57,7 @@ impl Pairs {
         self.owners.entry(pair).and_modify(|(_, is_closed)| *is_closed = true);
     }
 
-    pub(super) fn remove(&mut self, pair: Pair) {
+    pub(crate) fn remove(&mut self, pair: Pair) {
         self.owners.remove(&pair);
     }
 
@@ -69,6 +69,7 @@ impl Pairs {
     pub(crate) fn is_awaited(&self, pair: Pair) -> bool {
         let Pair::Nth(worker, rank) = pair else { return false };
         let made = self.ranks.get(&worker).copied().unwrap_or(0);
+        // Crossed ranks count down from the top.
         (made..=self.crossed.wrapping_sub(1)).contains(&rank)
     }
 
