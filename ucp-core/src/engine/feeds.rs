@@ -40,15 +40,19 @@ impl Engine {
                     if word != 0 {
                         let Some(conn) = conn.or_else(|| self.owner_of_feed(at)) else { break };
                         let is_alone = work == 0 && self.begin_with_record(word);
-                        let len =
-                            if is_alone { 1 } else { SLICE } * record_size(Head::len_of(word));
+                        let size = record_size(Head::len_of(word));
+                        let len = if is_alone { size } else { SLICE * size };
                         let consumed = self.on_records(conn, records.chunk(0, len));
                         if consumed.len == 0 {
                             break;
                         }
                         work += 1;
-                        let has_more =
-                            self.env.res.ifaces.watched.advance(at, conn, consumed, is_alone);
+                        let has_more = self.env.res.ifaces.watched.advance(
+                            at,
+                            conn,
+                            consumed,
+                            (size, is_alone),
+                        );
                         self.advance_scheduled();
                         slices += 1;
                         if has_more && self.has_callbacks() {

@@ -13,8 +13,8 @@ use super::LINE;
 use crate::wire::{HEAD_LEN, Head, record_size};
 
 /// A window's lines were last written by its reader. Each is asked for this far ahead, or a stream would
-/// wait for them one by one.
-const CLAIM_AHEAD: usize = 256;
+/// wait for them one by one. Further ahead, a reader that is close behind takes them back.
+const CLAIM_AHEAD: usize = 128;
 /// After a longer record, lines for another are asked for; but more than this would delay its own.
 const MOST_CLAIMED: usize = 512;
 /// The poll state of a buffer.

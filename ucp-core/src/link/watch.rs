@@ -4,8 +4,9 @@
 #![expect(unsafe_code, reason = "reads the lookout's words, and its feeds")]
 
 use std::{
-    mem,
+    hint, mem,
     sync::atomic::{Ordering, compiler_fence},
+    time::{Duration, Instant},
 };
 
 use uct_core::{ConnId, Consumed, Feed, Lookout, Meaning, Route, Sign, Transport, View};
@@ -18,6 +19,10 @@ const TELL_AFTER: usize = Feed::MAX_UNTOLD;
 /// A record says where the next one starts, so a reader that is behind would wait for each line in turn.
 /// It asks for this many at once. More would take those that the sender is about to write.
 const FETCHED_LINES: usize = 8;
+/// A reader that keeps up with a stream takes each line while its sender still writes it, and so slows that
+/// to a few records for each trip of a line. Having caught up with a run of this many bytes, it lets the sender get ahead.
+const LONG_RUN: usize = 1536;
+const HEAD_START: Duration = Duration::from_nanos(700);
 /// No record starts with this word, so a sign that expects it has news.
 const NEVER_CALM: u64 = u64::MAX;
 /// Past this many signs, a flush has the lookout posted anew rather than adding one.
@@ -33,6 +38,8 @@ pub(crate) struct Watched {
     has_taken: bool,
     /// What the records that are being run have taken from their shelf, if it was much.
     haul: Option<Haul>,
+    /// A feed that is not to be read before then. This is about the processor, so a test's clock has no say.
+    resting: Option<(usize, Instant)>,
 }
 
 /// Much from a shelf. Its sender, who may be waiting for the room, is told soon.
@@ -59,7 +66,13 @@ pub(crate) enum News {
 
 impl Watched {
     pub(super) fn new(transports: Vec<Box<dyn Transport>>) -> Self {
-        Self { transports, lookout: Lookout::default(), has_taken: false, haul: None }
+        Self {
+            transports,
+            lookout: Lookout::default(),
+            has_taken: false,
+            haul: None,
+            resting: None,
+        }
     }
 
     pub(super) fn list(&self) -> &[Box<dyn Transport>] {
@@ -171,6 +184,7 @@ impl Watched {
         let Some(sign) = signs.get_mut(*at) else { return News::Work };
         if sign.calm == NEVER_CALM {
             tell(sign, &mut self.transports);
+            self.resting.take_if(|it| it.0 == *at).into_iter().for_each(|it| spin_until(it.1));
         }
         match sign.meaning {
             Meaning::Records(ref feed, conn) => {
@@ -217,15 +231,15 @@ impl Watched {
     }
 
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether there
-    /// is more to read in this turn. It doesn't look behind one that `is_alone`, which would take the line
-    /// that the peer is about to write.
+    /// is more to read in this turn. It doesn't look behind a first record that `is_alone`, which would take
+    /// the line that the peer is about to write.
     #[inline]
     pub(crate) fn advance(
         &mut self,
         at: usize,
         conn: ConnId,
         consumed: Consumed,
-        is_alone: bool,
+        (first_size, is_alone): (usize, bool),
     ) -> bool {
         let sign = &mut self.lookout.signs()[at];
         let Meaning::Records(feed, known) = &mut sign.meaning else { return false };
@@ -255,8 +269,19 @@ impl Watched {
         } else if consumed.len <= LINE {
             // The sender has claimed it, and the look behind its next record would wait for it.
             Lookout::fetch(next.addr() + LINE);
+        } else if consumed.len > LONG_RUN.max(first_size) {
+            // So the next look stops here.
+            const { assert!(LONG_RUN >= TELL_AFTER) };
+            self.resting = Some((at, Instant::now() + HEAD_START));
         }
         has_more && haul != Some(Haul::Messages)
+    }
+}
+
+#[cold]
+fn spin_until(end: Instant) {
+    while Instant::now() < end {
+        hint::spin_loop();
     }
 }
 
