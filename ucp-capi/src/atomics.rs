@@ -22,7 +22,8 @@ use crate::{
 const WIDE: u64 = contiguous(8);
 const NARROW: u64 = contiguous(4);
 /// Parameters with which an `_nbx` call can't simply end at once or later.
-const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+const UNUSUAL: u32 =
+    UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
 // The old fetching opcodes are the new ones under other names.
 const _: () = assert!(

@@ -169,7 +169,7 @@ pub(crate) unsafe fn plain(
     param: *const RequestParam,
     unusual: u32,
 ) -> Option<(Options, usize)> {
-    let unusual = unusual | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    let unusual = unusual | Options::PLACE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
     // SAFETY: the caller's promise.
     let options = unsafe { Options::without(param, unusual) }?;
     let len = match options.datatype() {

@@ -102,7 +102,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_flush_nbx(
     ) -> StatusPtr {
         // SAFETY: the caller's promise.
         pointer("ucp_ep_flush_nbx", move || unsafe {
-            with_request(endpoint, Options::read(param)?)
+            with_request(endpoint, Options::read_without_buffer(param)?)
         })
     }
 
@@ -126,7 +126,7 @@ pub(crate) unsafe extern "C" fn ucp_worker_flush_nbx(
     unsafe extern "C" fn rest(worker: Option<&Worker>, param: *const RequestParam) -> StatusPtr {
         // SAFETY: the caller's promise.
         pointer("ucp_worker_flush_nbx", move || unsafe {
-            with_request(worker, Options::read(param)?)
+            with_request(worker, Options::read_without_buffer(param)?)
         })
     }
 

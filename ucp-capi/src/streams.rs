@@ -63,7 +63,12 @@ pub(crate) unsafe extern "C" fn ucp_stream_recv_nbx(
                 }
             }
         }
-        request::hand_over_receive(worker, receipt, Kind::Bytes, options)
+        request::hand_over_receive(
+            worker,
+            receipt,
+            Kind::Bytes,
+            options.ignoring(UCP_OP_ATTR_FIELD_RECV_INFO),
+        )
     })
 }
 

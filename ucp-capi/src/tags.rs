@@ -52,10 +52,10 @@ unsafe fn send(
             )?,
         }
     };
+    // A callback may close the endpoint.
     let worker = endpoint.worker.get();
-    // If that flush succeeds, the message has been delivered and no callback is owed.
-    if endpoint.is_loop && !(ticket.is_none() && core.flush_mapped()) {
-        request::deliver_to_self(worker, tag);
+    if endpoint.is_loop {
+        request::deliver_to_self(endpoint, tag, ticket.is_none());
     }
     request::hand_over(worker, ticket, options)
 }
@@ -85,14 +85,18 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_nbx(
 
     // SAFETY: the caller's promise.
     unsafe {
-        if let Some(endpoint) = endpoint.filter(|it| !it.is_loop)
+        if let Some(endpoint) = endpoint
             && let Some((_, len)) =
                 datatype::plain(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
             && let Some(result) = attempt(
                 "ucp_tag_send_nbx",
                 #[inline(always)]
                 move || {
-                    endpoint.core.raw().send_tagged_now(tag, buffer.cast(), len).then(ptr::null_mut)
+                    let is_sent = endpoint.core.raw().send_tagged_now(tag, buffer.cast(), len);
+                    if is_sent && endpoint.is_loop {
+                        request::deliver_to_self(endpoint, tag, true);
+                    }
+                    is_sent.then(ptr::null_mut)
                 },
             )
         {

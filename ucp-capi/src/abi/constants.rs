@@ -39,7 +39,10 @@ constants! {
         UCS_THREAD_MODE_SINGLE = 0,
         UCS_THREAD_MODE_MULTI = 2,
         UCS_MEMORY_TYPE_HOST = 0,
+        UCS_MEMORY_TYPE_CUDA = 1,
+        UCS_MEMORY_TYPE_ROCM = 3,
         UCS_MEMORY_TYPE_ROCM_MANAGED = 4,
+        [new] UCS_MEMORY_TYPE_ZE_DEVICE = 7,
         [new] UCS_MEMORY_TYPE_UNKNOWN = 10,
     }
     u32 {
@@ -167,6 +170,7 @@ constants! {
         UCP_OP_ATTR_FIELD_DATATYPE = 1 << 3,
         UCP_OP_ATTR_FIELD_FLAGS = 1 << 4,
         UCP_OP_ATTR_FIELD_REPLY_BUFFER = 1 << 5,
+        UCP_OP_ATTR_FIELD_MEMORY_TYPE = 1 << 6,
         UCP_OP_ATTR_FIELD_RECV_INFO = 1 << 7,
         UCP_OP_ATTR_FIELD_MEMH = 1 << 8,
         [new] UCP_OP_ATTR_FIELD_REMOTE_DATATYPE = 1 << 9,

@@ -18,7 +18,7 @@ use std::{
 use foldhash::HashMap;
 use rucx::{
     CloseMode, Connecting, Connector, EndpointId, Incoming, Message, PeerId,
-    raw::{Ticket, connection_endpoint},
+    raw::{Ticket, connection_endpoint, filter_address},
 };
 
 use crate::{
@@ -114,7 +114,9 @@ impl Endpoint {
     }
 
     fn connect(worker: &Worker, peer: &[u8], flags: c_uint) -> Result<Self> {
-        let is_loop = peer == worker.core.address();
+        // An address may lack some of its worker's transports.
+        let bare = |address| filter_address(address, |_| false);
+        let is_loop = bare(peer).is_ok_and(|peer| bare(worker.core.address()) == Ok(peer));
         let core = match is_loop && flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 {
             true => worker.core.raw().connect_crossed(worker.order)?,
             false => worker.core.connect_ordered(peer, worker.order)?,
@@ -395,7 +397,7 @@ pub(crate) unsafe extern "C" fn ucp_ep_close_nbx(
 ) -> StatusPtr {
     // SAFETY: the caller's promise.
     pointer("ucp_ep_close_nbx", || unsafe {
-        let options = Options::read(param)?;
+        let options = Options::read_without_buffer(param)?;
         let force = options.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0;
         let mode = if force { CloseMode::Leave } else { CloseMode::Flush };
         let (worker, closing) = Endpoint::close(endpoint, mode)?;

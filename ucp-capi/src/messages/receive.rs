@@ -51,10 +51,10 @@ impl Handler {
     fn install<const IS_SHARED: bool>(self, id: u16) {
         let (worker, function) = (self.worker, self.function);
         let deliver = move |message: &mut Message<'_>| {
-            status("an active message is dropped", || {
-                let _turn = IS_SHARED.then(|| self.worker.get().serial.turn());
-                self.deliver(message)
-            });
+            let _turn = IS_SHARED.then(|| self.worker.get().serial.turn());
+            if let Err(failure) = self.deliver(message) {
+                failure.report("an active message is dropped");
+            }
         };
         match function {
             Function::Current(_) => worker.get().core.on_message_or_offer(id, deliver),

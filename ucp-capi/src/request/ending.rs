@@ -5,7 +5,7 @@ use std::{ffi::c_void, ptr, sync::atomic::Ordering};
 use rucx::raw::Outcome;
 
 use super::{Callback, Calling, Header, Kind, Owner};
-use crate::{abi::*, endpoint::Endpoint, status::Failure, worker::Worker};
+use crate::{abi::*, endpoint::Endpoint, status::Failure};
 
 /// The status and the details that C is given for an outcome.
 #[inline]
@@ -109,13 +109,24 @@ pub(super) unsafe fn end(request: *mut (), outcome: Outcome, needs_turn: bool) -
 
 /// Ends the receive that a message from the worker to itself has matched, within the send, as UCX does.
 #[cold]
-pub(crate) fn deliver_to_self(worker: &Worker, tag: u64) {
+#[inline(never)]
+pub(crate) fn deliver_to_self(endpoint: &Endpoint, tag: u64, is_sent: bool) {
+    // If that flush succeeds, the message has been delivered and no callback is owed.
+    if is_sent && endpoint.core.raw().flush_mapped() {
+        return;
+    }
+    let worker = endpoint.worker.get();
     let _turn = worker.serial.turn();
-    worker.core.raw().serve();
-    worker.core.raw().call_new_hooks(|request, outcome| {
-        // SAFETY: every hook of this worker is a request's, which lasts until it is called.
-        outcome.tag == tag && unsafe { (*Header::of(request.cast())).kind } == Kind::Tagged
-    });
+    let end_receive = || {
+        worker.core.raw().call_new_hooks(|request, outcome| {
+            // SAFETY: every hook of this worker is a request's, which lasts until it is called.
+            outcome.tag == tag && unsafe { (*Header::of(request.cast())).kind } == Kind::Tagged
+        })
+    };
+    if !end_receive() {
+        worker.core.raw().serve();
+        end_receive();
+    }
 }
 
 /// Whether a request whose hook is due is that of an operation on an endpoint.

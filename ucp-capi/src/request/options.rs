@@ -7,7 +7,7 @@ use crate::{
     datatype::BYTES,
     import,
     memory::Handle,
-    status::{Result, not_null},
+    status::{Failure, Result, not_null},
 };
 
 /// What a request's callback is told, beside its status.
@@ -92,17 +92,32 @@ impl Options {
     /// No option at all.
     pub(crate) const NONE: Self = Self { mask: 0, source: ptr::null() };
 
+    /// The bits by which a buffer may be other than the process's own memory.
+    pub(crate) const PLACE: u32 = UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+
     /// # Safety
     ///
     /// `param` is null, or valid for the fields that its mask names as long as the value is used.
+    #[inline]
     pub(crate) unsafe fn read(param: *const RequestParam) -> Result<Self> {
+        #[cold]
+        fn on_gpu() -> Failure {
+            Failure::unsupported("the buffer is a GPU's, and rucx moves only the host's memory")
+        }
+        // SAFETY: the caller's promise.
+        let options = unsafe { Self::read_without_buffer(param) }?;
+        if options.is_on_gpu() { Err(on_gpu()) } else { Ok(options) }
+    }
+
+    /// The same for a flush or a close.
+    pub(crate) unsafe fn read_without_buffer(param: *const RequestParam) -> Result<Self> {
         not_null(param, "the request's parameters")?;
         // SAFETY: the caller's promise.
         Ok(Self { mask: unsafe { (*param).op_attr_mask }, source: param })
     }
 
-    /// The parameters, unless they are null or have one of these bits. For the fast paths. The bit of
-    /// a memory handle counts only if that is an imported one.
+    /// The parameters, unless they are null or have one of these bits. For the fast paths. Those of
+    /// the [place](Self::PLACE) count only if the memory is imported, or a GPU's.
     ///
     /// # Safety
     ///
@@ -114,17 +129,32 @@ impl Options {
         let options = Self { mask, source: param };
         if options.has(bits) {
             hint::cold_path();
-            if mask & bits != UCP_OP_ATTR_FIELD_MEMH || options.imported().is_some() {
+            if options.has(bits & !Self::PLACE)
+                || options.imported().is_some()
+                || options.is_on_gpu()
+            {
                 return None;
             }
         }
         Some(options)
     }
 
+    /// The processor reaches managed memory, and "unknown" has had other numbers in older headers.
+    fn is_on_gpu(self) -> bool {
+        matches!(
+            option!(self.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE),
+            Some(UCS_MEMORY_TYPE_CUDA | UCS_MEMORY_TYPE_ROCM | UCS_MEMORY_TYPE_ZE_DEVICE)
+        )
+    }
+
     /// The handle of the call's buffer, if that is another process's memory.
     pub(crate) fn imported<'a>(self) -> Option<&'a Handle> {
         // SAFETY: the promise made to `read`.
         option!(self.memh if UCP_OP_ATTR_FIELD_MEMH).and_then(|it| unsafe { import::imported(it) })
+    }
+
+    pub(crate) fn ignoring(self, bits: u32) -> Self {
+        Self { mask: self.mask & !bits, ..self }
     }
 
     pub(crate) fn has(self, bits: u32) -> bool {

@@ -22,7 +22,7 @@ use crate::{
 const WORD: usize = 8;
 /// Parameters with which an `_nbx` call is more than a copy of `count` bytes that may return null.
 const UNUSUAL: u32 = UCP_OP_ATTR_FIELD_DATATYPE
-    | UCP_OP_ATTR_FIELD_MEMH
+    | Options::PLACE
     | UCP_OP_ATTR_FLAG_NO_IMM_CMPL
     | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
@@ -121,7 +121,7 @@ impl Call<'_> {
         plain.filter(|_| self.has_arguments()).map(|it| it.1)
     }
 
-    /// Whether it is plain, and names no datatype or memory handle, so that one test decides.
+    /// Whether it is plain, and names no datatype or place, so that one test decides.
     unsafe fn is_plainest(self, param: *const RequestParam) -> bool {
         // SAFETY: the caller's promise.
         unsafe { Options::without(param, 0) }.is_some_and(|it| !it.has(UNUSUAL))

@@ -15,6 +15,7 @@ tests! {
     ],
     every: [
         an_empty_region_has_a_key,
+        a_buffer_that_is_said_to_be_a_gpus_is_refused_untouched,
         stack_and_static_memory_can_be_targets,
         only_allocated_memory_on_this_host_has_a_pointer,
         protection_limits_what_a_key_allows,
@@ -24,7 +25,6 @@ tests! {
 }
 
 unsafe fn wrong_combinations_of_parameters_are_refused() {
-    const CUDA: u32 = 1;
     let (node, mut word, mut handle) = (Node::new(Path::Heap), 0_u64, null_mut());
     let (address, fixed) = (room_of(&mut word), UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED);
     let of_type = |memory_type| {
@@ -41,7 +41,7 @@ unsafe fn wrong_combinations_of_parameters_are_refused() {
         (c!(MemMapParams { field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS }), UCS_ERR_INVALID_PARAM),
         (mapping(null_mut(), 1 << 46, UCP_MEM_MAP_ALLOCATE), UCS_ERR_NO_MEMORY),
         (mapping(address, 8, UCP_MEM_MAP_NONBLOCK | UCP_MEM_MAP_LOCK), UCS_ERR_INVALID_PARAM),
-        (of_type(CUDA), UCS_ERR_UNSUPPORTED),
+        (of_type(UCS_MEMORY_TYPE_CUDA), UCS_ERR_UNSUPPORTED),
     ] {
         assert_eq!(ucp_mem_map(node.context, &params, &mut handle), status);
     }
@@ -51,6 +51,39 @@ unsafe fn wrong_combinations_of_parameters_are_refused() {
     }
     // With this flag alone the address is a hint.
     assert_ne!(Memory::map(&node, &mapping(address, 8, UCP_MEM_MAP_ALLOCATE)).start, address);
+}
+
+unsafe fn a_buffer_that_is_said_to_be_a_gpus_is_refused_untouched(path: Path) {
+    const CUDA_MANAGED: u32 = 2;
+    let pair = Pair::new(path, 8);
+    let (ep, key, at, worker) = (pair.ep, pair.key, pair.at(0), pair.target.worker);
+    let of_type = |memory_type, param: RequestParam| RequestParam {
+        memory_type,
+        ..param.with(UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+    };
+    let unmapped = std::ptr::without_provenance_mut::<u8>(8);
+    for gpu in [UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_ROCM, UCS_MEMORY_TYPE_ZE_DEVICE] {
+        let (param, word) = (&of_type(gpu, *PLAIN), &of_type(gpu, typed(8 << UCP_DATATYPE_SHIFT)));
+        let statuses = [
+            ucp_put_nbx(ep, unmapped, 8, at, key, param),
+            ucp_get_nbx(ep, unmapped, 8, at, key, param),
+            ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, unmapped, 1, at, key, word),
+            ucp_am_send_nbx(ep, 1, null(), 0, unmapped, 8, param),
+            ucp_tag_send_nbx(ep, unmapped, 8, 1, param),
+            ucp_tag_send_sync_nbx(ep, unmapped, 8, 1, param),
+            ucp_tag_recv_nbx(worker, unmapped, 8, 1, 0, param),
+            ucp_stream_send_nbx(ep, unmapped, 8, param),
+            ucp_stream_recv_nbx(ep, unmapped, 8, &mut 0, param),
+        ];
+        assert_eq!(statuses.map(status_of), [UCS_ERR_UNSUPPORTED; 9]);
+        ok(pair.wait(ucp_ep_flush_nbx(ep, &param.with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL))));
+    }
+    for reachable in [CUDA_MANAGED, UCS_MEMORY_TYPE_HOST, UCS_MEMORY_TYPE_UNKNOWN] {
+        let (word, param) = (u64::from(reachable), &of_type(reachable, *PLAIN));
+        ok(pair.wait(ucp_put_nbx(ep, bytes_of(&word), 8, at, key, param)));
+        pair.flush();
+        assert_eq!(pair.memory.word(0), word);
+    }
 }
 
 /// As OpenSHMEM makes its heap.

@@ -99,7 +99,13 @@ unsafe fn a_receive_takes_what_is_there_in_whole_elements_unless_it_waits_for_al
     assert_eq!((&room, heard()), (b"hijklm", vec![(request, UCS_OK, 6 as Handle)]));
 
     let later = RequestParam { cb: note_len as *const _, ..noted(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) };
+    let mut for_other_calls = 77;
+    let later = RequestParam {
+        recv_info: &raw mut for_other_calls,
+        ..later.with(UCP_OP_ATTR_FIELD_RECV_INFO)
+    };
     let request = ucp_stream_recv_nbx(back, into, 6, &mut 0, &later);
+    assert_eq!(for_other_calls, 77);
     assert_eq!(heard(), [(request, UCS_OK, std::ptr::without_provenance_mut(1))]);
     let now = c!(RequestParam { op_attr_mask: UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL });
     assert_eq!(status_of(ucp_stream_recv_nbx(back, into, 6, &mut 0, &now)), UCS_ERR_NO_RESOURCE);
@@ -121,10 +127,18 @@ unsafe fn the_nth_endpoints_pair_even_if_one_is_made_late(path: Path) {
 unsafe fn an_endpoint_to_its_own_worker_pairs_with_itself_or_with_the_next() {
     const CROSSED: u32 = UCP_EP_PARAMS_FLAGS_NO_LOOPBACK;
     let node = Node::new(Path::Heap);
-    let (address, workers) = (node.address(), [node.worker]);
-    let eps = [CROSSED, 0, CROSSED, CROSSED, CROSSED].map(|flags| {
+    let (whole, workers) = (node.address(), [node.worker]);
+    let shorter = rucx::raw::filter_address(&whole, |it| it == "shm").unwrap();
+    let eps = [
+        (CROSSED, &whole),
+        (0, &whole),
+        (CROSSED, &whole),
+        (CROSSED, &shorter),
+        (CROSSED, &shorter),
+    ]
+    .map(|(flags, address)| {
         let field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_FLAGS;
-        made(|out| ucp_ep_create(node.worker, &EpParams { field_mask, flags, ..to(&address) }, out))
+        made(|out| ucp_ep_create(node.worker, &EpParams { field_mask, flags, ..to(address) }, out))
     });
     (0..).zip(eps).for_each(|(index, ep)| ok(wait(&workers, write(ep, &[index]))));
     assert_eq!(eps.map(|ep| read(&workers, ep, 8, PLAIN)), [[2], [1], [0], [4], [3]]);

@@ -6,6 +6,8 @@
 
 use std::{mem, sync::Arc, task::Waker};
 
+use smallvec::SmallVec;
+
 use super::turn::{Taken, TurnQueue};
 use crate::{
     error::{Error, Result},
@@ -232,8 +234,8 @@ impl Callbacks {
         &mut self,
         are_new: bool,
         mut is_wanted: impl FnMut(*mut (), &Outcome) -> bool,
-    ) -> Vec<Callback> {
-        let (mut found, (turn, due)) = (Vec::new(), self.queues());
+    ) -> SmallVec<[Callback; 1]> {
+        let (mut found, (turn, due)) = (SmallVec::new(), self.queues());
         let is_older = |it: &Callback| match it {
             Callback::Ended(hook, outcome) => is_wanted(hook.argument, outcome),
             _ => false,

@@ -364,8 +364,9 @@ impl Worker<'_> {
     }
 
     /// The same, but it calls none if this thread's running progress has yet to call one that `is_wanted`.
-    pub fn call_new_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
-        self.call_early(|callbacks| callbacks.take_hooks(true, is_wanted));
+    /// It says whether it called any.
+    pub fn call_new_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) -> bool {
+        self.call_early(|callbacks| callbacks.take_hooks(true, is_wanted))
     }
 
     /// As `call_due_hooks`, for one.
@@ -373,14 +374,19 @@ impl Worker<'_> {
         self.call_early(|callbacks| callbacks.take_hook(hook));
     }
 
-    fn call_early<T: IntoIterator<Item = Callback>>(self, take: impl FnOnce(&mut Callbacks) -> T) {
-        let due = self.shared().peek().map(|mut engine| {
-            engine.requests().release_receives();
-            take(&mut engine.requests().callbacks)
-        });
-        if due.into_iter().flatten().map(Callback::run).count() > 0 {
-            drop(self.shared().peek().map(|mut it| it.requests().callbacks.count_taken()));
+    fn call_early<T: IntoIterator<Item = Callback>>(
+        self,
+        take: impl FnOnce(&mut Callbacks) -> T,
+    ) -> bool {
+        let Ok(mut engine) = self.shared().peek() else { return false };
+        engine.requests().release_receives();
+        let due = take(&mut engine.requests().callbacks);
+        drop(engine);
+        let has_called = due.into_iter().map(Callback::run).count() > 0;
+        if has_called && let Ok(mut engine) = self.shared().peek() {
+            engine.requests().callbacks.count_taken();
         }
+        has_called
     }
 }
 
