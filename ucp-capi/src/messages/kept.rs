@@ -114,9 +114,8 @@ pub(crate) unsafe extern "C" fn ucp_am_recv_data_nbx(
     // SAFETY: the caller's promise.
     pointer("ucp_am_recv_data_nbx", || unsafe {
         let (worker, options) = (given(worker, "the worker")?, Options::read(param)?);
-        let item = take(worker, data)?;
         let into = datatype::memory(buffer, count, options, Side::Receive)?;
-        let receipt = match item {
+        let receipt = match take(worker, data)? {
             // That is how a program gives it up.
             Item::Offer(_) if count == 0 => Receipt::Ended(Outcome::default()),
             Item::Offer(offer) => {

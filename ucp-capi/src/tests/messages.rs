@@ -18,6 +18,8 @@ tests! {
         the_old_calls_send_reply_and_keep_data,
         the_old_send_is_never_a_rendezvous,
         a_receive_of_nothing_gives_a_rendezvous_up,
+        a_receive_that_is_refused_leaves_its_message,
+        an_old_handler_never_sees_a_rendezvous_that_came_before_it,
     ],
     served: [
         messages_arrive_whole_and_in_order,
@@ -483,4 +485,40 @@ unsafe fn a_receive_of_nothing_gives_a_rendezvous_up() {
     let offer = mailbox.next(&pair).data;
     assert!(ucp_am_recv_data_nbx(pair.target.worker, offer, null_mut(), 0, PLAIN).is_null());
     ok(pair.wait(send));
+}
+
+unsafe fn a_receive_that_is_refused_leaves_its_message() {
+    let (pair, mut room) = (Pair::new(Path::Heap, 8), [0; 6]);
+    let mailbox = Mailbox::at(&pair.target, UCP_AM_FLAG_PERSISTENT_DATA, UCS_INPROGRESS);
+    for flags in [UCP_AM_SEND_FLAG_RNDV, UCP_AM_SEND_FLAG_EAGER] {
+        let (send, data) = (post(pair.ep, &[], b"wanted", flags), mailbox.next(&pair).data);
+        let receive = |into| ucp_am_recv_data_nbx(pair.target.worker, data, into, 6, PLAIN);
+        assert_eq!(status_of(receive(null_mut())), UCS_ERR_INVALID_PARAM);
+        [receive(room.as_mut_ptr()), send].into_iter().for_each(|it| ok(pair.wait(it)));
+        assert_eq!(&std::mem::take(&mut room), b"wanted");
+    }
+}
+
+unsafe fn an_old_handler_never_sees_a_rendezvous_that_came_before_it() {
+    unsafe extern "C" fn count(
+        calls: Handle,
+        _: Handle,
+        _: usize,
+        _: *const Endpoint,
+        _: u32,
+    ) -> Status {
+        (*calls.cast::<Cell<u32>>()).update(|it| it + 1);
+        UCS_OK
+    }
+    let (pair, calls) = (Pair::new(Path::Heap.serving(), 8), Cell::new(0_u32));
+    let send = pending(post(pair.ep, &[], b"early", UCP_AM_SEND_FLAG_RNDV));
+    ok(wait(&[pair.origin.worker], ucp_ep_flush_nbx(pair.ep, PLAIN)));
+    ok(ucp_worker_set_am_handler(
+        pair.target.worker,
+        ID as u16,
+        Some(count),
+        bytes_of(&calls) as Handle,
+        0,
+    ));
+    assert_eq!((pair.wait(send), calls.get()), (UCS_ERR_UNSUPPORTED, 0));
 }

@@ -17,6 +17,7 @@ tests! {
         what_a_call_finds_as_it_polls_for_room_is_never_slept_on,
         arming_takes_what_has_come_and_runs_no_callback,
         what_arming_has_taken_counts_for_the_next_progress,
+        a_backlog_for_a_stalled_peer_lets_the_program_sleep,
     ],
     every: [
         an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet,
@@ -60,6 +61,21 @@ unsafe fn an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet(path: P
         assert!(!wakes_within(worker, Duration::from_millis(20)));
         assert!((0..1000).all(|_| ucp_worker_progress(worker) == 0));
     }
+}
+
+unsafe fn a_backlog_for_a_stalled_peer_lets_the_program_sleep() {
+    let (pair, data) = (Pair::new(Path::Tcp, 1000), [0; 1000]);
+    let put = || ucp_put_nbx(pair.ep, data.as_ptr(), data.len(), pair.at(0), pair.key, PLAIN);
+    let queued = pending(std::iter::repeat_with(put).find(|it| !it.is_null()).unwrap());
+    (0..20_000).map(|_| put()).filter(|it| !it.is_null()).for_each(|it| ucp_request_free(it));
+    // The socket may take more at first.
+    let sleeps = (0..200).any(|_| {
+        arm(pair.origin.worker);
+        !wakes_within(pair.origin.worker, Duration::from_millis(100))
+    });
+    assert!(sleeps);
+    ok(pair.wait(queued));
+    pair.flush();
 }
 
 /// Whoever sends it off, the program must hear of it before it may sleep.

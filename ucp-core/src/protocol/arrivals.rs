@@ -105,6 +105,11 @@ impl Run<'_> {
         self.first.0.id()
     }
 
+    /// An offer is a run by itself.
+    pub(crate) fn is_offer(&self) -> bool {
+        matches!(self.body, Body::Offer(_))
+    }
+
     /// Gives `handle` each message's info, bytes and body, while it says to go on. Returns how many.
     #[inline]
     pub(crate) fn handle(

@@ -221,11 +221,13 @@ impl Association {
         self.sender.offers.counts()
     }
 
-    /// Whether data have yet to come, for as many offers of the peer's as had been taken at the first call.
+    /// Whether data have yet to come, for as many offers of the peer's as had been taken at the first call that
+    /// found no device reading. From then on they end in order.
     pub(crate) fn awaits_pulls_taken_so_far(&mut self) -> bool {
         let offers = &mut self.receiver.offers;
         let taken = offers.pulls();
-        *offers.awaited.get_or_insert(taken) > 0 && taken > 0
+        (offers.awaited.is_none() && offers.reads() > 0)
+            || (*offers.awaited.get_or_insert(taken) > 0 && taken > 0)
     }
 
     /// Whether offers of the peer's wait for a device here.
@@ -467,7 +469,11 @@ impl Association {
         let mut turn = 0;
         loop {
             let replied = self.responder.send_next(&mut regions.hold(), link, ifaces)?;
-            let pulled = self.sender.offers.send_next(link, ifaces, requests)?;
+            // The goodbye has voided the peer's pulls.
+            let pulled = match self.goodbye {
+                Goodbye::Said => None,
+                _ => self.sender.offers.send_next(link, ifaces, requests)?,
+            };
             if replied.or(pulled).is_none() {
                 break;
             }

@@ -90,20 +90,26 @@ pub(super) fn timer_of(worker: Weak<Shared>) -> StartTimer {
 }
 
 /// Sends what links have held for too long, and what was reported complete and had found no room.
-fn keep_time(worker: &Shared, timer: &HoldTimer, is_stopped: &dyn Fn() -> bool) {
+fn keep_time(worker: &Arc<Shared>, timer: &HoldTimer, is_stopped: &dyn Fn() -> bool) {
     let (mut seen, mut backoff) = (worker.polls(), HoldTimer::LIMIT);
     while !is_stopped() {
         os::sleep([timer.as_fd()], timer.has_backlog().then_some(backoff));
         timer.silence();
         let is_polled = std::mem::replace(&mut seen, worker.polls()) != seen;
-        if timer.has_backlog() && !is_polled {
-            let work = worker.signal_work(worker.serve(Sleeping::Wake));
-            backoff =
-                if work > 0 { HoldTimer::LIMIT / 8 } else { LONGEST_BACKOFF.min(2 * backoff) };
+        if is_polled || !timer.has_backlog() {
+            backoff = HoldTimer::LIMIT;
+        }
+        // The last poll may have come before the backlog did.
+        if timer.has_backlog() && !(is_polled && is_polling(worker)) {
+            backoff = match Helper::Serving.poll(worker) {
+                0 => {
+                    worker.rearm();
+                    LONGEST_BACKOFF.min(2 * backoff)
+                }
+                _ => HoldTimer::LIMIT / 8,
+            };
         } else if timer.is_holding() {
             worker.signal_work(worker.send_off_late());
-        } else {
-            backoff = HoldTimer::LIMIT;
         }
     }
 }

@@ -107,6 +107,25 @@ fn a_long_reply_reaches_a_client_that_has_closed_meanwhile() {
 }
 
 #[test]
+fn a_long_message_that_its_senders_goodbye_cuts_short_fails_at_both_ends() {
+    // One turn sends 4 MiB.
+    for len in [6 << 20, 10 << 20, 14 << 20] {
+        let Pair { path, origin, target, network } =
+            Pair::new([Model::stream().messages(1 << 20).queue_depth(64)]);
+        let mut receive = target.worker.start_receive(5, vec![0; len]);
+        let send = path.ep.start_send_tagged(5, vec![1; len]).unwrap();
+        origin.stall();
+        network.run_until_idle();
+        origin.resume();
+        origin.worker.progress();
+        drop((origin, path));
+        network.run_until_idle();
+        let outcomes = (send.wait(PATIENCE).is_ok(), receive.wait(PATIENCE).is_ok());
+        assert_eq!(outcomes, (len < 8 << 20, len < 8 << 20), "{len} bytes");
+    }
+}
+
+#[test]
 fn a_completed_message_outlives_its_worker() {
     a_completed_message_outlives(|path, origin| drop((origin, path)));
 }

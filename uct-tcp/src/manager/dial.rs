@@ -17,7 +17,7 @@ use uct_core::{ConnId, Error, ErrorKind, Result, internal::Epoll};
 use super::{Established, Mailbox, Notice, Topic};
 use crate::{
     address::Secret,
-    handshake::{Hello, VERDICT_LEN, Verdict},
+    handshake::{Hello, LinkId, VERDICT_LEN, Verdict},
     liveness::Timeout,
     sys::Socket,
 };
@@ -86,6 +86,8 @@ enum Stage {
 struct Attempt {
     socket: Socket,
     to: SocketAddr,
+    /// The peer may welcome several attempts, so each has an id of its own.
+    hello: Hello,
     stage: Stage,
 }
 
@@ -94,7 +96,7 @@ impl Attempt {
     fn advance(&mut self, request: &DialRequest, timeout: Timeout) -> Result<bool, AttemptError> {
         match &mut self.stage {
             Stage::Connecting { deadline } => {
-                match self.socket.write_all(&request.hello.pack()) {
+                match self.socket.write_all(&self.hello.pack()) {
                     Err(Errno::AGAIN) if Instant::now() < *deadline => return Ok(false),
                     Err(Errno::AGAIN) => return Err(Errno::TIMEDOUT.into()),
                     written => written?,
@@ -160,15 +162,11 @@ impl Dial {
                     index += 1;
                     continue;
                 }
-                let Attempt { socket, to, .. } = self.attempts.remove(index);
+                let Attempt { socket, to, hello, .. } = self.attempts.remove(index);
                 epoll.remove(&socket);
                 match outcome {
                     Ok(_) => {
-                        return Some(Ok(Established {
-                            socket,
-                            peer: to,
-                            hello: self.request.hello,
-                        }));
+                        return Some(Ok(Established { socket, peer: to, hello }));
                     }
                     Err(error) => self.note(to, error),
                 }
@@ -183,7 +181,9 @@ impl Dial {
             match Socket::connect(to).and_then(|it| epoll.add(&it, token, interest).map(|()| it)) {
                 Ok(socket) => {
                     let stage = Stage::Connecting { deadline: now + timeout.silence() };
-                    self.attempts.push(Attempt { socket, to, stage });
+                    let hello = self.request.hello;
+                    self.request.hello.link = LinkId(hello.link.0.wrapping_add(1));
+                    self.attempts.push(Attempt { socket, to, hello, stage });
                 }
                 Err(cause) => self.note(to, cause.into()),
             }

@@ -40,6 +40,15 @@ fn addresses_that_refuse_or_keep_silent_do_not_hide_the_right_one() {
     assert_eq!(last_words(&mut silent.greeted(&target)), []);
 }
 
+/// A slow target may welcome both, and must not take the loser's end for the winner's.
+#[test]
+fn attempts_at_two_addresses_have_different_ids() {
+    let (mut origin, slow) = (Side::new(), [StandIn::new(), StandIn::new()]);
+    origin.dial(CONN, &origin.address_at(&slow.each_ref().map(StandIn::port)));
+    let [first, second] = slow.each_ref().map(|it| it.greeted_with_id(&origin));
+    assert_ne!(first.1, second.1);
+}
+
 #[test]
 fn each_wrong_answer_fails_the_connection_with_its_cause() {
     let impostor = [&b"rucx\x02\x00"[..], &[7; 18]].concat();

@@ -176,11 +176,15 @@ impl StandIn {
 
     /// The next connection, after a hello that is meant for `worker`.
     pub(crate) fn greeted(&self, worker: &Side) -> TcpStream {
+        self.greeted_with_id(worker).0
+    }
+
+    pub(crate) fn greeted_with_id(&self, worker: &Side) -> (TcpStream, Vec<u8>) {
         assert!(os::sleep([self.0.as_fd()], Some(PATIENCE)), "nobody connected");
         let mut stream = patient(self.0.accept().unwrap().0);
-        // The rest is the link's random id.
-        assert_eq!(take(&mut stream, 36)[..28], worker.hello()[..28]);
-        stream
+        assert_eq!(take(&mut stream, 28), worker.hello()[..28]);
+        let id = take(&mut stream, 8);
+        (stream, id)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{
     engine::{Armed, Dial, PeerInfo, Snapshot},
     error::{Error, Result},
     ids::PeerId,
-    protocol::Takes,
+    protocol::{Run, Takes},
     request::Started,
     runtime::{Arrived, Deadline, Handler, Shared, Wakeup},
     sync::order_mapped_accesses,
@@ -153,7 +153,8 @@ impl Worker {
     }
 
     /// As [`on_message`](Self::on_message), but the handler is also given [offers](Endpoint::start_offer)
-    /// as they are, to [claim](Message::claim). Any other handler is given one when its data have come.
+    /// as they are, to [claim](Message::claim). Any other handler is given one when its data have come;
+    /// but one that had arrived for this handler is refused, if such a handler has replaced it since.
     pub fn on_message_or_offer(
         &self,
         id: u16,
@@ -171,6 +172,9 @@ impl Worker {
         let context = self.context.clone();
         let handler: Handler = Box::new(move |worker, run| {
             let arrived = &Arrived { worker, sender: run.sender, pins: run.pins };
+            if takes == Takes::WholeMessages && run.is_offer() {
+                return refuse_offer(run, arrived, &context);
+            }
             run.handle(
                 #[inline(always)]
                 |info, bytes, body| {
@@ -308,4 +312,16 @@ impl fmt::Debug for ProgressPromise {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ProgressPromise").finish_non_exhaustive()
     }
+}
+
+/// It arrived for an earlier handler. Later messages haven't waited for its data, so those can't come in order.
+#[cold]
+fn refuse_offer(run: &mut Run<'_>, arrived: &Arrived<'_>, context: &Context) -> usize {
+    /// As in UCX.
+    const UNSUPPORTED: i32 = -22;
+    tracing::warn!(id = run.id(), "an offer is refused: its handler takes only whole messages");
+    run.handle(|info, bytes, body| {
+        Message::new(arrived, (info, bytes, body), context).claim().decline(UNSUPPORTED);
+        false
+    })
 }
