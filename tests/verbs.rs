@@ -282,6 +282,39 @@ fn a_long_message_is_read_and_a_close_waits_for_that() {
     send.wait(PATIENCE).unwrap();
 }
 
+#[test]
+#[ignore = "needs an RDMA device"]
+fn closing_an_endpoint_leaves_the_one_that_shares_its_queue_pair() {
+    let config = Config::default();
+    let workers = [0, 1].map(|port| {
+        context(&config, &[port]).worker_builder().progress_thread(true).build().unwrap()
+    });
+    let [leaving, staying] = [0, 1].map(|side| {
+        workers[1 - side].on_message(0, |_| ());
+        let endpoint = workers[side].connect(workers[1 - side].address()).unwrap();
+        endpoint.send(0, &[], &[], PATIENCE).and_then(|()| endpoint.flush(PATIENCE)).unwrap();
+        endpoint
+    });
+    leaving.close(PATIENCE).unwrap();
+    workers[1].wait_until(PATIENCE, || workers[1].peers().is_empty()).unwrap();
+    staying.send(0, &[], &[], PATIENCE).and_then(|()| staying.flush(PATIENCE)).unwrap();
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn puts_that_have_returned_arrive_after_their_worker_is_dropped() {
+    const COUNT: usize = 40;
+    let config = Config::default();
+    let rig = Rig::new(&context(&config, &[0]), &context(&config, &[1]), COUNT * 8000);
+    let (Rig { endpoint, key, region, origin, _target }, bytes) = (rig, noise(COUNT * 8000));
+    endpoint.get(&mut [0], &key, 0, PATIENCE).unwrap();
+    for (index, block) in bytes.chunks(8000).enumerate() {
+        endpoint.put(block, &key, 8000 * index, PATIENCE).unwrap();
+    }
+    drop((origin, endpoint));
+    assert!(contents(&region) == bytes);
+}
+
 /// `.ci/verbs stack` shows what this prints.
 #[test]
 #[ignore = "needs an RDMA device"]

@@ -38,7 +38,7 @@ pub fn frame(bytes: &[u8]) {
                 assert_eq!(Frame::pack_header(header), bytes[..HEADER]);
                 assert_eq!(payload.to_vec(), bytes[HEADER..]);
             }
-            Frame::Grant | Frame::End | Frame::Close => assert!(bytes.is_empty()),
+            Frame::Grant | Frame::End | Frame::Close | Frame::Evicted => assert!(bytes.is_empty()),
         }
     }
 }

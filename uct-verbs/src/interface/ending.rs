@@ -152,10 +152,24 @@ impl Interface {
         }
     }
 
-    /// Evicts the peer. Only stopping the queue pair stops its writes, so our connection on it goes too.
+    /// Ends the peer's connection on a link, and the link unless we have one on it.
     pub(super) fn drop_peer(&mut self, id: LinkId) {
         self.stop_reporting(id, Direction::Incoming);
-        self.hang_up(id, "the peer was evicted", HangupReason::Finished);
+        let link = &mut self.links[id];
+        if matches!(link.outgoing, Outgoing::Open(_)) && link.is_ready() {
+            link.owes_eviction = true;
+            self.pay(id);
+            self.end_chain();
+        } else {
+            self.finish_if_unused(id, "the peer was evicted");
+        }
+    }
+
+    /// Acts on the peer's frame that says so. The core then disconnects.
+    pub(super) fn evicted(&mut self, id: LinkId, events: &mut dyn Events) {
+        if let Outgoing::Open(conn) = self.links[id].outgoing {
+            events.failed(conn, self.link_error(id, ErrorKind::PeerLost, "the peer dropped it"));
+        }
     }
 
     /// Acts on the peer's end frame.
@@ -164,25 +178,57 @@ impl Interface {
             events.lost(InboundId(id as u32));
         }
         self.stop_reporting(id, Direction::Incoming);
-        if !matches!(self.links[id].outgoing, Outgoing::Open(_)) {
-            self.hang_up(id, "both ends are done with it", HangupReason::Finished);
+        self.finish_if_unused(id, "both ends are done with it");
+    }
+
+    /// The peer's connection has ended. What ours had posted may still be on its way.
+    fn finish_if_unused(&mut self, id: LinkId, problem: &str) {
+        match self.links[id].outgoing {
+            Outgoing::Open(_) | Outgoing::Finishing(_) => {}
+            Outgoing::Done => self.retire(id),
+            Outgoing::Unused | Outgoing::Draining(..) => {
+                self.hang_up(id, problem, HangupReason::Finished)
+            }
         }
+    }
+
+    /// Ends a link that has no connection any more, once its requests have been taken: a goodbye, or puts
+    /// that were reported complete.
+    pub(super) fn retire(&mut self, id: LinkId) {
+        let link = &mut self.links[id];
+        if link.is_ready() && link.sends.in_flight() > 0 && !link.sends.has_loans() {
+            let deadline = Instant::now() + self.queues.adapter.port.config.timeout;
+            (link.outgoing, link.owes_probe) =
+                (Outgoing::Finishing(deadline), link.sends.tail().requests > 0);
+            self.pay(id);
+            self.end_chain();
+        } else {
+            self.drop_link(id, HangupReason::Finished);
+        }
+    }
+
+    fn drop_link(&mut self, id: LinkId, why: HangupReason) {
+        let link = &self.links[id];
+        let is_used = link.has_sent() || link.has_received;
+        self.hang_up(id, "it was dropped here", if is_used { why } else { HangupReason::Unused });
     }
 
     /// Ends our connection on a link, and the link unless the peer has one on it.
     pub(super) fn leave(&mut self, id: LinkId, why: HangupReason) {
         self.stop_reporting(id, Direction::Outgoing);
         let link = &mut self.links[id];
-        if link.exclude_peer() {
-            let why = if link.has_sent() { why } else { HangupReason::Unused };
-            self.hang_up(id, "it was dropped here", why);
-        } else if link.is_ready() {
-            link.owes_end = true;
-            if why == HangupReason::Abandoned {
-                self.send_hangup(id, Some(HangupReason::Cancelled));
+        match link.exclude_peer() {
+            true if why == HangupReason::Finished => self.retire(id),
+            true => self.drop_link(id, why),
+            false if link.is_ready() => {
+                link.owes_end = true;
+                if why == HangupReason::Abandoned {
+                    self.send_hangup(id, Some(HangupReason::Cancelled));
+                }
+                self.pay(id);
+                self.end_chain();
             }
-            self.pay(id);
-            self.end_chain();
+            false => {}
         }
     }
 
@@ -229,7 +275,7 @@ impl Interface {
     }
 
     /// Stops waiting for the device on the links whose grace has run out, and for the peer on those
-    /// that still hold the loans of a disconnected connection.
+    /// that still have requests of a connection that has ended.
     pub(super) fn expire_endings(&mut self) {
         let (now, mut expired, mut stalled) = (Instant::now(), Vec::new(), Vec::new());
         for (id, link) in &mut self.links {
@@ -240,12 +286,13 @@ impl Interface {
                 (ending.overdue, link.takes_shared_buffers) = (true, false);
                 expired.push(id);
             }
-            if matches!(link.outgoing, Outgoing::Draining(_, deadline) if deadline <= now) {
+            if matches!(link.outgoing, Outgoing::Draining(_, deadline) | Outgoing::Finishing(deadline) if deadline <= now)
+            {
                 stalled.push(id);
             }
         }
         for id in stalled {
-            self.hang_up(id, "a cancelled transfer didn't end", HangupReason::Failed);
+            self.hang_up(id, "its last requests didn't end", HangupReason::Failed);
         }
         expired.into_iter().for_each(|id| self.revisit(id));
     }
@@ -292,7 +339,7 @@ impl Interface {
         match link.outgoing {
             Outgoing::Open(conn) => self.report_end(id, conn, events),
             Outgoing::Draining(conn, _) => events.released(conn),
-            Outgoing::Unused | Outgoing::Done => {}
+            Outgoing::Unused | Outgoing::Finishing(_) | Outgoing::Done => {}
         }
         if self.links[id].incoming == Incoming::Open {
             events.lost(InboundId(id as u32));

@@ -29,6 +29,8 @@ pub(super) enum Outgoing {
     /// It was disconnected, and its release is still to be reported. At this time the queue pair is
     /// stopped to get its loans back.
     Draining(ConnId, Instant),
+    /// Both connections have ended in order. The queue pair stays for its last requests, at most until this time.
+    Finishing(Instant),
     Done,
 }
 
@@ -126,6 +128,7 @@ pub(super) struct Link {
     /// The messages that were received and not yet granted again.
     pub(super) owed: u16,
     pub(super) owes_end: bool,
+    pub(super) owes_eviction: bool,
     pub(super) owes_probe: bool,
     /// By direction, as are the numbers of the last messages.
     pub(super) waits: [Wait; 2],
@@ -165,6 +168,7 @@ impl Link {
             credits: Credits { window: info.window, used: 0, replies: 0 },
             owed: 0,
             owes_end: false,
+            owes_eviction: false,
             owes_probe: false,
             waits: Default::default(),
             last_messages: [0; 2],

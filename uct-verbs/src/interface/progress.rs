@@ -145,6 +145,9 @@ impl Interface {
             link.outgoing = Outgoing::Done;
             events.released(conn);
         }
+        if matches!(link.outgoing, Outgoing::Finishing(_)) && link.sends.in_flight() == 0 {
+            self.retire(id);
+        }
         self.report_flushes(id, events);
     }
 
@@ -177,6 +180,7 @@ impl Interface {
             }
             Ok(Frame::Close) => self.end(id, Cause::Closed),
             Ok(Frame::End) => self.peer_left(id, events),
+            Ok(Frame::Evicted) => self.evicted(id, events),
             Ok(_) => {}
         }
         if let Some(Err(error)) = restocked {
@@ -235,6 +239,7 @@ impl Link {
             Frame::Grant => return Ok(Frame::Grant),
             Frame::End => return Ok(Frame::End),
             Frame::Close => return Ok(Frame::Close),
+            Frame::Evicted => return Ok(Frame::Evicted),
         };
         if self.owed == window {
             return violation("a message for which it had no credit");

@@ -153,7 +153,12 @@ impl SendQueue {
         if matches!(class, Class::Get | Class::Atomic) {
             self.last_fetch = number;
         }
+        let mut flags = 0;
         if matches!(class, Class::Get | Class::FlushRead) {
+            // Such adapters keep a read behind earlier writes only for a fence.
+            if self.may_reorder_writes && self.lacks_read() {
+                flags |= sys::IBV_SEND_FENCE;
+            }
             (signal, self.visible_at) = (true, self.visible_at.min(number));
             if std::mem::take(&mut self.owes_flush_read) {
                 self.last_token = self.last_token.min(number);
@@ -161,7 +166,6 @@ impl SendQueue {
             }
         }
 
-        let mut flags = 0;
         if signal {
             self.tail = Tail::default();
             flags |= sys::IBV_SEND_SIGNALED;
@@ -354,7 +358,7 @@ mod tests {
         sends.fence();
         assert!(!is_fenced(&mut sends, Class::Signalled));
         assert!(sends.holds_next_put() && sends.lacks_read());
-        enter(&mut sends, Class::FlushRead);
+        assert!(is_fenced(&mut sends, Class::FlushRead) && !is_fenced(&mut sends, Class::Get));
         sends.fence_behind_stores();
         assert!(is_fenced(&mut sends, Class::Put) && !sends.holds_next_put());
 

@@ -36,7 +36,8 @@ impl Drop for Interface {
             if !link.is_ready() {
                 continue;
             }
-            if link.role == Role::Origin && !link.has_sent() && link.rc.sharing.close() {
+            let is_idle = !link.has_sent() && link.sends.in_flight() == 0;
+            if link.role == Role::Origin && is_idle && link.rc.sharing.close() {
                 // Nothing has to come first, and this lets the peer's thread clean up by itself.
                 self.send_hangup(id, Some(HangupReason::Unused));
             } else {

@@ -33,6 +33,8 @@ impl Interface {
             (link.sends.tail().requests > 0).then_some(Owed::Probe)
         } else if link.owes_end {
             Some(Owed::Frame(Frame::End))
+        } else if link.owes_eviction {
+            Some(Owed::Frame(Frame::Evicted))
         } else if link.owed >= self.queues.window / 2 {
             Some(Owed::Frame(Frame::Grant))
         } else {
@@ -63,7 +65,9 @@ impl Interface {
                 Owed::FlushRead => self.flush_read(id),
                 Owed::Probe => self.probe(id),
                 Owed::Frame(frame) => {
-                    self.links[id].owes_end = false;
+                    let link = &mut self.links[id];
+                    link.owes_end &= !matches!(frame, Frame::End);
+                    link.owes_eviction &= !matches!(frame, Frame::Evicted);
                     self.signal(id, frame);
                 }
             }

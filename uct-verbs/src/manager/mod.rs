@@ -233,8 +233,11 @@ impl EventLoop {
             DeviceEvent::PortChanged { port: number } if number == port.attachment.port => {
                 // Connections are left to the adapter's retries, which outlast a short flap.
                 self.socket.forget_destinations();
-                if matches!(self.health, Health::Up) && port.check().is_err() {
-                    self.health = Health::Down(Instant::now());
+                // The check also finds an address that has come back, which accepting needs.
+                match (&self.health, port.check()) {
+                    (Health::Up, Err(_)) => self.health = Health::Down(Instant::now()),
+                    (Health::Down(_), Ok(())) => self.health = Health::Up,
+                    _ => {}
                 }
             }
             DeviceEvent::DeviceFailed => {

@@ -8,7 +8,7 @@ use uct_core::{Error, ErrorKind, Header, Reader, Result, Rights, View};
 
 use crate::{ibv::Remote, sys};
 
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 /// The longest datagram: the smallest MTU there is.
 pub(crate) const MAX_DATAGRAM: usize = 256;
@@ -389,6 +389,8 @@ pub(crate) enum Frame<'a> {
     End,
     /// The worker is shutting down, and this is its last frame.
     Close,
+    /// The sender has dropped the receiver's connection, and keeps its own.
+    Evicted,
 }
 
 impl<'a> Frame<'a> {
@@ -399,6 +401,7 @@ impl<'a> Frame<'a> {
             Self::Grant => 2,
             Self::End => 3,
             Self::Close => 4,
+            Self::Evicted => 5,
         };
         u32::from(VERSION) << 24 | kind << 16 | u32::from(credits)
     }
@@ -423,6 +426,7 @@ impl<'a> Frame<'a> {
             (VERSION, 2, _) if bytes.is_empty() => Self::Grant,
             (VERSION, 3, _) if bytes.is_empty() => Self::End,
             (VERSION, 4, _) if bytes.is_empty() => Self::Close,
+            (VERSION, 5, _) if bytes.is_empty() => Self::Evicted,
             _ => {
                 let len = bytes.len();
                 let problem = format!("a frame of version {version}, kind {kind} and {len} bytes");

@@ -57,7 +57,7 @@ fn two_workers_that_dial_each_other_in_turn_or_at_once_take_one_queue_pair() {
 fn messages_and_replies_pass_both_ways_and_either_connection_outlives_the_other() {
     const COUNT: u64 = 100;
     let domains = domains(&Config::default());
-    for leaver in [0, 1] {
+    for (leaver, is_evicted) in [(0, false), (1, false), (0, true), (1, true)] {
         let mut workers = domains.each_ref().map(|domain| Worker::open(&**domain));
         let conns = connect_both(&mut workers, false);
         let (mut sent, mut replied) = ([0; 2], [0; 2]);
@@ -93,9 +93,17 @@ fn messages_and_replies_pass_both_ways_and_either_connection_outlives_the_other(
         }
 
         let stayer = 1 - leaver;
+        let from_leaver = inbound(&workers[stayer]).unwrap();
+        if is_evicted {
+            workers[stayer].transport.evict(from_leaver);
+            let has_failed =
+                |it: &Event| matches!(it, Event::Failed(conn, _) if *conn == conns[leaver]);
+            both(&mut workers, |workers| workers[leaver].log.events().iter().any(has_failed));
+        }
         workers[leaver].disconnect(conns[leaver]);
-        let lost = Event::Lost(inbound(&workers[stayer]).unwrap());
-        both(&mut workers, |workers| workers[stayer].heard(&lost));
+        both(&mut workers, |workers| {
+            is_evicted || workers[stayer].heard(&Event::Lost(from_leaver))
+        });
         let memory = Memory::new(&*domains[leaver], 8);
         workers[stayer].assert_works(conns[stayer], &memory, memory.key(&*domains[stayer]));
         workers[stayer].disconnect(conns[stayer]);
