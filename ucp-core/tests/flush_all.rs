@@ -34,6 +34,20 @@ fn covers_workers_that_target_each_other_and_whose_threads_are_gone() {
 }
 
 #[test]
+fn ends_within_a_callback() {
+    let (workers, _region, key) = workers::<2>();
+    let (endpoint, (tell, told)) =
+        (workers[0].connect(workers[1].address()).unwrap(), std::sync::mpsc::channel());
+    let both = workers.clone();
+    workers[0].raw().defer(move || {
+        endpoint.try_atomic(AtomicOp::Add(1u64), &key, 0).unwrap();
+        tell.send(flush_all(&both, PATIENCE)).unwrap();
+    });
+    workers[0].progress();
+    assert_eq!(told.try_recv(), Ok(Ok(())));
+}
+
+#[test]
 fn sleeps_while_it_waits() {
     let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
     let ([late, idle, stalled], _region, key) = workers();

@@ -1,10 +1,11 @@
 //! Waits, callbacks and shutdown, where threads and the order of events matter.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
         mpsc,
     },
     task::{self, Wake, Waker},
@@ -183,4 +184,70 @@ fn the_next_progress_counts_an_invitation_that_has_failed() {
     while worker.progress() > 0 {}
     invitation.fail(Error::new(ErrorKind::Refused, "no room"));
     assert!(send.has_ended() && worker.progress() > 0);
+}
+
+#[test]
+fn a_deadline_is_heeded_within_a_few_callbacks_or_looks_at_a_condition() {
+    fn keep_busy(worker: Worker, left: Arc<AtomicUsize>) {
+        if left.fetch_sub(1, SeqCst) > 1 {
+            worker.clone().raw().defer(move || keep_busy(worker, left));
+        }
+    }
+
+    let (worker, left) = (context().worker().unwrap(), Arc::new(AtomicUsize::new(1000)));
+    keep_busy(worker.clone(), left.clone());
+    assert_eq!(worker.receive(1, &mut [], Instant::now()).unwrap_err().kind(), ErrorKind::TimedOut);
+    assert!(left.swap(1, SeqCst) > 990);
+
+    let mut looks = 0;
+    let slow = || {
+        looks += 1;
+        thread::sleep(Duration::from_millis(1));
+        false
+    };
+    assert!(worker.wait_until(Duration::from_millis(10), slow).is_err());
+    assert!(looks < 30, "{looks} looks");
+}
+
+#[test]
+fn a_panic_in_one_of_the_last_callbacks_spares_the_others() {
+    let (worker, (tell, told)) = (context().worker().unwrap(), mpsc::channel());
+    worker.raw().defer(|| panic!("as planned"));
+    worker.raw().defer(move || tell.send(()).unwrap());
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(worker))).is_err());
+    assert_eq!(told.try_recv(), Ok(()));
+}
+
+#[test]
+fn a_loss_outlasts_a_worker_flush_that_a_callbacks_panic_cuts_short() {
+    let context = context();
+    let (worker, stalled) = (context.worker().unwrap(), context.worker().unwrap());
+    let (_flush, endpoint) = stuck_flush(&worker, &stalled);
+    endpoint.on_failure(|_| panic!("as planned"));
+    worker.raw().defer(move || drop(stalled));
+    assert!(catch_unwind(AssertUnwindSafe(|| worker.flush(PATIENCE))).is_err());
+    assert_eq!(worker.flush(PATIENCE).unwrap_err().losses().len(), 1);
+}
+
+#[test]
+fn waits_that_were_given_up_dont_pile_up_behind_a_stalled_peer() {
+    let context = context();
+    let (worker, stalled) = (context.worker().unwrap(), context.worker().unwrap());
+    let endpoint = worker.connect(stalled.address()).unwrap();
+    while endpoint.try_send(1, b"", &[0; 500]).is_ok() {}
+    let mut room = endpoint.room().unwrap();
+    for _ in 0..1000 {
+        drop(std::mem::replace(&mut room, endpoint.room().unwrap()));
+        assert!(endpoint.flush(Duration::ZERO).is_err());
+    }
+    assert!(worker.snapshot().unwrap().requests < 10);
+}
+
+#[test]
+fn a_receive_keeps_its_buffer_while_it_has_a_message_to_give() {
+    let worker = context().worker().unwrap();
+    let mut receive = worker.start_receive(1, vec![0; 8]);
+    worker.connect(worker.address()).unwrap().send_tagged(1, b"late", PATIENCE).unwrap();
+    worker.wait_until(PATIENCE, || receive.has_ended()).unwrap();
+    assert_eq!(*receive.into_buffer().unwrap_err().wait(PATIENCE).unwrap().1, *b"late");
 }

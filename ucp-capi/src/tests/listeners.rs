@@ -32,6 +32,8 @@ tests! {
         no_answer_runs_a_datatypes_functions_on_another_thread,
         either_close_tells_the_peer_and_keeps_what_has_arrived,
         a_flushing_close_ends_only_once_the_peer_has_heard,
+        a_last_message_arrives_though_both_ends_close_at_once,
+        a_flushing_close_doesnt_wait_for_the_peers_later_gets,
         replies_go_to_the_accepted_endpoint_until_the_program_closes_that,
     ],
 }
@@ -375,6 +377,43 @@ unsafe fn a_flushing_close_ends_only_once_the_peer_has_heard(path: Path) {
     let ends = [site.dial(), site.accept(site.next())];
     site.assert_paired(ends[0], ends[1]);
     assert_eq!(ends.map(|end| ucp_ep_close_nbx(end, PLAIN)).map(|it| site.wait(it)), [UCS_OK; 2]);
+}
+
+unsafe fn a_last_message_arrives_though_both_ends_close_at_once(path: Path) {
+    let site = Site::with(path.into(), UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
+    for sender in [0, 1] {
+        let (ends, workers) = ([site.dial(), site.accept(site.next())], site.workers());
+        site.assert_paired(ends[0], ends[1]);
+        ends.into_iter().for_each(|end| ok(site.wait(ucp_ep_flush_nbx(end, PLAIN))));
+        let send = ucp_tag_send_nbx(ends[sender], &9, 1, 1, PLAIN);
+        let closes = [sender, 1 - sender].map(|side| ucp_ep_close_nbx(ends[side], PLAIN));
+        (0..100).for_each(|_| _ = ucp_worker_progress(workers[sender]));
+        assert_eq!([send, closes[0], closes[1]].map(|it| site.wait(it)), [UCS_OK; 3]);
+        let mut byte = 0;
+        ok(site.wait(ucp_tag_recv_nbx(workers[1 - sender], &mut byte, 1, 1, !0, PLAIN)));
+        assert_eq!(byte, 9);
+    }
+}
+
+unsafe fn a_flushing_close_doesnt_wait_for_the_peers_later_gets(path: Path) {
+    const LEN: usize = 256 << 10;
+    let site = Site::with(path.into(), UCP_LISTENER_PARAM_FIELD_CONN_HANDLER);
+    let (client, accepted) = (site.dial(), site.accept(site.next()));
+    site.assert_paired(client, accepted);
+    let (memory, mut room) = (Memory::new(&site.server, path, LEN), vec![0; LEN]);
+    let key = Key::new(client, &memory.packed_key());
+    let mut get = || ucp_get_nbx(client, room.as_mut_ptr(), LEN, memory.at(0), key.0, PLAIN);
+    let mut gets: std::collections::VecDeque<_> = (0..64).map(|_| get()).collect();
+    ok(site.wait(gets.pop_front().unwrap()));
+    let close = ucp_ep_close_nbx(accepted, PLAIN);
+    let served = (0..1000).take_while(|_| {
+        gets.push_back(get());
+        site.wait(gets.pop_front().unwrap()) == UCS_OK
+    });
+    assert!(served.count() < 200);
+    ok(site.wait(close));
+    gets.into_iter().for_each(|it| _ = site.wait(it));
+    assert_eq!(heard(), [(client, RESET, null_mut())]);
 }
 
 unsafe fn no_answer_runs_a_datatypes_functions_on_another_thread(path: Path) {

@@ -22,6 +22,8 @@ tests! {
         a_forced_close_ends_a_read_that_has_its_bytes,
         so_does_one_within_a_callback,
         a_forced_close_ends_a_flush_that_has_succeeded,
+        a_forced_close_finishes_a_datatype_before_its_operations_callback,
+        forced_closes_leave_no_work_to_pile_up,
         a_callback_that_runs_ahead_of_its_turn_may_flush,
         messages_that_callbacks_send_to_their_worker_keep_their_order,
         a_truncated_rendezvous_doesnt_overtake_a_receive,
@@ -227,6 +229,32 @@ unsafe fn a_forced_close_ends_a_flush_that_has_succeeded(path: Path) {
     });
     assert!(ucp_ep_close_nbx(pair.ep, FORCE).is_null());
     assert_eq!(heard(), [(flush, UCS_OK, USER_DATA)]);
+}
+
+unsafe fn a_forced_close_finishes_a_datatype_before_its_operations_callback(path: Path) {
+    let (pair, open, mut room) = (Pair::new(path, 8), Cell::new(0), [0_u16; 2]);
+    pair.memory.write(0, &[3, 4]);
+    let param =
+        RequestParam { datatype: datatypes::low_bytes(&open), ..noted(UCP_OP_ATTR_FIELD_DATATYPE) };
+    let get = pending(ucp_get_nbx(pair.ep, room_of(&mut room), 2, pair.at(0), pair.key, &param));
+    let origin = &*pair.origin.worker.cast::<Worker>();
+    progress_until(&[pair.target.worker], || {
+        origin.serve();
+        origin.core.snapshot().unwrap().callbacks_due > 0
+    });
+    assert!(ucp_ep_close_nbx(pair.ep, FORCE).is_null());
+    assert_eq!((heard(), open.get(), room), (vec![(get, UCS_OK, USER_DATA)], 0, [3, 4]));
+    ucp_dt_destroy(param.datatype);
+}
+
+/// Each later close would look through it.
+unsafe fn forced_closes_leave_no_work_to_pile_up(path: Path) {
+    let (node, peer) = (Node::new(path), Node::new(path));
+    let address = peer.address();
+    let params = with_handler(to(&address), note_failure, null_mut());
+    let endpoints = [(); 20].map(|()| made(|out| ucp_ep_create(node.worker, &params, out)));
+    assert!(endpoints.into_iter().all(|it| ucp_ep_close_nbx(it, FORCE).is_null()));
+    assert_eq!((*node.worker.cast::<Worker>()).core.snapshot().unwrap().callbacks_due, 0);
 }
 
 unsafe fn so_does_one_within_a_callback(path: Path) {

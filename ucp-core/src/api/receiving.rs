@@ -254,9 +254,13 @@ impl Receiving {
         self.request.cancel()
     }
 
-    /// The buffer, after a failure; or the receive, if it is still running.
+    /// The buffer, after a failure; or the receive, if it is still running or has a message to [give](Self::wait).
     pub fn into_buffer(mut self) -> Result<Buffer, Self> {
-        if self.has_ended() { Ok(mem::take(&mut self.buffer)) } else { Err(self) }
+        if let Some(Err(_)) = self.request.test() {
+            Ok(mem::take(&mut self.buffer))
+        } else {
+            Err(self)
+        }
     }
 
     fn conclude(&mut self, received: Received) -> (Received, Buffer) {

@@ -87,9 +87,12 @@ impl OwnedSlot {
 
     /// Gives up the slot for the outcome, if the request has ended.
     #[inline]
-    fn redeem(&mut self) -> Option<Outcome> {
+    fn redeem(
+        &mut self,
+        take: impl FnOnce(&mut Engine, RequestId) -> Option<Outcome>,
+    ) -> Option<Outcome> {
         let outcome = match self.worker.as_ref()?.peek() {
-            Ok(mut engine) => engine.take_outcome(self.id)?,
+            Ok(mut engine) => take(&mut engine, self.id)?,
             Err(error) => error.into(),
         };
         self.worker = None;
@@ -134,8 +137,16 @@ impl<T: Value> Request<T> {
     /// The result, if the operation has ended; the same on every later call. It makes no progress.
     #[inline]
     pub fn test(&mut self) -> Option<Result<T>> {
+        self.test_by(Engine::take_outcome)
+    }
+
+    #[inline]
+    pub(super) fn test_by(
+        &mut self,
+        take: impl FnOnce(&mut Engine, RequestId) -> Option<Outcome>,
+    ) -> Option<Result<T>> {
         if self.slot.worker.is_some() {
-            self.outcome = self.slot.redeem()?;
+            self.outcome = self.slot.redeem(take)?;
         }
         Some(self.result())
     }
@@ -231,8 +242,12 @@ pub(super) fn finish_or_recall(
         }
     }
 
-    let end = |engine: &mut Engine| engine.take_outcome(request).unwrap_or_else(|| recall(engine));
-    let unwinding = Unwinding(worker, end);
+    // The losses in an outcome that nobody sees stay for the next flush to report.
+    let unwinding =
+        Unwinding(worker, |engine: &mut Engine| match engine.requests().is_settled(request) {
+            true => engine.requests().take_settled(request),
+            false => recall(engine),
+        });
     if let Some(outcome) = worker.wait_for_request(request, deadline)? {
         mem::forget(unwinding);
         return Ok(outcome);
@@ -240,7 +255,7 @@ pub(super) fn finish_or_recall(
     // Entering may poll, and so panic, which must still recall.
     let mut engine = worker.enter()?;
     mem::forget(unwinding);
-    Ok(end(&mut engine))
+    Ok(engine.take_outcome(request).unwrap_or_else(|| recall(&mut engine)))
 }
 
 #[cold]

@@ -103,7 +103,7 @@ impl TransferError {
     }
 
     /// The buffer; or the transfer, if only the wait timed out and the operation is still running.
-    /// After a get that failed, any of the bytes may have changed.
+    /// One that has ended since then may have succeeded. After a get that failed, any of the bytes may have changed.
     pub fn into_buffer(mut self) -> Result<Buffer, Transfer> {
         if self.transfer.has_ended() {
             Ok(mem::take(&mut self.transfer.buffer))

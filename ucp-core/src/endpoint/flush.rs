@@ -292,7 +292,7 @@ impl Ep {
                 records > 0 && self.paths.association().is_some_and(|it| it.link.is_flowing())
             }
             outcome => {
-                self.defer_flush(flush, outcome.err());
+                self.defer_flush(flush, outcome.err(), res);
                 false
             }
         }
@@ -316,13 +316,18 @@ impl Ep {
             false => Ok(false),
         };
         if started != Ok(true) {
-            self.defer_flush((scope, waiter), started.err());
+            self.defer_flush((scope, waiter), started.err(), res);
         }
     }
 
     #[cold]
-    fn defer_flush(&mut self, (scope, waiter): (FlushScope, Waiter), error: Option<Error>) {
+    fn defer_flush(
+        &mut self,
+        (scope, waiter): (FlushScope, Waiter),
+        error: Option<Error>,
+        res: &mut Resources,
+    ) {
         error.into_iter().for_each(|error| self.fail(error));
-        self.queue.push_flush(scope, waiter);
+        self.queue.push_flush(scope, waiter, &mut res.requests);
     }
 }

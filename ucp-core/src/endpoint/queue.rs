@@ -75,7 +75,16 @@ impl Queue {
         })
     }
 
-    pub(super) fn push_flush(&mut self, scope: FlushScope, waiter: Waiter) {
+    /// It takes the place of one that has timed out, or a loop of those would fill the queue.
+    pub(super) fn push_flush(
+        &mut self,
+        scope: FlushScope,
+        waiter: Waiter,
+        requests: &mut Requests,
+    ) {
+        self.entries.pop_back_if(|last| {
+            matches!(*last, Entry::Flush(its, Waiter::Request(it)) if its == scope && requests.settle_if_detached(it))
+        });
         self.entries.push_back(Entry::Flush(scope, waiter));
     }
 
@@ -289,8 +298,11 @@ impl Ep {
     pub(crate) fn await_room(&mut self, request: RequestId, requests: &mut Requests) {
         if self.queue.len() >= MAX_QUEUED {
             // Those that were dropped would pile up as long as the peer is stalled.
-            let dropped = self.queue.awaiting_room.pop_if(|last| requests.is_detached(*last));
-            requests.settle(dropped, Ok(()));
+            let waiting = &mut self.queue.awaiting_room;
+            if waiting.len() == waiting.capacity() {
+                waiting.retain(|&it| !requests.settle_if_detached(it));
+                waiting.reserve(waiting.len());
+            }
             requests.add_piece(Some(request));
             self.queue.awaiting_room.push(request);
         }

@@ -62,6 +62,8 @@ impl Left {
 enum Goodbye {
     NotDue,
     Owed(Left),
+    /// It found no room behind the replies, and so goes ahead of later ones.
+    Overdue(Left),
     Said,
 }
 
@@ -436,7 +438,7 @@ impl Association {
             || self.receiver.active.is_due(store)
             || self.receiver.stored.is_due(store)
             || self.receiver.stream.is_due(store)
-            || matches!(self.goodbye, Goodbye::Owed(_))
+            || matches!(self.goodbye, Goodbye::Owed(_) | Goodbye::Overdue(_))
     }
 
     /// Sends what the peer is owed. Short records go first, so that a long reply delays no flush.
@@ -465,8 +467,11 @@ impl Association {
             self.receiver.stream.tell((flag::STREAM, is_full), link, store, ifaces)?;
         }
         self.receiver.offers.send_answers(link, ifaces)?;
+        if let Goodbye::Overdue(left) = self.goodbye {
+            self.say_goodbye(left, ifaces)?;
+        }
 
-        let mut turn = 0;
+        let (link, mut turn) = (&mut self.link, 0);
         loop {
             let replied = self.responder.send_next(&mut regions.hold(), link, ifaces)?;
             // The goodbye has voided the peer's pulls.
@@ -483,13 +488,15 @@ impl Association {
                 break;
             }
         }
-        if let (Goodbye::Owed(left), false) = (self.goodbye, self.owes_ack) {
-            let flags = if left == Left::Worker { flag::LEAVING } else { 0 };
-            let flags = flags | if self.cuts_stream { flag::CUT } else { 0 };
-            if link.write(Head::new(Kind::Goodbye, flags, 0), View::EMPTY, ifaces)? {
-                self.goodbye = Goodbye::Said;
-            }
-        }
+        if let Goodbye::Owed(left) = self.goodbye { self.say_goodbye(left, ifaces) } else { Ok(()) }
+    }
+
+    fn say_goodbye(&mut self, left: Left, ifaces: &mut Ifaces) -> Result<()> {
+        let flags = if left == Left::Worker { flag::LEAVING } else { 0 };
+        let head =
+            Head::new(Kind::Goodbye, flags | if self.cuts_stream { flag::CUT } else { 0 }, 0);
+        let is_said = !self.owes_ack && self.link.write(head, View::EMPTY, ifaces)?;
+        self.goodbye = if is_said { Goodbye::Said } else { Goodbye::Overdue(left) };
         Ok(())
     }
 

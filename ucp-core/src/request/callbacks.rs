@@ -88,6 +88,8 @@ pub(crate) enum Callback {
     Wake(Waker),
     Call(Box<dyn FnOnce() + Send>),
     Ended(Hook, Outcome),
+    /// A value whose drop runs the program's code, or may enter the engine.
+    Drop(Box<dyn Send>),
 }
 
 impl Callback {
@@ -97,6 +99,7 @@ impl Callback {
         match self {
             Self::Wake(waker) => waker.wake(),
             Self::Call(call) => call(),
+            Self::Drop(value) => drop(value),
             Self::Ended(hook, outcome) => {
                 let losses = outcome.error.as_ref().filter(|it| it.losses_recorded() > 0).cloned();
                 let is_heard = hook.call(outcome);
@@ -176,13 +179,9 @@ impl Callbacks {
         }
     }
 
-    pub(crate) fn call(&mut self, call: impl FnOnce() + Send + 'static) {
-        self.push(Callback::Call(Box::new(call)));
-    }
-
     /// Has `value` dropped outside the engine, because it may hold handles to it.
     pub(crate) fn discard(&mut self, value: impl Send + 'static) {
-        self.call(move || drop(value));
+        self.push(Callback::Drop(Box::new(value)));
     }
 
     pub(crate) fn due(&self) -> usize {
@@ -229,7 +228,8 @@ impl Callbacks {
     }
 
     /// Takes hooks out ahead of their turn, oldest first; from this thread's running one too. If it has some
-    /// and `are_new` is set, it takes none. [`count_taken`](Self::count_taken) follows once they have run.
+    /// and `are_new` is set, it takes none. Otherwise it takes the values to drop too, since one may be a packer that has
+    /// to finish first. [`count_taken`](Self::count_taken) follows once they have run.
     pub(crate) fn take_hooks(
         &mut self,
         are_new: bool,
@@ -249,6 +249,7 @@ impl Callbacks {
                     Some(Callback::Ended(hook, outcome)) if is_wanted(hook.argument, &outcome) => {
                         found.push(Callback::Ended(hook, outcome))
                     }
+                    Some(value @ Callback::Drop(_)) if !are_new => found.push(value),
                     other => other.into_iter().for_each(|it| queue.push(it)),
                 }
             }

@@ -169,6 +169,13 @@ impl Requests {
         matches!(self.slots[id.index()].owner, Owner::Gone)
     }
 
+    /// Settles a piece, if nobody will take the result, and says whether it did.
+    pub(crate) fn settle_if_detached(&mut self, id: RequestId) -> bool {
+        let is_detached = self.is_detached(id);
+        self.settle(Some(id).filter(|_| is_detached), Ok(()));
+        is_detached
+    }
+
     /// A fetched word, or the length and tag of a message.
     pub(crate) fn set_value(&mut self, id: RequestId, value: u64, tag: u64) {
         let outcome = &mut self.slot(id).outcome;

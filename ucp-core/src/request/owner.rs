@@ -73,6 +73,7 @@ impl Requests {
             Callback::Wake(waker) => Owner::Waking(waker),
             Callback::Call(call) => Owner::Calling(call),
             Callback::Ended(hook, _) => Owner::Hooked(hook),
+            Callback::Drop(value) => Owner::Calling(Box::new(move || drop(value))),
         };
         self.hand_to(id, owner)
     }

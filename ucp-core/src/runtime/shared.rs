@@ -3,11 +3,13 @@
 use std::{
     hint, mem,
     ops::{Deref, DerefMut},
+    panic::{self, AssertUnwindSafe},
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     task::Waker,
+    thread,
     time::Duration,
 };
 
@@ -424,8 +426,19 @@ impl Shared {
         let threads = mem::take(&mut *self.threads.lock());
         threads.into_iter().for_each(|thread| thread.stop(self));
         // From inside a callback this runs none, and the loop that called it runs the rest.
-        while self.poll(Sleeping::Wake).work > 0 {}
+        let mut first_panic = None;
+        loop {
+            match panic::catch_unwind(AssertUnwindSafe(|| self.poll(Sleeping::Wake).work)) {
+                Ok(0) => break,
+                Ok(_) => {}
+                // No later poll would run those behind it.
+                Err(thrown) => _ = first_panic.get_or_insert(thrown),
+            }
+        }
         self.forget_handlers();
+        if let Some(thrown) = first_panic.filter(|_| !thread::panicking()) {
+            panic::resume_unwind(thrown);
+        }
     }
 }
 

@@ -19,7 +19,10 @@ use crate::{
 
 /// About a microsecond of calm polls.
 const FIRST_TURNS: u32 = 128;
-/// Polls between looks at the clock, which costs more than a poll.
+/// What a poll that had work counts for. Its callbacks may take any time.
+const BUSY_TURNS: u32 = FIRST_TURNS / 4;
+/// The most idle polls between looks at the clock, which costs more than one. The first looks come sooner, since a
+/// caller's condition may be slow.
 const POLLS_PER_LOOK: u32 = 16;
 /// After this long with nothing to do, the peer may be waiting for this very processor.
 const YIELD_AFTER: Duration = Duration::from_micros(5);
@@ -52,13 +55,16 @@ impl Shared {
         deadline: Deadline,
     ) -> Result<Option<Outcome>> {
         // Most waits end before the clock matters. Until then a turn enters the engine only once.
-        for _ in 0..FIRST_TURNS {
+        let mut turns = 0;
+        while turns < FIRST_TURNS {
+            turns += 1;
             let mut state = self.peek()?;
             if let outcome @ Some(_) = state.take_awaited(request) {
                 return Ok(outcome);
             }
             self.note_poll();
             let Some(sign) = self.look(&mut state) else { continue };
+            turns += BUSY_TURNS;
             if state.has_lookout() {
                 self.poll_signs(state, sign, Sleeping::Wake);
             } else if let (polled, Some(mut state)) = self.poll_inside(state, 0, Sleeping::Wake) {
@@ -100,7 +106,8 @@ impl Shared {
             until: None,
             overdue: false,
             idle_since: None,
-            polls_left: POLLS_PER_LOOK,
+            polls_left: 1,
+            stride: 1,
         };
         // It may hold only once, and that may be in the look just before a sleep.
         let mut held = false;
@@ -146,6 +153,7 @@ struct Pace<'a> {
     overdue: bool,
     idle_since: Option<Instant>,
     polls_left: u32,
+    stride: u32,
 }
 
 impl Pace<'_> {
@@ -163,7 +171,7 @@ impl Pace<'_> {
                 until.is_some_and(|until| clock.now() >= until),
             ));
         }
-        if self.polls_left > 0 {
+        if self.polls_left > 0 && (polled.work == 0 || until.is_none()) {
             self.polls_left -= 1;
             return Ok(true);
         }
@@ -192,7 +200,8 @@ impl Pace<'_> {
         } else if idle > YIELD_AFTER {
             std::thread::yield_now();
         } else {
-            self.polls_left = POLLS_PER_LOOK;
+            self.stride = POLLS_PER_LOOK.min(2 * self.stride);
+            self.polls_left = self.stride;
         }
         Ok(true)
     }

@@ -209,19 +209,29 @@ impl ShmTransport {
         if self.local.is_forked() {
             return 0;
         }
-        let us = self.local.notifier.clone();
-        us.inbox.doorbell.answer(|number| match Call::from_number(number) {
-            Call::Incoming(id) => self.answer_incoming(id, events),
-            Call::Outgoing(conn) => self.answer_outgoing(conn),
-            Call::Review => {
-                self.review_incoming(events);
-                self.review_outgoing(events);
-            }
-            Call::Signal => {}
-        });
+        let mut is_review_due = self.take_calls(events);
+        while is_review_due {
+            // A peer's last calls come before its end. So they are taken after that is known, and before it is reported.
+            let gone = self.gone_targets();
+            is_review_due = !gone.is_empty() && self.take_calls(events);
+            self.review_incoming(events);
+            self.review_outgoing(gone, events);
+        }
         self.remember_unwatched();
         // Even if nothing comes of it, the worker is no longer armed.
         1
+    }
+
+    /// Says whether one of them was for a review.
+    fn take_calls(&mut self, events: &mut dyn Events) -> bool {
+        let (us, mut is_review_due) = (self.local.notifier.clone(), false);
+        us.inbox.doorbell.answer(|number| match Call::from_number(number) {
+            Call::Incoming(id) => self.answer_incoming(id, events),
+            Call::Outgoing(conn) => self.answer_outgoing(conn),
+            Call::Review => is_review_due = true,
+            Call::Signal => {}
+        });
+        is_review_due
     }
 
     #[inline(never)]

@@ -140,18 +140,23 @@ impl ShmTransport {
         }
     }
 
-    /// Ends the connections whose peers have gone, and finds those that a target turned away: it
-    /// couldn't reach this worker's doorbell.
-    pub(super) fn review_outgoing(&mut self, events: &mut dyn Events) {
+    /// The connections whose peers have gone.
+    pub(super) fn gone_targets(&self) -> Vec<(ConnId, Fate)> {
+        let with_fate = |conn| Some((conn, self.outgoing.targets.get(conn)?.peer.fate()?));
+        (0..=self.outgoing.highest).map(ConnId).filter_map(with_fate).collect()
+    }
+
+    /// Ends those, and finds the connections that a target turned away: it couldn't reach this worker's doorbell.
+    pub(super) fn review_outgoing(&mut self, gone: Vec<(ConnId, Fate)>, events: &mut dyn Events) {
         self.review_handshakes(events);
-        for conn in (0..=self.outgoing.highest).map(ConnId) {
-            let Some(Target { peer, .. }) = self.outgoing.targets.get(conn) else { continue };
-            let (pid, fate, route) = (peer.pid(), peer.fate(), Route::Outgoing(conn));
+        for route in (0..=self.outgoing.highest).map(|conn| Route::Outgoing(ConnId(conn))) {
             if self.links.all.get_mut(route).is_some_and(Link::has_any_news) {
                 self.links.unpark(route);
                 self.poll(route, events);
             }
-            let Some(fate) = fate.filter(|_| self.outgoing.targets.get(conn).is_some()) else {
+        }
+        for (conn, fate) in gone {
+            let Some(pid) = self.outgoing.targets.get(conn).map(|it| it.peer.pid()) else {
                 continue;
             };
             self.end_outgoing(conn, Stage::Abandoned);

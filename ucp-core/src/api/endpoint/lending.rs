@@ -150,8 +150,7 @@ impl Endpoint {
         self.reduce(reduction, values.as_bytes(), false, (key, offset), deadline.into()).map(drop)
     }
 
-    /// An [`accumulate`](Self::accumulate) of one number, which waits for the old one as
-    /// [`fetch`](Self::fetch) does.
+    /// An [`accumulate`](Self::accumulate) of one number, which waits for the old one.
     pub fn fetch_accumulate<T: Number>(
         &self,
         how: Reduce,

@@ -358,7 +358,7 @@ impl Worker<'_> {
     }
 
     /// Calls the hooks that are due and that `is_wanted`, by their argument and outcome, ahead of their turn.
-    /// It leaves those that another thread is about to call. `is_wanted` runs inside the worker.
+    /// Packers that are done are dropped too. It leaves those that another thread is about to call. `is_wanted` runs inside the worker.
     pub fn call_due_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) {
         self.call_early(|callbacks| callbacks.take_hooks(false, is_wanted));
     }

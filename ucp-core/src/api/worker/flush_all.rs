@@ -7,6 +7,7 @@ use uct_core::ErrorKind;
 use crate::{
     api::{Request, Worker},
     endpoint::FlushMode,
+    engine::Engine,
     error::{Error, Result},
     runtime::Deadline,
 };
@@ -47,5 +48,7 @@ pub fn flush_all(workers: &[Worker], deadline: impl Into<Deadline>) -> Result<()
 }
 
 fn outcome(flush: &mut Result<Request>) -> Option<Result<()>> {
-    flush.as_mut().map_or_else(|error| Some(Err(error.clone())), Request::test)
+    flush
+        .as_mut()
+        .map_or_else(|error| Some(Err(error.clone())), |it| it.test_by(Engine::take_awaited))
 }
