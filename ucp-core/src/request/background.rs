@@ -66,7 +66,7 @@ impl Requests {
 
     #[cold]
     fn retire_later(&mut self, id: Option<RequestId>, cursor: Cursor) {
-        self.callbacks.owe(Callback::Drop(Box::new(cursor)));
+        self.callbacks.owe(Callback::Drop(Box::new(move || drop(cursor))));
         id.inspect(|&id| self.slot(id).ends_last = true);
     }
 

@@ -88,8 +88,8 @@ pub(crate) enum Callback {
     Wake(Waker),
     Call(Box<dyn FnOnce() + Send>),
     Ended(Hook, Outcome),
-    /// A value whose drop runs the program's code, or may enter the engine.
-    Drop(Box<dyn Send>),
+    /// It drops a value that runs the program's code then, or may enter the engine.
+    Drop(Box<dyn FnOnce() + Send>),
 }
 
 impl Callback {
@@ -98,8 +98,7 @@ impl Callback {
     pub(crate) fn run(self) -> Option<Error> {
         match self {
             Self::Wake(waker) => waker.wake(),
-            Self::Call(call) => call(),
-            Self::Drop(value) => drop(value),
+            Self::Call(call) | Self::Drop(call) => call(),
             Self::Ended(hook, outcome) => {
                 let losses = outcome.error.as_ref().filter(|it| it.losses_recorded() > 0).cloned();
                 let is_heard = hook.call(outcome);
@@ -181,7 +180,7 @@ impl Callbacks {
 
     /// Has `value` dropped outside the engine, because it may hold handles to it.
     pub(crate) fn discard(&mut self, value: impl Send + 'static) {
-        self.push(Callback::Drop(Box::new(value)));
+        self.push(Callback::Drop(Box::new(move || drop(value))));
     }
 
     pub(crate) fn due(&self) -> usize {

@@ -71,9 +71,8 @@ impl Requests {
     pub(crate) fn notify(&mut self, id: RequestId, callback: Callback) -> Option<Waker> {
         let owner = match callback {
             Callback::Wake(waker) => Owner::Waking(waker),
-            Callback::Call(call) => Owner::Calling(call),
+            Callback::Call(call) | Callback::Drop(call) => Owner::Calling(call),
             Callback::Ended(hook, _) => Owner::Hooked(hook),
-            Callback::Drop(value) => Owner::Calling(Box::new(move || drop(value))),
         };
         self.hand_to(id, owner)
     }
