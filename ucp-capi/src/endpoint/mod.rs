@@ -261,7 +261,7 @@ impl Endpoint {
     }
 
     /// A forced close returns no request, and the program then frees what the callbacks of the endpoint's
-    /// operations use. So those run here, and no others.
+    /// operations use. So those run here, and no other operation's. A datatype that is done may finish.
     ///
     /// # Safety
     ///

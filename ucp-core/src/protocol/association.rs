@@ -62,7 +62,7 @@ impl Left {
 enum Goodbye {
     NotDue,
     Owed(Left),
-    /// It found no room behind the replies, and so goes ahead of later ones.
+    /// It found no room behind the replies, and so goes ahead of those that are left.
     Overdue(Left),
     Said,
 }
@@ -223,13 +223,9 @@ impl Association {
         self.sender.offers.counts()
     }
 
-    /// Whether data have yet to come, for as many offers of the peer's as had been taken at the first call that
-    /// found no device reading. From then on they end in order.
+    /// For a close: whether data have yet to come for offers of the peer's. Later ones can't starve it.
     pub(crate) fn awaits_pulls_taken_so_far(&mut self) -> bool {
-        let offers = &mut self.receiver.offers;
-        let taken = offers.pulls();
-        (offers.awaited.is_none() && offers.reads() > 0)
-            || (*offers.awaited.get_or_insert(taken) > 0 && taken > 0)
+        self.receiver.offers.holds_up_close()
     }
 
     /// Whether offers of the peer's wait for a device here.

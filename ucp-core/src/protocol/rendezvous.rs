@@ -234,8 +234,10 @@ pub(super) struct Inbound {
     answers: VecDeque<(u64, Answer)>,
     pub(super) reads: Reads,
     pulls: VecDeque<Target>,
-    /// How many more have to end before a close does.
-    pub(super) awaited: Option<usize>,
+    /// A close waits, so no device starts another read.
+    is_closing: bool,
+    /// How many more have to end before it does.
+    awaited: Option<usize>,
     is_void: bool,
 }
 
@@ -252,6 +254,14 @@ impl Inbound {
 
     pub(super) fn reads(&self) -> usize {
         self.reads.0.len()
+    }
+
+    /// Whether data have yet to come, for as many offers as had been taken at the first call that found no
+    /// device reading. From then on they end in order.
+    pub(super) fn holds_up_close(&mut self) -> bool {
+        let taken = self.pulls();
+        self.is_closing = true;
+        self.reads() > 0 || (*self.awaited.get_or_insert(taken) > 0 && taken > 0)
     }
 
     pub(super) fn answers(&self) -> usize {
@@ -331,7 +341,7 @@ impl Inbound {
     }
 
     fn may_read(&self, offer: &IncomingOffer, into: &Cursor) -> bool {
-        !offer.keys.is_empty()
+        !(offer.keys.is_empty() || self.is_closing)
             && offer.len >= READ_FROM
             && into.is_contiguous()
             && into.local().is_lendable()

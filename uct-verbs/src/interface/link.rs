@@ -151,10 +151,11 @@ impl Link {
         session: u64,
         peer: PortAddress,
         info: &PairInfo,
+        has_fence: bool,
     ) -> Self {
         Self {
             ending: None,
-            sends: SendQueue::new(rc.depth, info.may_reorder_writes),
+            sends: SendQueue::new(rc.depth, info.may_reorder_writes, has_fence),
             inline: rc.pair.inline.min(MAX_INLINE),
             takes_shared_buffers: rc.receives.is_none(),
             rc,

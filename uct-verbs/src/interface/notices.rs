@@ -36,7 +36,8 @@ impl Interface {
             Notice::Opened { dial, rc, session, peer, mut info } => {
                 let (number, role) = (rc.pair.number, dial.map_or(Role::Target, |_| Role::Origin));
                 info.may_reorder_writes |= self.queues.adapter.may_reorder_writes;
-                let id = self.links.insert(Link::new(*rc, role, session, peer, &info));
+                let has_fence = self.queues.adapter.has_fence;
+                let id = self.links.insert(Link::new(*rc, role, session, peer, &info, has_fence));
                 self.numbers.insert(number, id);
                 if let Some(error) = self.broken.clone() {
                     self.end(id, Cause::Failed(error));

@@ -82,6 +82,7 @@ pub(super) struct SendQueue {
     fence_at: u64,
     first_failure: Option<u64>,
     may_reorder_writes: bool,
+    has_fence: bool,
     holds_next_put: bool,
     owes_flush_read: bool,
     buffers: u32,
@@ -91,8 +92,8 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(depth: u32, may_reorder_writes: bool) -> Self {
-        Self { depth: depth.into(), may_reorder_writes, ..Self::default() }
+    pub(super) fn new(depth: u32, may_reorder_writes: bool, has_fence: bool) -> Self {
+        Self { depth: depth.into(), may_reorder_writes, has_fence, ..Self::default() }
     }
 
     #[inline]
@@ -156,7 +157,7 @@ impl SendQueue {
         let mut flags = 0;
         if matches!(class, Class::Get | Class::FlushRead) {
             // Such adapters keep a read behind earlier writes only for a fence.
-            if self.may_reorder_writes && self.lacks_read() {
+            if self.may_reorder_writes && self.has_fence && self.lacks_read() {
                 flags |= sys::IBV_SEND_FENCE;
             }
             (signal, self.visible_at) = (true, self.visible_at.min(number));
@@ -327,7 +328,7 @@ mod tests {
 
     #[test]
     fn a_fence_costs_one_flag_and_only_behind_a_get_or_atomic_in_flight() {
-        let mut sends = SendQueue::new(DEPTH, false);
+        let mut sends = SendQueue::new(DEPTH, false, true);
         for first in [Class::Put, Class::Grant, Class::FlushRead] {
             enter(&mut sends, first);
             sends.fence();
@@ -349,8 +350,15 @@ mod tests {
     }
 
     #[test]
+    fn an_adapter_that_has_no_fence_gets_no_fenced_read() {
+        let mut sends = SendQueue::new(DEPTH, true, false);
+        enter(&mut sends, Class::Put);
+        assert!(!is_fenced(&mut sends, Class::FlushRead));
+    }
+
+    #[test]
     fn where_writes_may_be_reordered_a_fenced_put_waits_for_a_read_behind_the_earlier_ones() {
-        let mut sends = SendQueue::new(DEPTH, true);
+        let mut sends = SendQueue::new(DEPTH, true, true);
         sends.fence();
         assert!(!sends.holds_next_put());
         enter(&mut sends, Class::Put);
@@ -370,7 +378,7 @@ mod tests {
 
     #[test]
     fn a_failure_spares_the_requests_before_it_and_no_flush_after_it() {
-        let mut sends = SendQueue::new(DEPTH, false);
+        let mut sends = SendQueue::new(DEPTH, false, true);
         enter(&mut sends, Class::Put);
         let (read, _) = enter(&mut sends, Class::FlushRead);
         sends.wait(FlushScope::Remote, Waiter::Interface(0));
@@ -387,14 +395,14 @@ mod tests {
 
     #[test]
     fn a_queue_that_never_had_a_request_is_written_off_with_no_loss() {
-        let mut sends = SendQueue::new(DEPTH, false);
+        let mut sends = SendQueue::new(DEPTH, false, true);
         assert_eq!(sends.write_off(), 0);
         assert!(sends.is_flushed(FlushScope::Remote) && sends.all_arrived());
     }
 
     #[test]
     fn a_later_completion_does_not_vouch_for_a_request_that_was_never_posted() {
-        let mut sends = SendQueue::new(DEPTH, false);
+        let mut sends = SendQueue::new(DEPTH, false, true);
         let (get, _) = enter(&mut sends, Class::Get);
         sends.wait(FlushScope::Remote, Waiter::Interface(0));
         let (refused, _) = enter(&mut sends, Class::Put);
@@ -416,7 +424,7 @@ mod tests {
     fn the_queue_never_overflows_or_sticks_and_a_flush_waits_for_a_read_behind_its_writes() {
         for seed in 0..50 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut sends = SendQueue::new(DEPTH, false);
+            let mut sends = SendQueue::new(DEPTH, false, true);
             let mut queue = VecDeque::new();
             let (mut stores, mut applied, mut visible) = (0, 0, 0);
             let (mut flushes, mut finished) = (0, 0);

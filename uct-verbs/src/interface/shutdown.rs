@@ -18,6 +18,14 @@ use crate::{
 /// The longest wait for peers' adapters to take the last frames.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// A link whose last request has yet to arrive.
+struct Closing {
+    /// It carried no message. So it gets no frame, and the peer's thread can clean up by itself.
+    is_unused: bool,
+    /// The number of that request, once it is posted.
+    last: Option<u64>,
+}
+
 impl Drop for Interface {
     /// Sends a close behind whatever was sent on each link, and waits until that has arrived. Where
     /// it doesn't in time, a datagram stands in. The queue pairs are destroyed with the links.
@@ -30,18 +38,17 @@ impl Drop for Interface {
             self.apply_notice(notice);
         }
 
-        // By link: the number of its close, once that is posted.
         let mut closing = BTreeMap::new();
         for (id, link) in &self.links {
             if !link.is_ready() {
                 continue;
             }
-            let is_idle = !link.has_sent() && link.sends.in_flight() == 0;
-            if link.role == Role::Origin && is_idle && link.rc.sharing.close() {
-                // Nothing has to come first, and this lets the peer's thread clean up by itself.
+            let is_unused =
+                link.role == Role::Origin && !link.has_sent() && link.rc.sharing.close();
+            if is_unused && link.sends.in_flight() == 0 {
                 self.send_hangup(id, Some(HangupReason::Unused));
             } else {
-                closing.insert(id, None);
+                closing.insert(id, Closing { is_unused, last: None });
             }
         }
         let deadline = Instant::now() + LINGER.min(self.queues.adapter.port.config.timeout / 4);
@@ -63,18 +70,22 @@ impl Drop for Interface {
 }
 
 impl Interface {
-    fn post_closes(&mut self, closing: &mut BTreeMap<LinkId, Option<u64>>) {
-        for (&id, close) in closing.iter_mut().filter(|(_, close)| close.is_none()) {
+    fn post_closes(&mut self, closing: &mut BTreeMap<LinkId, Closing>) {
+        for (&id, close) in closing.iter_mut().filter(|(_, close)| close.last.is_none()) {
             if self.links[id].sends.has_slots(1) && self.resources.entries > 0 {
-                self.signal(id, Frame::Close);
-                *close = Some(self.links[id].sends.last_posted());
+                if close.is_unused {
+                    self.probe(id)
+                } else {
+                    self.signal(id, Frame::Close)
+                }
+                close.last = Some(self.links[id].sends.last_posted());
             }
         }
         self.end_chain();
     }
 
     /// Lets go of the links whose close has arrived, or never will, or whose peer has closed too.
-    fn take_last_completions(&mut self, closing: &mut BTreeMap<LinkId, Option<u64>>) {
+    fn take_last_completions(&mut self, closing: &mut BTreeMap<LinkId, Closing>) {
         for index in 0..std::mem::take(&mut self.fetched) {
             let completion = self.batch[index];
             let Some(&id) = self.numbers.get(&completion.queue_pair()) else { continue };
@@ -90,7 +101,9 @@ impl Interface {
             };
             let why = match completion.result() {
                 Err(_) => Some(HangupReason::Closed),
-                Ok(()) if *close.get() == Some(completion.id()) => None,
+                Ok(()) if close.get().last == Some(completion.id()) => {
+                    close.get().is_unused.then_some(HangupReason::Unused)
+                }
                 Ok(()) if is_receive && peer_closed() => None,
                 Ok(()) => continue,
             };

@@ -100,7 +100,7 @@ impl Interface {
     }
 
     /// Posts a signalled write of no bytes, which the peer's adapter answers without touching memory.
-    fn probe(&mut self, id: LinkId) {
+    pub(super) fn probe(&mut self, id: LinkId) {
         self.links[id].owes_probe = false;
         let write = Operation::Write(self.links[id].flush_word);
         self.enqueue(id, Class::Signalled, write, Payload::Inline(&[], View::EMPTY), None);

@@ -155,11 +155,14 @@ fn a_target_that_never_progresses_keeps_nothing_of_origins_that_have_left() {
     Twin::run(|| {
         // Each connection then pins buffers, by which it can be seen.
         let [here, there] = domains(&Config::default().without_shared_receives());
-        let target = Worker::open(&*there);
+        let (target, memory) = (Worker::open(&*there), Memory::new(&*there, 4096));
         let before = pinned_bytes();
-        for disconnects in [true, false] {
+        for (puts, disconnects) in [(false, true), (false, false), (true, false)] {
             let mut origin = Worker::open(&*here);
             let conn = origin.connect(&target.address()).unwrap();
+            if puts {
+                origin.put(conn, b"in flight", memory.key(&*here));
+            }
             if disconnects {
                 origin.disconnect(conn);
             }
