@@ -150,9 +150,7 @@ impl Engine {
         let class = envelope.class();
         let to = self.endpoints.get_mut(conn.into())?.appendable(None, class == Class::Ordered)?;
         let (it, len) = (&mut *to.association, header.len().saturating_add(data.len()));
-        let is_best_appended =
-            || it.link.do_records_leave() && !envelope.is_best_shelved(data.len());
-        if !((departure != Departure::AtOnce || is_best_appended())
+        if !((departure != Departure::AtOnce || it.link.do_records_leave())
             && it.link.fits_alone(envelope.record_len(header.len(), data.len()))
             && it.admits(envelope, len))
         {

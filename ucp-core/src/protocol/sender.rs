@@ -8,7 +8,7 @@ use std::mem;
 
 use uct_core::{ErrorKind, RECORD_ALIGN, View};
 
-use super::{Exchange, Resources, credit::Credit, inbox::MAX_SHARED, rendezvous::Outbound};
+use super::{Exchange, Resources, credit::Credit, rendezvous::Outbound};
 use crate::{
     error::{Error, Result},
     link::{Class, Link},
@@ -34,12 +34,6 @@ pub(crate) enum Envelope {
 impl Envelope {
     pub(crate) fn class(self) -> Class {
         if let Self::Active { .. } = self { Class::Ordered } else { Class::Unordered }
-    }
-
-    /// Whether its data would be copied from a record to storage of their own. On a shelf, a handler may
-    /// see them where they lie.
-    pub(crate) fn is_best_shelved(self, data_len: usize) -> bool {
-        matches!(self, Self::Active { .. }) && data_len > MAX_SHARED
     }
 
     /// The head of the one record that carries a message.
@@ -231,10 +225,7 @@ impl Sender {
                 (Head::new(Kind::Tag, flag::TAG_IN_ARG, tag), link.goes_whole(size))
             }
             // Its pieces would have to be copied together for the handler.
-            Envelope::Active { .. } => {
-                let is_long = size > link.max_payload() || envelope.is_best_shelved(data_len);
-                (envelope.head(header_len), is_long && size <= link.max_message())
-            }
+            Envelope::Active { .. } => (envelope.head(header_len), link.is_one_message(size)),
             Envelope::Bytes { .. } => (envelope.head(0), link.goes_whole(size)),
         };
         let is_written =
