@@ -3,29 +3,28 @@
 //! The side that dialled says hello first, and either says goodbye when its endpoint ends. `records`
 //! has the loop that runs what arrives.
 
+mod serving;
+mod writing;
+
 use std::{
     any::Any,
     sync::{Arc, OnceLock},
 };
 
-use uct_core::{Atomic, ConnId, ErrorKind, Route, Shelf, View};
+use uct_core::{ConnId, ErrorKind, Route, Shelf};
 
+use self::serving::Goodbye;
 use super::{
-    Action, Envelope, Exchange, IncomingOffer, Op, Pair, Reads, Receive, Resources, Store,
-    read::READ_FROM, receiver::Receiver, requester::Requester, responder::Responder,
-    sender::Sender,
+    Envelope, IncomingOffer, Pair, Reads, Receive, Resources, receiver::Receiver,
+    requester::Requester, responder::Responder, sender::Sender,
 };
 use crate::{
-    error::{Error, Result},
+    error::Error,
     ids::PeerId,
-    link::{Class, Ifaces, Lane, Link},
-    memory::Key,
+    link::{Lane, Link},
     request::{RequestId, Requests},
-    wire::{Head, Hello, Identity, Kind, Pairing, flag},
+    wire::{Hello, Identity, Pairing},
 };
-
-/// The bytes that one connection is sent in one turn, before the others have theirs.
-const TURN_BYTES: usize = 4 << 20;
 
 /// Who is at the other end of a connection.
 pub(crate) struct Peer {
@@ -56,15 +55,6 @@ impl Left {
             },
         )
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Goodbye {
-    NotDue,
-    Owed(Left),
-    /// It found no room behind the replies, and so goes ahead of those that are left.
-    Overdue(Left),
-    Said,
 }
 
 pub(crate) struct Association {
@@ -275,240 +265,8 @@ impl Association {
     }
 }
 
-/// Operations that are one record. The caller has checked them, and that they fit.
+/// The receiver's answers, and the end.
 impl Association {
-    /// Whether a record of `len` bytes fits now, which will mean the key's region.
-    #[inline(always)]
-    pub(crate) fn prepare(&mut self, key: &Key, len: usize) -> bool {
-        self.link.select(key.info.region) && self.link.fits_alone(len)
-    }
-
-    #[inline]
-    pub(crate) fn append_put(&mut self, data: View<'_>, offset: usize) {
-        self.link.append(Head::new(Kind::Put, 0, offset as u64), data);
-        self.link.mark(Class::Ordered, data.len());
-    }
-
-    /// The caller then has the requester await its reply, as for a fetch.
-    #[inline(always)]
-    pub(crate) fn append_get(&mut self, len: usize, offset: usize) {
-        self.link.append_word(self.requester.get_head(len, offset), len as u64);
-    }
-
-    #[inline(always)]
-    pub(crate) fn append_atomic(&mut self, atomic: Atomic, is_fetch: bool, offset: usize) {
-        let head = Head::atomic(atomic, is_fetch, offset);
-        match atomic.compare {
-            0 => self.link.append_word(head, atomic.operand),
-            compare => {
-                let words = [atomic.operand, compare].map(u64::to_le_bytes);
-                self.link.append(head, words.as_flattened().into());
-            }
-        }
-        self.link.mark(Class::Ordered, 0);
-    }
-
-    /// Writes a put that is too long for a record, and says whether there was room. A failure is the link's news.
-    #[inline]
-    pub(crate) fn write_put(
-        &mut self,
-        data: View<'_>,
-        key: &Key,
-        offset: usize,
-        ifaces: &mut Ifaces,
-    ) -> bool {
-        let (link, head) = (&mut self.link, Head::new(Kind::Put, 0, offset as u64));
-        let is_written = link.try_select(key.info.region, ifaces) == Ok(true)
-            && link.write_long(head, data, ifaces) == Ok(true);
-        if is_written {
-            self.link.mark(Class::Ordered, data.len());
-        }
-        is_written
-    }
-
-    /// The same for a run of puts, each with its offset. It says how many there was room for.
-    pub(crate) fn write_puts<'a>(
-        &mut self,
-        puts: impl Iterator<Item = (usize, View<'a>)> + Clone,
-        key: &Key,
-        res: &mut Resources,
-    ) -> Result<usize> {
-        if !self.introduce(res)? || !self.link.try_select(key.info.region, &mut res.ifaces)? {
-            return Ok(0);
-        }
-        let run = puts.clone().map(|(offset, data)| (Head::new(Kind::Put, 0, offset as u64), data));
-        let count = self.link.write_run(run, &mut res.ifaces)?;
-        puts.take(count).for_each(|(_, data)| self.link.mark(Class::Ordered, data.len()));
-        Ok(count)
-    }
-
-    /// Has `write` send a message out of line and whole, if that is the best way for it.
-    #[inline]
-    pub(crate) fn write_message(
-        &mut self,
-        envelope: Envelope,
-        lens: (usize, usize),
-        write: impl FnOnce(&mut Link, Head) -> bool,
-    ) -> bool {
-        self.sender.write_whole(envelope, lens, &mut self.link, write)
-    }
-
-    /// Writes a synchronous send that brings its data, and returns its request; if that is possible now.
-    pub(crate) fn write_synchronous(
-        &mut self,
-        tag: u64,
-        data: View<'_>,
-        res: &mut Resources,
-    ) -> Option<RequestId> {
-        let mut request = None;
-        if self.sender.brings(data.len(), &self.link) {
-            self.sender.write_synchronous((tag, data), &mut self.link, res, |requests| {
-                request = Some(requests.open_begun());
-                request
-            });
-        }
-        request
-    }
-
-    /// Whether a message of `len` bytes may go whole, now.
-    #[inline]
-    pub(crate) fn admits(&self, envelope: Envelope, len: usize) -> bool {
-        self.sender.admits(envelope, len)
-    }
-
-    #[inline]
-    pub(crate) fn append_message(&mut self, envelope: Envelope, header: View<'_>, data: View<'_>) {
-        self.sender.append(envelope, header, data, &mut self.link);
-    }
-}
-
-impl Association {
-    /// Says hello, if that is still to do, and says whether there was room to.
-    pub(crate) fn introduce(&mut self, res: &mut Resources) -> Result<bool> {
-        while self.is_dialled() && !self.hello.is_empty() {
-            let (piece, rest) = self.hello.split_at(self.hello.len().min(self.link.max_payload()));
-            let (head, len) = (Head::new(Kind::Hello, 0, rest.len() as u64), piece.len());
-            if !self.link.write(head, piece.into(), &mut res.ifaces)? {
-                return Ok(false);
-            }
-            self.hello = self.hello.split_off(len);
-        }
-        Ok(true)
-    }
-
-    /// Sends as much of any operation as can go now, and says whether that was all of it.
-    pub(crate) fn send(
-        &mut self,
-        op: &mut Op,
-        key: Option<&Key>,
-        res: &mut Resources,
-    ) -> Result<bool> {
-        if !self.introduce(res)? {
-            return Ok(false);
-        }
-        match (&mut op.action, key) {
-            (Action::Send(message), _) => {
-                if let Some(peer) = self.peer.as_ref().filter(|_| message.len() >= READ_FROM) {
-                    self.sender.offers.exposer.find_rails(&peer.identity, res);
-                }
-                let (has_begun, is_whole) =
-                    self.sender.send(message, op.request, &mut self.link, res)?;
-                if has_begun {
-                    if let Some(Exchange::Call(number, response)) = message.exchange.take() {
-                        self.receiver.calls.insert(number, op.request, response, &mut res.requests);
-                    }
-                    op.advance(0, &mut res.requests);
-                }
-                Ok(is_whole)
-            }
-            (_, Some(key)) => self.requester.send(op, key, &mut self.link, res),
-            (_, None) => Ok(true),
-        }
-    }
-
-    /// Whether [`serve`](Self::serve) has anything to send.
-    #[inline(always)]
-    pub(crate) fn owes(&self, store: &Store) -> bool {
-        self.responder.owed() | self.receiver.offers.answers() | self.sender.offers.pulled() > 0
-            || self.owes_ack | self.owes_hello
-            || self.receiver.active.is_due(store)
-            || self.receiver.stored.is_due(store)
-            || self.receiver.stream.is_due(store)
-            || matches!(self.goodbye, Goodbye::Owed(_) | Goodbye::Overdue(_))
-    }
-
-    /// Sends what the peer is owed. Short records go first, so that a long reply delays no flush.
-    #[inline(never)]
-    pub(crate) fn serve(&mut self, res: &mut Resources) -> Result<()> {
-        if self.owes_hello {
-            self.owes_hello = !self.introduce(res)?;
-        }
-        let (Resources { ifaces, requests, store, regions, streams, .. }, link) =
-            (res, &mut self.link);
-        if self.owes_ack {
-            let applied = self.responder.applied();
-            if link.write_words(Head::bare(Kind::Ack), [applied], ifaces)? {
-                (self.owes_ack, self.told) = (false, applied);
-            }
-        }
-        if self.receiver.active.is_due(store) {
-            self.receiver.active.tell((0, false), link, store, ifaces)?;
-        }
-        if self.receiver.stored.is_due(store) {
-            self.receiver.stored.tell((flag::STORED, !store.has_room()), link, store, ifaces)?;
-        }
-        if self.receiver.stream.is_due(store) {
-            let is_full = !store.has_room()
-                && self.peer.as_ref().is_some_and(|peer| streams.starves(peer.pair, link.conn()));
-            self.receiver.stream.tell((flag::STREAM, is_full), link, store, ifaces)?;
-        }
-        self.receiver.offers.send_answers(link, ifaces)?;
-        if let Goodbye::Overdue(left) = self.goodbye {
-            self.say_goodbye(left, ifaces)?;
-        }
-
-        let (link, mut turn) = (&mut self.link, 0);
-        loop {
-            let replied = self.responder.send_next(&mut regions.hold(), link, ifaces)?;
-            // The goodbye has voided the peer's pulls.
-            let pulled = match self.goodbye {
-                Goodbye::Said => None,
-                _ => self.sender.offers.send_next(link, ifaces, requests)?,
-            };
-            if replied.or(pulled).is_none() {
-                break;
-            }
-            turn += replied.unwrap_or(0) + pulled.unwrap_or(0);
-            if turn >= TURN_BYTES {
-                ifaces.retry(link.conn());
-                break;
-            }
-        }
-        if let Goodbye::Owed(left) = self.goodbye { self.say_goodbye(left, ifaces) } else { Ok(()) }
-    }
-
-    fn say_goodbye(&mut self, left: Left, ifaces: &mut Ifaces) -> Result<()> {
-        let flags = if left == Left::Worker { flag::LEAVING } else { 0 };
-        let head =
-            Head::new(Kind::Goodbye, flags | if self.cuts_stream { flag::CUT } else { 0 }, 0);
-        let is_said = !self.owes_ack && self.link.write(head, View::EMPTY, ifaces)?;
-        self.goodbye = if is_said { Goodbye::Said } else { Goodbye::Overdue(left) };
-        Ok(())
-    }
-
-    /// Has [`serve`](Self::serve) acknowledge what has been applied, and say goodbye.
-    pub(crate) fn owe_goodbye(&mut self, left: Left) {
-        if self.is_introduced() && (self.goodbye == Goodbye::NotDue || left == Left::Worker) {
-            self.goodbye = Goodbye::Owed(left);
-            self.owes_ack |= !self.is_dialled() || self.is_two_way();
-        }
-    }
-
-    /// Has [`serve`](Self::serve) acknowledge what has been applied, unless the transport has.
-    pub(crate) fn owe_acknowledgement(&mut self) {
-        self.owes_ack |= !self.link.gives_counts() && self.responder.applied() > self.told;
-    }
-
     pub(crate) fn on_store_room(&mut self) {
         self.receiver.stored.on_store_room();
         self.receiver.stream.on_store_room();
