@@ -35,11 +35,11 @@ enum Output {
 impl Printer {
     /// `file` is the value of `UCX_LOG_FILE`.
     pub(crate) fn new(level: LevelFilter, file: &str) -> Self {
-        let output = match file {
+        let output = match &*file.to_ascii_lowercase() {
             "" | "stderr" => Output::Stderr,
             "stdout" => Output::Stdout,
-            template => {
-                let name = file_name(template);
+            _ => {
+                let name = file_name(file);
                 Output::File(path::absolute(&name).unwrap_or(name.into()), OnceLock::new())
             }
         };

@@ -115,7 +115,13 @@ fn run(mut arguments: Parser, added: Added) -> Result<()> {
 /// The settings of the environment, with warnings going to the log.
 fn settings(added: &Added) -> Result<Config> {
     let config = Config::from_env()?;
-    config.start_logging();
+    // Standard output has the results, which may be JSON.
+    let mut log = config.clone();
+    let is_stdout = |it: &rucx::Setting| it.value.eq_ignore_ascii_case("stdout");
+    if config.settings().iter().any(|it| it.name == "UCX_LOG_FILE" && is_stdout(it)) {
+        log.set("UCX_LOG_FILE", "stderr")?;
+    }
+    log.start_logging();
     Ok(added.iter().cloned().fold(config, Config::domain))
 }
 

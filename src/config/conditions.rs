@@ -6,7 +6,7 @@ use std::{
     sync::LazyLock,
 };
 
-use glob::Pattern;
+use glob::{Pattern, PatternError};
 
 const UNKNOWN: &str = "unknown";
 
@@ -30,9 +30,13 @@ impl Condition {
     }
 
     /// A pattern is a shell's, in any letter case.
-    pub(super) fn matches(pattern: &str, value: &str) -> bool {
-        let pattern = Pattern::new(&pattern.trim_matches(['"', '\'']).to_lowercase());
-        pattern.is_ok_and(|pattern| pattern.matches(&value.to_lowercase()))
+    pub(super) fn matches(pattern: &str, value: &str) -> Result<bool, PatternError> {
+        // The crate spells a negation `[!`, and has a meaning of its own for `**`.
+        let mut pattern = pattern.trim_matches(['"', '\'']).to_lowercase().replace("[^", "[!");
+        while pattern.contains("**") {
+            pattern = pattern.replace("**", "*");
+        }
+        Ok(Pattern::new(&pattern)?.matches(&value.to_lowercase()))
     }
 
     pub(super) fn of_this_host(self) -> String {

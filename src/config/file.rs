@@ -86,9 +86,12 @@ pub(super) fn parse(
         let source = Source::File(path.to_owned(), number);
         let advice = match Line::parse(line) {
             Line::Empty => continue,
-            Line::Section => {
+            Line::Section { is_whole } => {
                 applies = true;
-                continue;
+                if is_whole {
+                    continue;
+                }
+                String::new()
             }
             _ if !applies => continue,
             Line::Pair(name, value) if is_setting(&name) => {
@@ -97,8 +100,10 @@ pub(super) fn parse(
             }
             Line::Pair(name, pattern) => match Condition::named(&name) {
                 Some(condition) => {
-                    applies = Condition::matches(&pattern, &host(condition));
-                    continue;
+                    let matches = Condition::matches(&pattern, &host(condition));
+                    applies = matches.as_ref().is_ok_and(|it| *it);
+                    let Err(error) = matches else { continue };
+                    format!(" and the rest of its section: {}", error.msg)
                 }
                 None => {
                     advice(&name, variables::names().chain(Condition::ALL.map(Condition::name)))
@@ -115,7 +120,10 @@ pub(super) fn parse(
 
 enum Line {
     Empty,
-    Section,
+    /// One that isn't closed, or has more behind it, still ends the section before.
+    Section {
+        is_whole: bool,
+    },
     Pair(String, String),
     Other,
 }
@@ -123,12 +131,25 @@ enum Line {
 impl Line {
     /// The parser gets one line at a time, because it returns a map, and order matters here.
     fn parse(line: &str) -> Self {
-        let Ok(sections) = Ini::new_cs().read(line.to_owned()) else { return Self::Other };
+        if line.trim_start().starts_with('[') {
+            let rest = line.split_once(']').map(|(_, rest)| without_comment(rest));
+            return Self::Section { is_whole: rest.is_some_and(|rest| rest.trim().is_empty()) };
+        }
+        let mut parser = Ini::new_cs();
+        parser.set_comment_symbols(&[]);
+        let Ok(sections) = parser.read(without_comment(line).to_owned()) else {
+            return Self::Other;
+        };
         match sections.into_values().next().map(|pairs| pairs.into_iter().next()) {
-            None => Self::Empty,
-            Some(None) => Self::Section,
+            None | Some(None) => Self::Empty,
             Some(Some((name, Some(value)))) => Self::Pair(name, value),
             Some(Some((_, None))) => Self::Other,
         }
     }
+}
+
+/// A comment starts a line or follows a space, so that a file's name may have a `#`.
+fn without_comment(line: &str) -> &str {
+    let is_start = |at: &usize| line[..*at].chars().next_back().is_none_or(char::is_whitespace);
+    &line[..line.match_indices([';', '#']).map(|it| it.0).find(is_start).unwrap_or(line.len())]
 }

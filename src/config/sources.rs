@@ -152,6 +152,9 @@ impl Config {
             self.given.insert(name, given);
             return Ok(());
         };
+        if let (Scope::Transports | Scope::Devices, "^") = (variable.scope, &*given.value) {
+            self.warnings.push(describe("`^` has no names after it, so nothing is left out"));
+        }
         let applied = match value.to_str() {
             Some(_) => (variable.apply)(self.clone(), &given.value).map_err(|it| describe(&it)),
             None => Err(format!("{name}={value:?} is not UTF-8")),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use uct_core::{Capabilities, Domain, Setup, SystemClock};
 
 use super::{Config, devices::Devices};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// What [`Config::survey`] found of one transport.
 #[derive(Clone, Debug)]
@@ -29,10 +29,15 @@ pub struct DeviceReport {
 
 impl Config {
     /// Tries every transport with these settings, as a worker would, and reports on each. It fails
-    /// only if `UCX_TLS` leaves none. Public for the command only.
+    /// only if `UCX_TLS` leaves none, or one has a wrong value. Public for the command only.
     #[doc(hidden)]
     pub fn survey(&self) -> Result<Vec<TransportReport>> {
-        let builtin = self.attempts()?.into_iter().map(|attempt| TransportReport {
+        let attempts = self.attempts()?;
+        let mut errors = attempts.iter().filter_map(|attempt| attempt.domains.as_ref().err());
+        if let Some(error) = errors.find(|error| error.kind() == ErrorKind::InvalidInput) {
+            return Err(error.clone());
+        }
+        let builtin = attempts.into_iter().map(|attempt| TransportReport {
             name: attempt.transport.name().to_owned(),
             devices: attempt.domains.map(|domains| domains.iter().map(try_device).collect()),
         });

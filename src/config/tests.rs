@@ -202,6 +202,7 @@ fn a_wrong_value_for_a_transport_is_an_error_only_while_that_is_in_use() {
     let error = config.open().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
     assert!(error.to_string().starts_with(r#"UCX_TCP_PORT_RANGE="9-1": expected"#), "{error}");
+    assert_eq!(config.survey().unwrap_err(), error);
     config.set("UCX_TCP_PORT_RANGE", "0").unwrap();
     config.open().unwrap();
 
@@ -244,10 +245,17 @@ fn a_file_means_the_same_however_it_is_saved() {
 }
 
 #[test]
+fn a_comments_sign_within_a_word_is_part_of_the_value() {
+    assert_eq!(conf("UCX_LOG_FILE=/x/run#1;2.log # why").log.file, "/x/run#1;2.log");
+}
+
+#[test]
 fn a_condition_that_fails_skips_the_rest_of_its_section() {
     for (text, transports) in [
         ("[a]\nCPU model=Milan\nUCX_TLS=tcp", "tcp"),
         ("[a]\ncpu VENDOR = amd\nCPU model=Mil*\nProduct name=Model [5-8]\nUCX_TLS=tcp", "tcp"),
+        ("[a]\nCPU vendor=[^z]*\nCPU model=M**\nUCX_TLS=tcp", "tcp"),
+        ("[a]\nCPU model=Grace\n[Rack #2];why\nUCX_TLS=tcp", "tcp"),
         ("[a]\nCPU model=Mil\nUCX_TLS=tcp", ""),
         ("[a]\nCPU vendor=Intel\nCPU model=Milan\nUCX_TLS=tcp", ""),
         ("[a]\nUCX_TLS=sm\nCPU model=Grace\nUCX_TLS=tcp\nnonsense", "sm"),
@@ -263,6 +271,9 @@ fn a_line_that_makes_no_sense_is_named_and_spoils_no_other() {
     for (line, warning) in [
         ("My settings", r#"ucx.conf:2: skipping "My settings"; expected UCX_NAME=value"#),
         ("[open", r#"skipping "[open""#),
+        ("[a] UCX_TLS=tcp", r#"skipping "[a] UCX_TLS=tcp""#),
+        ("CPU model=[Mil\n[b]", "and the rest of its section"),
+        ("UCX_NET_DEVICES=^", "nothing is left out"),
         ("=tcp", r#"skipping "=tcp""#),
         ("export UCX_IB_SL=1", "skipping"),
         ("ucx_ib_sl=1", "did you mean UCX_IB_SL?"),
@@ -366,7 +377,7 @@ fn the_rendezvous_threshold_takes_the_forms_of_ucx() {
     ] {
         assert_eq!(parse(value).unwrap().rendezvous_threshold, Thresholds { intra, inter });
     }
-    for wrong in ["large", "intra:", "cuda:8k", "-2"] {
+    for wrong in ["large", "intra:", "cuda:8k", "-2", "8,192", "1,5M"] {
         assert_eq!(parse(wrong).unwrap_err().kind(), ErrorKind::InvalidInput, "{wrong}");
     }
 }
@@ -440,7 +451,7 @@ fn a_stray_variable_is_a_warning_if_it_is_ours_or_nearly() {
 #[test]
 fn a_size_that_only_ucx_has_must_still_be_a_size() {
     let mut config = Config::default();
-    for value in ["2M", "inf", "AUTO", "host:512K,cuda:4M", "0.25", ""] {
+    for value in ["2M", "inf", "AUTO", "host:512K,cuda:4M", "0.25", "0x100", ""] {
         config.modify("UCX_SEG_SIZE", value).unwrap();
     }
     config.modify("UCX_MEM_DYNAMIC_MMAP_THRESH", "y").unwrap();

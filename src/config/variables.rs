@@ -157,10 +157,11 @@ pub(super) fn find(name: &str) -> Option<&'static Variable> {
 /// test that a wrong one is refused.
 pub(super) fn check_ignored(name: &str, value: &str) -> Result<(), String> {
     let is_size = name.ends_with("_SIZE") || name.ends_with("_THRESH") && !name.contains("MMAP");
-    // Some are lists such as `host:512K,cuda:4M`, and some are fractions or `inf`.
+    // Some are lists such as `host:512K,cuda:4M`, and some are fractions, hexadecimal or `inf`.
     let sizes = value.split(',').filter_map(|item| item.rsplit(':').next()).map(str::trim);
     sizes
         .filter(|it| is_size && !it.eq_ignore_ascii_case("auto") && it.parse::<f64>().is_err())
+        .filter(|it| !it.starts_with("0x"))
         .try_for_each(|it| size(it).map(drop))
 }
 
@@ -203,8 +204,8 @@ fn ucx_level(value: &str) -> Result<LevelFilter, String> {
         ("info", LevelFilter::INFO),
         ("debug", LevelFilter::DEBUG),
     ];
-    let finest = ["trace", "req", "data", "async", "func", "poll"];
-    one_of(value, &[levels, finest.map(|word| (word, LevelFilter::TRACE))].concat())
+    let finest = ["trace", "req", "data", "async", "func", "poll", "print"];
+    one_of(value, &[&levels[..], &finest.map(|word| (word, LevelFilter::TRACE))].concat())
 }
 
 fn size(value: &str) -> Result<usize, String> {
@@ -230,6 +231,9 @@ fn thresholds(value: &str) -> Result<Thresholds, String> {
             "inter" => &mut inter,
             _ => return Err(expected("one threshold, or two such as intra:8K,inter:auto")),
         };
+        if place.is_some() {
+            return Err("a comma parts two thresholds, and each distance may have only one".into());
+        }
         *place = Some(match text.trim() {
             text if text.eq_ignore_ascii_case("auto") => None,
             text => Some(size_or_inf(text).map_err(|right| right + ", or auto")?),
@@ -240,7 +244,7 @@ fn thresholds(value: &str) -> Result<Thresholds, String> {
 
 /// UCX takes 0 to mean that data go by messages, which also use one rail.
 fn rails(value: &str) -> Result<usize, String> {
-    if value.eq_ignore_ascii_case("inf") {
+    if value.eq_ignore_ascii_case("inf") || value.eq_ignore_ascii_case("auto") {
         return Ok(usize::MAX);
     }
     value.parse().map(|count: usize| count.max(1)).map_err(|_| expected("a number, such as 2"))

@@ -166,7 +166,7 @@ impl<'a> Message<'a> {
     /// and uses that one's connection.
     ///
     /// If the connection was made by this worker, or accepted by its listener, it is the endpoint that
-    /// the program has of it. Any other is made on first use, in program order.
+    /// the program has of it. Any other is made on first use. From then on it keeps program order, unless it is a listener's.
     pub fn reply_endpoint(&self) -> Result<&Endpoint> {
         let Arrived { worker, sender, .. } = *self.arrived;
         let kept = || sender.reply_endpoint.get().and_then(|it| it.downcast_ref());

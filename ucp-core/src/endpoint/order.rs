@@ -56,6 +56,10 @@ impl Fence {
         self.order
     }
 
+    pub(super) fn keep_program_order(&mut self) {
+        self.order = Order::Program;
+    }
+
     pub(super) fn request(&mut self) {
         self.epoch = Self::REQUESTED;
     }

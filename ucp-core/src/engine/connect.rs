@@ -183,8 +183,12 @@ impl Engine {
     pub(crate) fn endpoint_to(&mut self, peer: &Peer) -> Option<(Handle, bool)> {
         let ep = self.endpoints.get_mut(peer.conn.into())?;
         let association = ep.paths.association().filter(|it| it.id() == peer.id)?;
-        let is_own = association.is_dialled() || matches!(peer.pairing, Pairing::Ticket(_));
+        let is_of_listener = matches!(peer.pairing, Pairing::Ticket(_));
+        let is_own = association.is_dialled() || is_of_listener;
         ep.check_open().ok()?;
+        if !is_of_listener {
+            ep.paths.keep_program_order();
+        }
         let handle = self.new_handle(peer.conn);
         self.advance(peer.conn);
         Some((handle, is_own))

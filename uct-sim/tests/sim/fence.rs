@@ -242,6 +242,22 @@ fn without_a_fence_a_direct_store_waits_for_no_message() {
 }
 
 #[test]
+fn an_endpoint_that_is_given_for_replies_keeps_program_order() {
+    let pair = Pair::new([Model::mm()]);
+    let (_heap, key) = pair.heap();
+    for rank in [&pair.origin, &pair.target] {
+        rank.worker.on_message(1, |it| it.reply_endpoint().unwrap().try_send(2, &[], &[]).unwrap());
+        rank.worker.on_message(2, |it| assert!(it.reply_endpoint().is_ok()));
+    }
+    pair.path.ep.try_send(1, &[], &[]).unwrap();
+    pair.network.run_until_idle();
+    pair.target.stall();
+    pair.path.ep.try_put(&[1], &key, 0).unwrap();
+    pair.path.put(FLAG, 1);
+    assert_eq!(pair.path.word(FLAG), 0);
+}
+
+#[test]
 fn a_fence_outlasts_the_operation_behind_it_that_is_taken_back() {
     let pair = Pair::new([Model::mm()]);
     let (_heap, key) = pair.heap();

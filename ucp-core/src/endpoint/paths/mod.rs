@@ -93,6 +93,11 @@ impl Paths {
         self.fence.order() == Order::Program
     }
 
+    /// From its next handle on.
+    pub(crate) fn keep_program_order(&mut self) {
+        self.fence.keep_program_order();
+    }
+
     pub(crate) fn request_fence(&mut self) {
         self.fence.request();
     }
