@@ -23,7 +23,8 @@ const MAX_WRITES: usize = 256;
 /// Bytes that a write has taken go out with no flush, even if the stream is then dropped. A flush waits
 /// until they have left this process, so flush or shut down before the worker is dropped. A shutdown ends this
 /// direction only. A read gives no bytes once the pair has shut down or closed, and fails if it has died or left
-/// with bytes unsent. Dropping it drops what it has read ahead.
+/// with bytes unsent. As on a socket, that is `ConnectionReset`, and a write to a pair that has closed is
+/// `BrokenPipe`. Dropping it drops what it has read ahead.
 ///
 /// ```
 /// use rucx::tokio::{Stream, drive};
@@ -54,7 +55,7 @@ pub struct Stream {
     /// Oldest first, each with its length.
     writes: VecDeque<(Transfer, usize)>,
     unsent: usize,
-    shutdown: Option<Request>,
+    shutdown: Option<Result<Request, Error>>,
     /// Last, so that a read is cancelled before the endpoint closes.
     endpoint: Endpoint,
 }
@@ -91,7 +92,7 @@ impl Stream {
         let outcome = ready!(Pin::new(write).poll(context));
         self.unsent -= *len;
         self.writes.pop_front();
-        Poll::Ready(outcome.map(drop).map_err(|error| Error::from(error).into()))
+        Poll::Ready(outcome.map(drop).map_err(as_of_socket))
     }
 }
 
@@ -102,12 +103,7 @@ impl AsyncRead for Stream {
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.taken == self.received.len() && into.remaining() > 0 {
-            match ready!(self.poll_fill(context, into.remaining())) {
-                Err(error) if error.kind() != ErrorKind::PeerClosed => {
-                    return Poll::Ready(Err(error.into()));
-                }
-                _ => {}
-            }
+            unless_closed(ready!(self.poll_fill(context, into.remaining())))?;
         }
         let len = into.remaining().min(self.received.len() - self.taken);
         into.put_slice(&self.received[self.taken..][..len]);
@@ -135,7 +131,7 @@ impl AsyncWrite for Stream {
         let len = data.len().min(PIECE);
         if len > 0 {
             let write = self.endpoint.start_write_stream(data[..len].to_vec());
-            self.writes.push_back((write.map_err(Error::from)?, len));
+            self.writes.push_back((write.map_err(as_of_socket)?, len));
             self.unsent += len;
         }
         Poll::Ready(Ok(len))
@@ -151,10 +147,27 @@ impl AsyncWrite for Stream {
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.as_mut().poll_flush(context))?;
         let Self { shutdown, endpoint, .. } = &mut *self;
-        let request = match shutdown {
-            Some(request) => request,
-            None => shutdown.insert(endpoint.finish_stream()?),
+        let outcome = match shutdown.get_or_insert_with(|| endpoint.finish_stream()) {
+            Ok(request) => ready!(Pin::new(request).poll(context)),
+            Err(error) => Err(error.clone()),
         };
-        Pin::new(request).poll(context).map_err(Into::into)
+        Poll::Ready(unless_closed(outcome))
+    }
+}
+
+/// A pair that has closed has no more to give, and needn't hear that no more will come.
+fn unless_closed(outcome: Result<(), Error>) -> io::Result<()> {
+    match outcome {
+        Err(error) if error.kind() != ErrorKind::PeerClosed => Err(as_of_socket(error)),
+        _ => Ok(()),
+    }
+}
+
+fn as_of_socket(error: impl Into<Error>) -> io::Error {
+    let error = error.into();
+    match error.kind() {
+        ErrorKind::PeerClosed => io::Error::new(io::ErrorKind::BrokenPipe, error),
+        ErrorKind::PeerLost => io::Error::new(io::ErrorKind::ConnectionReset, error),
+        _ => error.into(),
     }
 }

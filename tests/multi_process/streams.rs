@@ -19,6 +19,9 @@ on_paths! {
         each_endpoint_has_the_stream_of_its_own_pair,
         a_read_that_gave_up_loses_nothing,
         what_was_written_is_read_before_the_writers_death_is,
+        a_writer_that_leaves_with_no_room_for_its_goodbye_has_not_finished,
+        a_finished_stream_takes_no_more_bytes,
+        tokio_shuts_down_a_stream_whose_pair_has_closed,
         tokio_reads_and_writes_a_stream_at_once,
         tokio_reports_a_dead_peer_and_a_write_after_shutdown,
     ],
@@ -91,6 +94,40 @@ fn what_was_written_is_read_before_the_writers_death_is(path: Path) {
     assert_eq!(kind(pair.endpoint.read_stream(&mut bytes, PATIENCE)), ErrorKind::PeerLost);
 }
 
+fn a_writer_that_leaves_with_no_room_for_its_goodbye_has_not_finished(path: Path) {
+    let (pair, mut bytes) = (Pair::both_ways(path, 8), vec![0; 1 << 20]);
+    pair.assert_works();
+    write(&pair, b"first");
+    pair.target.run((), |host, ()| {
+        // Short ones, which fill a ring as well as a socket.
+        (0..100_000).for_each(|_| drop(host.endpoint().start_write_stream(vec![0; 200])));
+        (host.endpoint, host.worker) = (None, None);
+    });
+    let mut reads = std::iter::repeat_with(|| pair.endpoint.read_stream(&mut bytes, PATIENCE));
+    assert_eq!(kind(reads.find(|it| !matches!(it, Ok(1..))).unwrap()), ErrorKind::PeerLost);
+}
+
+fn a_finished_stream_takes_no_more_bytes(path: Path) {
+    let pair = Pair::both_ways(path, 8);
+    (0..2).for_each(|_| pair.endpoint.finish_stream().unwrap().wait(PATIENCE).unwrap());
+    assert_eq!(kind(pair.endpoint.write_stream(b"late", PATIENCE)), ErrorKind::Closed);
+}
+
+fn tokio_shuts_down_a_stream_whose_pair_has_closed(path: Path) {
+    let pair = Pair::both_ways(path, 8);
+    pair.assert_works();
+    write(&pair, b"last");
+    pair.target.leave();
+    pair.worker.wait_until(PATIENCE, || pair.endpoint.error().is_some()).unwrap();
+    run_async(async {
+        let (mut stream, mut text) = (Stream::new(pair.endpoint.clone()), String::new());
+        assert_eq!(stream.write(b"late").await.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+        stream.shutdown().await.unwrap();
+        stream.read_to_string(&mut text).await.unwrap();
+        assert_eq!(text, "last");
+    });
+}
+
 fn tokio_reads_and_writes_a_stream_at_once(path: Path) {
     let pair = Pair::both_ways(path, 8);
     let (sent, echoing) = (pattern(1, path.scale(6 << 20)), pair.target.begin((), echo));
@@ -124,7 +161,8 @@ fn tokio_reports_a_dead_peer_and_a_write_after_shutdown(path: Path) {
         assert_eq!(stream.write(b"late").await.unwrap_err().kind(), io::ErrorKind::BrokenPipe);
         tokio::time::timeout(MOMENT, stream.read_u8()).await.unwrap_err();
         pair.target.kill();
-        let error = stream.read_u8().await.unwrap_err().downcast::<rucx::Error>().unwrap();
-        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        let error = stream.read_u8().await.unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::ConnectionReset);
+        assert_eq!(error.downcast::<rucx::Error>().unwrap().kind(), ErrorKind::PeerLost);
     });
 }

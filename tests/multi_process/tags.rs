@@ -22,6 +22,7 @@ on_paths! {
         messages_of_any_length_arrive_before_or_after_their_receives,
         exact_and_masked_receives_match_in_the_order_that_they_were_posted,
         an_unmatched_message_holds_up_nothing,
+        messages_that_are_copied_within_their_calls_are_never_gathered,
         a_synchronous_send_ends_only_with_its_receive,
         a_message_that_is_too_long_fails_only_its_receive,
         a_claimed_message_goes_to_no_other_receive,
@@ -219,4 +220,21 @@ fn a_message_to_the_own_worker_wakes_or_fails_its_receive_as_any_other() {
     let mut receive = pair.worker.start_receive(2, vec![0; 7]);
     pair.endpoint.send_tagged(2, &[7; 8], PATIENCE).unwrap();
     assert_eq!(kind(receive.wait(PATIENCE)), ErrorKind::Truncated);
+}
+
+#[expect(unsafe_code, reason = "only a raw call can ask for this")]
+fn messages_that_are_copied_within_their_calls_are_never_gathered(path: Path) {
+    use rucx::raw::{Delivery, Memory};
+
+    let pair = Pair::connected(path, 8);
+    pair.endpoint.send_tagged(1, b"first", PATIENCE).unwrap();
+    pair.flush();
+    let sent = || pair.endpoint.lanes().unwrap().iter().map(|it| it.counters.messages).sum::<u64>();
+    let before = sent();
+    for _ in 0..10 {
+        // SAFETY: the bytes are a constant.
+        let data = unsafe { Memory::contiguous(b"now".as_ptr(), 3) };
+        assert!(pair.endpoint.raw().send_tagged(1, data, Delivery::Copied).unwrap().is_none());
+    }
+    assert_eq!(sent() - before, 10);
 }

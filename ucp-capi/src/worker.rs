@@ -213,10 +213,15 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
             name: unsafe { text::name_or_default(name, "worker") },
             user_poller,
         }));
-        // SAFETY: destroying the worker takes it off the list.
-        snapshots::add(unsafe { WorkerRef::new(&*worker) });
-        // SAFETY: it was just made.
-        messages::drop_unhandled(unsafe { &*worker });
+        // SAFETY: it was just made. Destroying it takes it off the list, and stops its threads.
+        let this = unsafe { WorkerRef::new(&*worker) };
+        snapshots::add(this);
+        messages::drop_unhandled(this.get());
+        // As in `ucp_worker_progress`, or a callback could run after the call that has ended it.
+        this.get().core.raw().wrap_thread_polls(move |poll| {
+            let _turn = this.get().serial.turn();
+            poll();
+        });
         out.write(worker);
         Ok(())
     })

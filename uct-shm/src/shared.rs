@@ -35,9 +35,6 @@ pub(crate) const MIDDLE_RING: usize = (32 << 10) - CHANNEL_HEAD;
 pub(crate) const WIDE_RING: usize = (256 << 10) - CHANNEL_HEAD;
 /// The largest entry of a ring: 2 KiB, and room for a header.
 pub(crate) const MAX_RECORD: usize = (2 << 10) + 128;
-/// The largest that the core is told of. Longer payloads are quicker through the pool, which nobody has to zero.
-/// They still fit a ring as messages, when the pool is empty.
-pub(crate) const OFFERED_RECORD: usize = (1 << 10) + 128;
 /// The most bytes of records that the core is handed at once.
 pub(crate) const MAX_BATCH: usize = 4 << 10;
 /// The consumer returns a ring's space once this much has gathered.

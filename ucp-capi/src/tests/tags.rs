@@ -10,6 +10,7 @@ tests! {
         every_form_of_send_meets_every_form_of_receive,
         a_message_that_has_arrived_ends_its_receive_within_the_call,
         masks_match_oldest_first_and_nothing_overtakes,
+        every_length_near_a_records_keeps_its_bytes_and_its_whole_tag,
         a_probe_sees_the_whole_length_and_may_claim_the_message,
         a_synchronous_send_ends_only_on_a_receive,
         a_short_synchronous_message_is_received_within_the_call,
@@ -342,6 +343,17 @@ unsafe fn a_forced_completion_sends_and_receives_or_does_nothing(path: Path) {
     pair.until(|| ucp_tag_send_nbx(pair.ep, data.as_ptr(), 8, 1, now).is_null());
     pair.until(|| pair.receive(1, &mut room, now).is_null());
     assert_eq!((&room[..8], room[8], pair.probe(0, 0)), (&data[..8], 0, None));
+}
+
+/// There are enough of them for shared memory to try its pool.
+unsafe fn every_length_near_a_records_keeps_its_bytes_and_its_whole_tag(path: Path) {
+    let pair = Pair::new(path.serving(), 8);
+    for len in (1090..1150).chain(2120..2180).cycle().take(600) {
+        let (data, mut room, tag) = (pattern(len, 3), vec![0; len], ALL - len as u64);
+        let receive = pair.receive(tag, &mut room, PLAIN);
+        [pair.send(tag, &data), receive].into_iter().for_each(|it| ok(pair.wait(it)));
+        assert!(room == data, "{len} bytes");
+    }
 }
 
 unsafe fn lists_and_generic_datatypes_mix(path: Path) {

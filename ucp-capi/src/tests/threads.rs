@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use super::fixture::*;
+use super::{
+    fixture::*,
+    messages::{post, set_handler},
+};
 
 tests! {
     once: [a_worker_has_the_thread_mode_that_was_asked_for],
@@ -23,6 +26,7 @@ tests! {
         callbacks_exclude_each_other_in_multi_mode,
         requests_and_handlers_stay_apart_as_a_worker_passes_between_threads,
         a_progress_thread_serves_a_target_that_never_calls_progress,
+        a_progress_thread_runs_no_handler_that_has_been_replaced,
         by_default_a_thread_serves_peers_and_runs_no_callback,
     ],
 }
@@ -217,6 +221,33 @@ unsafe fn a_progress_thread_serves_a_target_that_never_calls_progress(path: Path
         ok(wait(&[pair.origin.worker], fetch));
         assert_eq!(old, round);
     }
+}
+
+unsafe fn a_progress_thread_runs_no_handler_that_has_been_replaced(path: Path) {
+    unsafe extern "C" fn count(
+        calls: Handle,
+        _: *const c_void,
+        _: usize,
+        _: Handle,
+        _: usize,
+        _: *const AmRecvParam,
+    ) -> Status {
+        (*calls.cast::<AtomicU64>()).fetch_add(1, SeqCst);
+        UCS_OK
+    }
+    let (calls, mut last_seen) = ([const { AtomicU64::new(0) }; 100], Vec::new());
+    let setup = Setup { settings: &[("RUCX_PROGRESS_THREAD", "on")], ..path.into() };
+    let pair = Pair::unconnected(setup, 8);
+    let origin = &[pair.origin.worker];
+    set_handler(&pair.target, Some(count), &calls[0], 0);
+    for (old, new) in calls.iter().zip(&calls[1..]) {
+        let sends: Vec<_> = (0..200).map(|_| post(pair.ep, &[], b"", 0)).collect();
+        progress_until(origin, || old.load(SeqCst) > 0);
+        set_handler(&pair.target, Some(count), new, 0);
+        last_seen.push(old.load(SeqCst));
+        sends.into_iter().for_each(|it| ok(wait(origin, it)));
+    }
+    assert!(last_seen.iter().zip(&calls).all(|(seen, now)| *seen == now.load(SeqCst)));
 }
 
 unsafe fn by_default_a_thread_serves_peers_and_runs_no_callback(path: Path) {

@@ -23,6 +23,7 @@ tests! {
         an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet,
         a_signal_ends_a_sleep_or_forbids_the_next,
         arming_takes_a_signal_with_no_progress,
+        a_signal_reaches_a_descriptor_that_was_never_armed,
     ],
     served: [
         both_sides_may_sleep_between_their_polls,
@@ -163,6 +164,15 @@ unsafe fn a_signal_ends_a_sleep_or_forbids_the_next(path: Path) {
         });
         ok(ucp_worker_wait(worker));
     });
+}
+
+unsafe fn a_signal_reaches_a_descriptor_that_was_never_armed(path: Path) {
+    let node = Node::new(path.serving());
+    wakes_within(node.worker, Duration::ZERO);
+    ok(ucp_worker_signal(node.worker));
+    // The serving thread has the time to take what it wakes for.
+    thread::sleep(Duration::from_millis(30));
+    assert!(wakes_within(node.worker, Duration::ZERO));
 }
 
 unsafe fn arming_takes_a_signal_with_no_progress(path: Path) {

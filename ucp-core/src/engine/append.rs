@@ -218,13 +218,21 @@ impl Engine {
             let (class, lens) = (envelope.class(), (parts.0.len(), parts.1.len()));
             let to = engine.endpoints[conn.into()].appendable(None, class == Class::Ordered)?;
             let Resources { ifaces, requests, spares, .. } = &mut engine.env.res;
-            let is_written =
-                to.association.write_message(envelope, lens, |link, head| match departure {
-                    Departure::Awaited => {
-                        link.write_parts(head, parts, &mut spares.payload, ifaces)
-                    }
-                    _ => link.do_records_leave() && link.shelve(head, parts, ifaces),
-                });
+            let (it, len) = (&mut *to.association, envelope.record_len(lens.0, lens.1));
+            let fits_record = len <= it.link.max_payload();
+            let mut is_written = it.write_message(envelope, lens, |link, head| match departure {
+                Departure::Awaited if !fits_record => {
+                    link.write_parts(head, parts, &mut spares.payload, ifaces)
+                }
+                _ => link.do_records_leave() && link.shelve(head, parts, ifaces),
+            });
+            // The shelf has declined one that an append had left to it.
+            if !is_written && fits_record && it.link.is_one_message(len) {
+                is_written = it.link.do_records_leave()
+                    && it.admits(envelope, lens.0 + lens.1)
+                    && it.link.reserve(len, ifaces) == Ok(true);
+                is_written.then(|| it.append_message(envelope, parts.0, parts.1));
+            }
             if !is_written {
                 return None;
             }

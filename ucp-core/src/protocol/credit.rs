@@ -82,6 +82,10 @@ pub(super) struct Debt<const STORED: bool> {
 }
 
 impl<const STORED: bool> Debt<STORED> {
+    pub(super) fn has_been_charged(&self) -> bool {
+        self.charged > 0
+    }
+
     /// Checks that the sender had credit for one more message.
     pub(super) fn admit(&self) -> Result<(), Refusal> {
         if self.charged < self.told + window(STORED) { Ok(()) } else { Err(Refusal::Malformed) }

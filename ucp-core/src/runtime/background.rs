@@ -30,6 +30,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(20);
 /// How long a serving thread watches for a poll of the program's before it makes its own.
 const WATCH_FOR_POLL: Duration = Duration::from_micros(20);
 
+/// Makes a poll of the progress thread's.
+pub(super) type AroundPolls = Box<dyn Fn(&mut dyn FnMut()) + Send>;
+
 /// A thread that serves peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Helper {
@@ -133,7 +136,9 @@ impl Helper {
 
     fn poll(self, worker: &Arc<Shared>) -> usize {
         if self == Self::Progress {
-            return worker.signal_work(worker.poll(Sleeping::Leave).work);
+            let mut work = 0;
+            worker.around_polls.lock()(&mut || work = worker.poll(Sleeping::Leave).work);
+            return worker.signal_work(work);
         }
         worker.signal_work(worker.serve(Sleeping::Leave))
     }
@@ -178,6 +183,10 @@ fn is_polling(worker: &Shared) -> bool {
 }
 
 impl Shared {
+    pub(crate) fn wrap_thread_polls(&self, around: AroundPolls) {
+        *self.around_polls.lock() = around;
+    }
+
     /// The program may have looked just before a thread did this work, and be about to wait for it.
     fn signal_work(&self, work: usize) -> usize {
         if work > 0 {

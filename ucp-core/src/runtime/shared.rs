@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use uct_core::{Alarm, Setup};
 
 use super::{
-    background::{self, Thread},
+    background::{self, AroundPolls, Thread},
     dispatch::Dispatch,
     sleep::{Sleeper, Sleepers},
     spin::Spins,
@@ -50,6 +50,7 @@ pub(crate) struct Shared {
     /// The sleeper behind `Worker::descriptor`.
     pub(super) external: OnceLock<Arc<Sleeper>>,
     pub(super) threads: Mutex<Vec<Thread>>,
+    pub(super) around_polls: Mutex<AroundPolls>,
 }
 
 /// The engine, and what else its lock guards.
@@ -140,6 +141,7 @@ impl Shared {
                 handlers_changed: AtomicBool::new(false),
                 external: OnceLock::new(),
                 threads: Mutex::default(),
+                around_polls: Mutex::new(Box::new(|poll| poll())),
             }
         }))
     }
@@ -365,6 +367,16 @@ impl Shared {
     /// Sends what links have held for too long.
     pub(super) fn send_off_late(&self) -> usize {
         self.lock().map_or(0, |mut state| state.work_in_background(Engine::send_off_late))
+    }
+
+    /// Sends what links have gathered, for a call that runs none of the program's code.
+    pub(crate) fn send_off_now(&self) {
+        if let Ok(mut state) = self.enter_to_post()
+            && state.has_chores()
+        {
+            state.dismiss_lookout();
+            state.work_in_background(Engine::send_off);
+        }
     }
 
     /// Gives sleepers back the wake-up that an idle poll may have taken.

@@ -166,7 +166,12 @@ impl Shared {
             return Ok(sleeper);
         }
         let sleeper = self.new_sleeper(&state)?;
-        Ok(self.external.get_or_init(|| sleeper))
+        let sleeper = self.external.get_or_init(|| sleeper);
+        // Relaxed: a signal that races with this call needn't be seen before an arm.
+        if self.signalled.load(Ordering::Relaxed) {
+            sleeper.bell.ring();
+        }
+        Ok(sleeper)
     }
 
     pub(crate) fn descriptor(&self) -> Result<BorrowedFd<'_>> {
@@ -187,6 +192,8 @@ impl Shared {
         // Pairs with the swap in `take_signal`.
         self.signalled.store(true, Ordering::Release);
         self.alarm.raise();
+        // It may not be armed, and then another sleeper silences the alarm's bell with no word to it.
+        self.external.get().inspect(|sleeper| sleeper.bell.ring());
     }
 
     pub(crate) fn take_signal(&self) -> bool {

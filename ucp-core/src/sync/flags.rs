@@ -113,6 +113,8 @@ struct Flags {
     quiet: AtomicBool,
     /// Relaxed: it is set before the handle that counts on it is made.
     program_order: AtomicBool,
+    /// Relaxed: a write that races with the finish may come before it.
+    has_finished_stream: AtomicBool,
     handles: AtomicUsize,
 }
 
@@ -137,6 +139,7 @@ impl EndpointFlags {
             stored: AtomicU8::new(CLEAN),
             quiet: AtomicBool::new(true),
             program_order: AtomicBool::new(false),
+            has_finished_stream: AtomicBool::new(false),
             handles: AtomicUsize::new(0),
         };
         Self { own: Arc::new(own), alarm, worker }
@@ -144,6 +147,15 @@ impl EndpointFlags {
 
     pub(crate) fn keep_program_order(&self) {
         self.own.program_order.store(true, Relaxed);
+    }
+
+    pub(crate) fn finish_stream(&self) {
+        self.own.has_finished_stream.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn has_finished_stream(&self) -> bool {
+        self.own.has_finished_stream.load(Relaxed)
     }
 
     pub(crate) fn add_handle(&self) {

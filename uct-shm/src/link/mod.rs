@@ -397,7 +397,10 @@ impl Link {
             let reason = "it is out of descriptors, mappings or memory; see its `ulimit -n`, and `vm.max_map_count`";
             (ErrorKind::OutOfResources, reason)
         } else {
-            (ErrorKind::Protocol, "it evicted this peer, or found the protocol broken")
+            (
+                ErrorKind::Protocol,
+                "it evicted this peer, forced a close, or found the protocol broken",
+            )
         };
         let pid = self.peer().map_or(0, |peer| peer.pid());
         Error::new(kind, format!("process {pid} dropped the shared-memory connection: {reason}"))

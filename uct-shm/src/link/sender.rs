@@ -20,6 +20,10 @@ use crate::{
     shared::MAX_PAYLOAD,
 };
 
+/// A payload that fits the ring is quicker through the pool only while one chunk takes many. So this many keep to the
+/// ring at first, and after the pool was found empty.
+const SHUNNED: u32 = 256;
+
 pub(super) struct Sender {
     /// `None` if the origin had let go or gone when the target first looked.
     pub(super) peer: Option<Arc<Peer>>,
@@ -34,6 +38,8 @@ pub(super) struct Sender {
     applied: u64,
     /// What was last refused: the size of its entry, and of its payload in the pool.
     refused: (usize, usize),
+    /// How many more payloads that fit the ring are kept from the pool.
+    shunned: u32,
 }
 
 impl Sender {
@@ -48,6 +54,7 @@ impl Sender {
             sent: 0,
             applied: 0,
             refused: (0, 0),
+            shunned: SHUNNED,
         }
     }
 
@@ -99,8 +106,16 @@ impl Sender {
     #[inline]
     pub(super) fn shelve(&mut self, channel: &Channel, payload: Parts<'_>) -> Option<u32> {
         let peer = self.peer.as_ref().filter(|_| payload.len() <= MAX_PAYLOAD)?;
+        if payload.len() <= MAX_INLINE && self.shunned > 0 {
+            self.shunned -= 1;
+            return None;
+        }
         let space = channel.space(self.tag, &peer.inbox.pool);
-        self.bulk.write_to_pool(space, payload, || is_read(channel)).ok()?
+        let place = self.bulk.write_to_pool(space, payload, || is_read(channel)).ok()?;
+        if place.is_none() {
+            self.shunned = SHUNNED;
+        }
+        place
     }
 
     pub(super) fn has_room(&self, channel: &Channel) -> bool {

@@ -36,7 +36,7 @@ use crate::{
     pipe::Pipe,
     pool::Parts,
     published::Published,
-    shared::{MAX_PAYLOAD, Mapped, OFFERED_RECORD},
+    shared::{MAX_PAYLOAD, MAX_RECORD, Mapped},
     weak_map::WeakMap,
 };
 
@@ -261,7 +261,7 @@ unsafe impl Transport for ShmTransport {
         capabilities.latency = Duration::from_nanos(80);
         capabilities.bandwidth = 15_000_000_000;
         capabilities.max_message = MAX_PAYLOAD;
-        capabilities.max_record = OFFERED_RECORD;
+        capabilities.max_record = MAX_RECORD;
         capabilities.min_piece = 8 << 10;
         capabilities.carries_acknowledgements = true;
         capabilities

@@ -145,16 +145,11 @@ impl Endpoint {
         self.send_owning(BYTES, Delivery::Eager, &[], data.into())
     }
 
-    /// Starts telling the pair that no bytes follow those written so far.
+    /// Starts telling the pair that no bytes follow those written so far. Later writes fail with `Closed`.
     pub fn finish_stream(&self) -> Result<Request> {
-        let last = Envelope::Bytes { is_last: true };
-        self.request(self.post_message(
-            last,
-            Delivery::Eager,
-            &[],
-            Local::EMPTY.into(),
-            Keep::Memory,
-        ))
+        let (last, data) = (Envelope::Bytes { is_last: true }, Local::EMPTY.into());
+        let posted = self.post_message(last, Delivery::Eager, &[], data, Keep::Memory);
+        self.request(posted).inspect(|_| self.flags.finish_stream())
     }
 
     /// Waits for bytes, and says how many it read. That is zero once the pair has finished its stream

@@ -275,6 +275,11 @@ impl Endpoint {
         keep: Keep,
     ) -> Posted {
         check_len(header.len(), Self::MAX_HEADER_LEN, "a message's header")?;
+        if matches!(envelope, Envelope::Bytes { is_last: false })
+            && self.flags.has_finished_stream()
+        {
+            return Err(Error::new(ErrorKind::Closed, "the stream has been finished").into());
+        }
         if !data.is_contiguous() || delivery == Delivery::Offer {
             return self.post_unusual_message(envelope, delivery, header, data, keep);
         }

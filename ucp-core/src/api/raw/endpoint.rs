@@ -7,7 +7,7 @@ use crate::{
     api::{self, AtomicOp, Word, endpoint::post},
     endpoint::{CloseMode, FlushMode, Keep},
     error::{Error, Result, TryError},
-    memory::{Local, RemoteKey},
+    memory::{Cursor, Local, RemoteKey},
     protocol::{Action, Envelope, Op},
     request::Kept,
 };
@@ -221,16 +221,21 @@ impl Endpoint<'_> {
         header: &[u8],
         Memory(data): Memory,
     ) -> Posted {
-        let (delivery, keep) = match delivery {
-            Delivery::Copied
-                if data.is_contiguous() && data.len() <= api::Endpoint::MAX_TRY_LEN =>
-            {
-                (Delivery::Eager, Keep::CopyIfRoom)
-            }
-            Delivery::Copied => return Err(TryError::Full.into()),
-            _ => (delivery, Keep::Memory),
-        };
-        self.ticket(self.0.post_message(envelope, delivery, header, data, keep))
+        if delivery == Delivery::Copied {
+            return self.copied_message(envelope, header, data);
+        }
+        self.ticket(self.0.post_message(envelope, delivery, header, data, Keep::Memory))
+    }
+
+    /// It has no ticket to wait for, so it isn't gathered.
+    #[inline(never)]
+    fn copied_message(self, envelope: Envelope, header: &[u8], data: Cursor) -> Posted {
+        if !data.is_contiguous() || data.len() > api::Endpoint::MAX_TRY_LEN {
+            return Err(TryError::Full.into());
+        }
+        let posted = self.0.post_message(envelope, Delivery::Eager, header, data, Keep::CopyIfRoom);
+        self.0.shared().send_off_now();
+        self.ticket(posted)
     }
 
     /// Starts a read of the stream, which ends with any multiple of `unit` bytes but zero.

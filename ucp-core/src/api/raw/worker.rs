@@ -89,6 +89,12 @@ impl<'a> Worker<'a> {
         self.shared().spin_for_work()
     }
 
+    /// Has the [progress thread](crate::WorkerBuilder::progress_thread) leave each poll to `around`. So a runtime
+    /// can take a lock of its own before any callback is picked. No callback may call this.
+    pub fn wrap_thread_polls(self, around: impl Fn(&mut dyn FnMut()) + Send + 'static) {
+        self.shared().wrap_thread_polls(Box::new(around));
+    }
+
     /// Has the next `progress` run `callback`, after those that are due.
     pub fn defer(self, callback: impl FnOnce() + Send + 'static) {
         self.shared().notify(None, Callback::Call(Box::new(callback)));

@@ -1,17 +1,20 @@
-//! Payloads that are too long for a record: they go to the transport's shelf, or out of line.
+//! Payloads that are long: they go to the transport's shelf, or else as a record or out of line.
 
 use uct_core::View;
 
 use super::{Hold, Ifaces, Link, send};
 use crate::{
     error::Result,
-    wire::{Head, MessageHeader, Shelved},
+    wire::{Head, MAX_ARG, MessageHeader, Shelved},
 };
 
+/// 1 KiB and a header. More are quicker by a shelf, which nobody has to zero, and where a handler may see them.
+pub(super) const MAX_SHORT: usize = (1 << 10) + 96;
+
 impl Link {
-    /// Whether `len` bytes are too many for a record, and fit one message of the transport's.
+    /// Whether `len` bytes are too many for a short record, and fit one message of the transport's.
     pub(crate) fn is_one_message(&self, len: usize) -> bool {
-        len > self.max_payload && len <= self.max_message
+        len > self.max_short && len <= self.max_message
     }
 
     /// The length of a transfer's pieces, so that the peer copies one while this end copies the next.
@@ -62,15 +65,15 @@ impl Link {
         ifaces: &mut Ifaces,
     ) -> bool {
         let at = MessageHeader::room_for(first.len());
-        if at + second.len() <= self.max_payload {
+        if self.is_one_message(at + second.len()) && self.shelve(head, (first, second), ifaces) {
+            return true;
+        }
+        if self.may_be_record(head, at + second.len()) {
             let has_room = self.reserve(at + second.len(), ifaces) == Ok(true);
             if has_room {
                 self.append_behind(head, first, at, second);
             }
             return has_room;
-        }
-        if self.shelve(head, (first, second), ifaces) {
-            return true;
         }
         if self.is_stalled() {
             return false;
@@ -86,7 +89,11 @@ impl Link {
         self.send_out_of_line(head, payload, ifaces) == Ok(true)
     }
 
-    /// Shelves a payload, or else sends it out of line; if there is room.
+    fn may_be_record(&self, head: Head, len: usize) -> bool {
+        len <= self.max_payload && head.arg <= MAX_ARG
+    }
+
+    /// Shelves a payload, or else writes it as a record or out of line; if there is room.
     #[inline]
     pub(crate) fn write_long(
         &mut self,
@@ -95,7 +102,19 @@ impl Link {
         ifaces: &mut Ifaces,
     ) -> Result<bool> {
         Ok(self.shelve(head, (View::EMPTY, payload), ifaces)
-            || self.send_out_of_line(head, payload, ifaces)?)
+            || self.write_unshelved(head, payload, ifaces)?)
+    }
+
+    fn write_unshelved(
+        &mut self,
+        head: Head,
+        payload: View<'_>,
+        ifaces: &mut Ifaces,
+    ) -> Result<bool> {
+        match self.may_be_record(head, payload.len()) {
+            true => self.write_record(head, payload, ifaces),
+            false => self.send_out_of_line(head, payload, ifaces),
+        }
     }
 
     fn send_out_of_line(

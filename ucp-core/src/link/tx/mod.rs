@@ -49,8 +49,9 @@ enum Hold {
 
 pub(crate) struct Link {
     room: Room,
-    /// The longest payload of a record.
+    /// The longest payload of a record, and the longest for which a shelf isn't tried first.
     max_payload: usize,
+    max_short: usize,
     /// The region that the peer takes records to mean.
     region: RegionId,
     /// The position after the last operation of each class.
@@ -102,10 +103,12 @@ impl Link {
         let caps = &ifaces.list()[iface].caps;
         let (has_windows, max_message) = (caps.max_record > 0, caps.max_message);
         let max_record = if has_windows { caps.max_record } else { max_message }.min(MAX_RECORD);
+        // Room is left for the record that names its region.
+        let max_payload = (max_record & !(RECORD_ALIGN - 1)) - record_size(8) - HEAD_LEN;
         Self {
             room: Room::closed(0),
-            // Room is left for the record that names its region.
-            max_payload: (max_record & !(RECORD_ALIGN - 1)) - record_size(8) - HEAD_LEN,
+            max_payload,
+            max_short: if has_windows { max_payload.min(long::MAX_SHORT) } else { max_payload },
             region: RegionId::NONE,
             last_ordered: 0,
             last_unordered: 0,
@@ -227,9 +230,9 @@ impl Link {
         len <= self.max_payload && HEAD_LEN + len + record_size(8) <= self.room.left()
     }
 
-    /// The same with no record before it.
+    /// The same with no record before it, for a payload that a shelf wouldn't take better.
     pub(crate) fn fits_alone(&self, len: usize) -> bool {
-        len <= self.max_payload && record_size(len) <= self.room.left()
+        len <= self.max_short && record_size(len) <= self.room.left()
     }
 
     /// Sees to it that `len`, at most `max_payload`, fits; unless the transport is full.
@@ -390,9 +393,14 @@ impl Link {
         payload: View<'_>,
         ifaces: &mut Ifaces,
     ) -> Result<bool> {
-        if payload.len() > self.max_payload || head.arg > MAX_ARG {
-            return self.write_long(head, payload, ifaces);
+        match payload.len() > self.max_short || head.arg > MAX_ARG {
+            true => self.write_long(head, payload, ifaces),
+            false => self.write_record(head, payload, ifaces),
         }
+    }
+
+    #[inline]
+    fn write_record(&mut self, head: Head, payload: View<'_>, ifaces: &mut Ifaces) -> Result<bool> {
         let has_room = self.reserve(payload.len(), ifaces)?;
         if has_room {
             self.append(head, payload);

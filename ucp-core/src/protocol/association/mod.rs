@@ -323,11 +323,22 @@ impl Association {
         self.link.fail_departures(error, requests);
     }
 
+    /// Whether it carries the peer's stream, and has had no goodbye.
+    fn leaves_stream_unfinished(&self, peer: &Peer) -> bool {
+        let carries_stream = !self.is_dialled()
+            || matches!(peer.pairing, Pairing::Ticket(_))
+            || self.receiver.stream.has_been_charged();
+        carries_stream && self.peer_left.is_none()
+    }
+
     /// The connection is over.
     pub(crate) fn end(mut self: Box<Self>, error: &Error, res: &mut Resources) {
         self.link.fail(error.clone());
         self.abandon(error, &mut res.requests);
         if let Some(peer) = self.peer.take() {
+            if self.leaves_stream_unfinished(&peer) {
+                res.streams.suspect_cut(peer.pair);
+            }
             self.receiver.void(error, &peer, res);
             // Whoever else has it may make its endpoint yet, but drops it outside the engine too.
             match Arc::into_inner(peer) {

@@ -23,6 +23,10 @@ fn whole_units(len: usize, unit: usize) -> usize {
     if unit == 1 || unit == len { len } else { len - len % unit }
 }
 
+fn cut_short() -> Error {
+    Error::new(ErrorKind::PeerLost, "the peer left with its stream unfinished")
+}
+
 pub(crate) struct StreamReceive {
     receive: Receive,
     /// It ends with any multiple of this many bytes but zero.
@@ -71,6 +75,7 @@ struct Stream {
     receives: VecDeque<StreamReceive>,
     /// What receives get once the bytes have run out.
     end: Option<Error>,
+    may_be_cut: bool,
     /// Its number among those that are ready, if it is one.
     announced: Option<u64>,
     /// Its bytes aren't lent until the program has heard of its last receive, which has earlier ones.
@@ -233,8 +238,12 @@ impl Streams {
     /// Its sender has left, with bytes unsent.
     pub(super) fn on_cut(&mut self, pair: Pair, store: &mut Store, requests: &mut Requests) {
         self.open(pair);
-        let error = Error::new(ErrorKind::PeerLost, "the peer left in the middle of a write");
-        self.end(pair, &error, store, requests);
+        self.end(pair, &cut_short(), store, requests);
+    }
+
+    /// Its connection has ended with no goodbye. So if the sender turns out to have closed, that is no clean end.
+    pub(super) fn suspect_cut(&mut self, pair: Pair) {
+        self.get(pair).into_iter().for_each(|stream| stream.may_be_cut = true);
     }
 
     pub(crate) fn exists(&self, pair: Pair) -> bool {
@@ -254,7 +263,8 @@ impl Streams {
         requests: &mut Requests,
     ) {
         if let Some(stream) = self.get(pair) {
-            stream.end.get_or_insert_with(|| error.clone());
+            let is_cut = stream.may_be_cut && error.kind() == ErrorKind::PeerClosed;
+            stream.end.get_or_insert_with(|| if is_cut { cut_short() } else { error.clone() });
             stream.drain(store, requests);
         }
     }

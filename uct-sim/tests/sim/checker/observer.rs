@@ -106,7 +106,7 @@ pub(super) struct Observer {
     returned: Vec<Vec<u8>>,
     /// The operations whose requests failed, and those that a flush has vouched for.
     failed: Set,
-    vouched: Set,
+    pub(super) vouched: Set,
     pub(super) verdict: Verdict,
 }
 

@@ -72,11 +72,15 @@ impl Observer {
             Some(error) => {
                 let is_excused = match error.kind() {
                     ErrorKind::PeerClosed => is_finished,
-                    // The writer has said that it leaves with bytes unsent.
-                    ErrorKind::PeerLost => {
-                        !has_all
-                            && self.peerings.iter().any(|it| it.tried & writes != 0 && it.withdraws)
-                    }
+                    ErrorKind::PeerLost => (0..self.peerings.len()).any(|writer| {
+                        let it = &self.peerings[writer];
+                        let has_left_bytes = !has_all && it.tried & writes != 0 && it.withdraws;
+                        let is_back =
+                            (it.plan.from, it.plan.to) == (peering.plan.to, peering.worker);
+                        // A goodbye is lost with its connection, or finds no room behind what is unflushed.
+                        let is_hurried = it.withdraws && it.tried & !self.vouched != 0;
+                        has_left_bytes || (is_back && (is_hurried || !self.delivers(writer)))
+                    }),
                     ErrorKind::Closed => self.is_gone[peering.worker],
                     _ => false,
                 };
