@@ -19,7 +19,7 @@ use crate::{
     error::Error,
     ids::{EndpointId, PeerId},
     link::Link,
-    protocol::{Pair, Resources},
+    protocol::{Pair, Resources, Streams},
     request::Requests,
     wire::{Identity, WorkerId},
 };
@@ -54,6 +54,13 @@ struct Report {
     pair: Pair,
     error: Error,
     hook: Option<FailureHook>,
+}
+
+impl Report {
+    /// Whether it would read as the clean end of a stream whose bytes may be yet to come.
+    fn is_early_end(&self, streams: &mut Streams) -> bool {
+        self.error.kind() == ErrorKind::PeerClosed && streams.awaits_writer(self.pair)
+    }
 }
 
 /// A report that waits for the connections that its peer has made to end.
@@ -166,8 +173,10 @@ impl Engine {
         }
         let is_owner = res.streams.pairs.endpoint_of(pair) == Some(conn);
         let has_stream = is_owner && res.streams.exists(pair);
-        // One that can't be reached may have written and left, and its connection be yet to be polled.
-        let may_have_written = has_stream && report.error.kind() == ErrorKind::Unreachable;
+        // It may have written and left, and its connection be yet to be polled.
+        let may_have_written = has_stream
+            && (report.error.kind() == ErrorKind::Unreachable
+                || report.is_early_end(&mut res.streams));
         let has_gone = matches!(report.error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed);
         let is_news_of_worker = ep.paths.lanes.needs_messages()
             && matches!(pair, Pair::Nth(..))
@@ -219,7 +228,10 @@ impl Engine {
             if heard != held.heard.0 {
                 held.heard = (heard, now);
             }
-            if !(self.has_shut_down() || (held.has_gone && left.is_empty()))
+            let is_over = held.has_gone
+                && left.is_empty()
+                && !held.report.is_early_end(&mut self.env.res.streams);
+            if !(self.has_shut_down() || is_over)
                 && now < (held.heard.1 + SILENCE).min(held.began + LONGEST_HOLD)
             {
                 self.peers.held_reports.push(held);

@@ -413,7 +413,11 @@ impl Association {
             }
             Kind::Goodbye => {
                 let left = if head.has(flag::LEAVING) { Left::Worker } else { Left::Endpoint };
-                if head.has(flag::CUT) {
+                // Bytes behind a refusal have been dropped here.
+                let may_have_dropped = self.responder.is_refusing()
+                    && self.carries_stream(peer)
+                    && res.streams.may_be_read(peer.pair);
+                if head.has(flag::CUT) || may_have_dropped {
                     res.streams.on_cut(peer.pair, &mut res.store, &mut res.requests);
                 }
                 self.receiver.void(&left.error(), peer, res);

@@ -323,12 +323,11 @@ impl Association {
         self.link.fail_departures(error, requests);
     }
 
-    /// Whether it carries the peer's stream, and has had no goodbye.
-    fn leaves_stream_unfinished(&self, peer: &Peer) -> bool {
-        let carries_stream = !self.is_dialled()
+    /// Whether the peer's bytes come this way.
+    pub(super) fn carries_stream(&self, peer: &Peer) -> bool {
+        !self.is_dialled()
             || matches!(peer.pairing, Pairing::Ticket(_))
-            || self.receiver.stream.has_been_charged();
-        carries_stream && self.peer_left.is_none()
+            || self.receiver.stream.has_been_charged()
     }
 
     /// The connection is over.
@@ -336,8 +335,8 @@ impl Association {
         self.link.fail(error.clone());
         self.abandon(error, &mut res.requests);
         if let Some(peer) = self.peer.take() {
-            if self.leaves_stream_unfinished(&peer) {
-                res.streams.suspect_cut(peer.pair);
+            if self.carries_stream(&peer) {
+                res.streams.on_disconnect(peer.pair, self.peer_left.is_some());
             }
             self.receiver.void(error, &peer, res);
             // Whoever else has it may make its endpoint yet, but drops it outside the engine too.

@@ -75,7 +75,8 @@ struct Stream {
     receives: VecDeque<StreamReceive>,
     /// What receives get once the bytes have run out.
     end: Option<Error>,
-    may_be_cut: bool,
+    /// How its writer's connection has ended, if it has.
+    had_goodbye: Option<bool>,
     /// Its number among those that are ready, if it is one.
     announced: Option<u64>,
     /// Its bytes aren't lent until the program has heard of its last receive, which has earlier ones.
@@ -241,13 +242,23 @@ impl Streams {
         self.end(pair, &cut_short(), store, requests);
     }
 
-    /// Its connection has ended with no goodbye. So if the sender turns out to have closed, that is no clean end.
-    pub(super) fn suspect_cut(&mut self, pair: Pair) {
-        self.get(pair).into_iter().for_each(|stream| stream.may_be_cut = true);
+    /// Its writer's connection has ended. With no goodbye, a later close of that writer's is no clean end.
+    pub(super) fn on_disconnect(&mut self, pair: Pair, had_goodbye: bool) {
+        self.get(pair).into_iter().for_each(|stream| stream.had_goodbye = Some(had_goodbye));
+    }
+
+    /// Whether it is open, and its writer's connection may still bring bytes.
+    pub(crate) fn awaits_writer(&mut self, pair: Pair) -> bool {
+        self.get(pair).is_some_and(|stream| stream.end.is_none() && stream.had_goodbye.is_none())
     }
 
     pub(crate) fn exists(&self, pair: Pair) -> bool {
         self.place(pair).is_some()
+    }
+
+    /// Whether it has had bytes, or has an endpoint that could read it.
+    pub(super) fn may_be_read(&self, pair: Pair) -> bool {
+        self.exists(pair) || self.pairs.endpoint_of(pair).is_some()
     }
 
     pub(crate) fn open(&mut self, pair: Pair) {
@@ -263,7 +274,7 @@ impl Streams {
         requests: &mut Requests,
     ) {
         if let Some(stream) = self.get(pair) {
-            let is_cut = stream.may_be_cut && error.kind() == ErrorKind::PeerClosed;
+            let is_cut = stream.had_goodbye == Some(false) && error.kind() == ErrorKind::PeerClosed;
             stream.end.get_or_insert_with(|| if is_cut { cut_short() } else { error.clone() });
             stream.drain(store, requests);
         }

@@ -63,6 +63,15 @@ impl Observer {
         let is_finished = inflow.finish.is_some() && has_all;
         let writes = inflow.writes.iter().fold(0, |set: Set, it| set | 1 << it.0);
         self.expect(is_intact, || format!("endpoint {ep} read other bytes than were written"));
+        let is_clean_end = error.as_ref().is_some_and(|it| it.kind() == ErrorKind::PeerClosed);
+        let (inflow, Peering { is_closed, worker, .. }) = (&self.inflows[ep], &self.peerings[ep]);
+        let is_waiting = !(*is_closed || self.is_gone[*worker]);
+        // Of a connection that was cut before its hello, the reader knows nothing.
+        let is_heard = inflow.taken > 0
+            || (0..self.peerings.len())
+                .all(|it| self.peerings[it].tried & writes == 0 || self.delivers(it));
+        let is_short = is_waiting && is_heard && inflow.taken < inflow.len_through(self.departed);
+        self.expect(!(is_clean_end && is_short), || format!("endpoint {ep} saw a clean end early"));
         let peering = &self.peerings[ep];
         match error {
             None => self.expect(len > 0, || format!("a read of endpoint {ep} took nothing")),
