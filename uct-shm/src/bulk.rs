@@ -36,6 +36,10 @@ impl BulkWriter {
         if self.streams { to.stream_from(from) } else { to.copy_from(from) }
     }
 
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.streams
+    }
+
     /// Runs a trial, if one is due, on a chunk that holds nothing and was last read by the consumer.
     #[inline]
     pub(crate) fn calibrate(&mut self, chunk: ViewMut<'_>) {

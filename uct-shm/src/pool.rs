@@ -342,6 +342,10 @@ impl Writer {
         self.find_spare(space, len.next_multiple_of(LINE)).is_some()
     }
 
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.copier.is_streaming()
+    }
+
     /// Whether the pool has a free chunk, for the moment.
     pub(crate) fn may_lease(pool: &Pool) -> bool {
         (0..CHUNKS).any(|chunk| pool.is_free(chunk))

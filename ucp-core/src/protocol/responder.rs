@@ -273,14 +273,16 @@ impl Responder {
     /// With no room, or a failure that is the link's news, the reply is owed.
     #[inline(always)]
     fn reply_now(&mut self, data: View<'_>, link: &mut Link, ifaces: &mut Ifaces) -> bool {
-        let has_room = self.owed.is_empty()
-            && (link.fits_alone(data.len())
-                || (data.len() <= link.max_payload()
-                    && link.reserve(data.len(), ifaces) == Ok(true)));
-        if has_room {
+        #[inline(never)]
+        fn write(data: View<'_>, link: &mut Link, ifaces: &mut Ifaces) -> bool {
+            data.len() <= link.max_payload() && link.write(DATA, data, ifaces) == Ok(true)
+        }
+
+        let fits = self.owed.is_empty() && link.fits_alone(data.len());
+        if fits {
             link.append(DATA, data);
         }
-        has_room
+        fits || (self.owed.is_empty() && write(data, link, ifaces))
     }
 
     #[inline(never)]

@@ -20,8 +20,8 @@ use crate::{
     shared::MAX_PAYLOAD,
 };
 
-/// A payload that fits the ring is quicker through the pool only while one chunk takes many. So this many keep to the
-/// ring at first, and after the pool was found empty.
+/// A payload that fits the ring is quicker through the pool only while one chunk takes many, and the two cores share a
+/// cache. So this many keep to the ring at first, after the pool was found empty, and after a payload that went past the cache.
 const SHUNNED: u32 = 256;
 
 pub(super) struct Sender {
@@ -112,7 +112,7 @@ impl Sender {
         }
         let space = channel.space(self.tag, &peer.inbox.pool);
         let place = self.bulk.write_to_pool(space, payload, || is_read(channel)).ok()?;
-        if place.is_none() {
+        if place.is_none() || self.bulk.is_streaming() {
             self.shunned = SHUNNED;
         }
         place
