@@ -93,6 +93,7 @@ pub(super) fn parse(
                 }
                 String::new()
             }
+            Line::Unclosed => String::new(),
             _ if !applies => continue,
             Line::Pair(name, value) if is_setting(&name) => {
                 found.add(&name, value.into(), source);
@@ -120,10 +121,11 @@ pub(super) fn parse(
 
 enum Line {
     Empty,
-    /// One that isn't closed, or has more behind it, still ends the section before.
+    /// As in UCX, one with more behind it still ends the section before, and one that isn't closed doesn't.
     Section {
         is_whole: bool,
     },
+    Unclosed,
     Pair(String, String),
     Other,
 }
@@ -132,8 +134,8 @@ impl Line {
     /// The parser gets one line at a time, because it returns a map, and order matters here.
     fn parse(line: &str) -> Self {
         if line.trim_start().starts_with('[') {
-            let rest = line.split_once(']').map(|(_, rest)| without_comment(rest));
-            return Self::Section { is_whole: rest.is_some_and(|rest| rest.trim().is_empty()) };
+            let Some((_, rest)) = line.split_once(']') else { return Self::Unclosed };
+            return Self::Section { is_whole: without_comment(rest).trim().is_empty() };
         }
         let mut parser = Ini::new_cs();
         parser.set_comment_symbols(&[]);

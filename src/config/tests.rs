@@ -271,6 +271,7 @@ fn a_line_that_makes_no_sense_is_named_and_spoils_no_other() {
     for (line, warning) in [
         ("My settings", r#"ucx.conf:2: skipping "My settings"; expected UCX_NAME=value"#),
         ("[open", r#"skipping "[open""#),
+        ("CPU model=zz\n[b\nRUCX_SPIN=never\n[c]", r#"skipping "[b""#),
         ("[a] UCX_TLS=tcp", r#"skipping "[a] UCX_TLS=tcp""#),
         ("CPU model=[Mil\n[b]", "and the rest of its section"),
         ("UCX_NET_DEVICES=^", "nothing is left out"),

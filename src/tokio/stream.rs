@@ -23,7 +23,7 @@ const MAX_WRITES: usize = 256;
 /// Bytes that a write has taken go out with no flush, even if the stream is then dropped. A flush waits
 /// until they have left this process, so flush or shut down before the worker is dropped. A shutdown ends this
 /// direction only. A read gives no bytes once the pair has shut down or closed, and fails if it has died or left
-/// with bytes unsent. As on a socket, that is `ConnectionReset`, and a write to a pair that has closed is
+/// abruptly. As on a socket, that is `ConnectionReset`, and a write to a pair that has closed is
 /// `BrokenPipe`. Dropping it drops what it has read ahead.
 ///
 /// ```

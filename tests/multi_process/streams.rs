@@ -20,6 +20,7 @@ on_paths! {
         a_read_that_gave_up_loses_nothing,
         what_was_written_is_read_before_the_writers_death_is,
         a_writer_that_leaves_with_no_room_for_its_goodbye_has_not_finished,
+        a_stream_that_was_cut_before_its_first_byte_has_not_finished,
         a_finished_stream_takes_no_more_bytes,
         tokio_shuts_down_a_stream_whose_pair_has_closed,
         tokio_reads_and_writes_a_stream_at_once,
@@ -105,6 +106,23 @@ fn a_writer_that_leaves_with_no_room_for_its_goodbye_has_not_finished(path: Path
     });
     let mut reads = std::iter::repeat_with(|| pair.endpoint.read_stream(&mut bytes, PATIENCE));
     assert_eq!(kind(reads.find(|it| !matches!(it, Ok(1..))).unwrap()), ErrorKind::PeerLost);
+}
+
+fn a_stream_that_was_cut_before_its_first_byte_has_not_finished(path: Path) {
+    let pair = Pair::both_ways(path, 8);
+    pair.assert_works();
+    let greeting = pair.target.begin((), |host, ()| {
+        host.endpoint().send_tagged(1, b"", PATIENCE).unwrap();
+        host.endpoint().flush(PATIENCE).unwrap();
+    });
+    greeting.end_serving(&pair.worker);
+    pair.target.run((), |host, ()| {
+        (0..100_000).for_each(|_| drop(host.endpoint().start_send_tagged(1, vec![0; 200])));
+        drop(host.endpoint().start_write_stream(b"never".to_vec()));
+        (host.endpoint, host.worker) = (None, None);
+    });
+    pair.worker.wait_until(PATIENCE, || pair.endpoint.error().is_some()).unwrap();
+    assert_eq!(kind(pair.endpoint.read_stream(&mut [0; 8], PATIENCE)), ErrorKind::PeerLost);
 }
 
 fn a_finished_stream_takes_no_more_bytes(path: Path) {

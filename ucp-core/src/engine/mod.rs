@@ -227,7 +227,7 @@ impl Engine {
         if self.is_watching() {
             reported += self.check_signals();
             if self.peers.holds_reports() {
-                self.release_reports();
+                reported += self.release_reports();
             }
         }
         reported + (self.env.res.ifaces.posts() - posts)
@@ -375,7 +375,7 @@ impl Engine {
 
     /// Whether something waits for a time that nothing will announce.
     pub(crate) fn is_retrying(&self) -> bool {
-        self.env.res.ifaces.is_retrying() || self.peers.holds_reports()
+        self.env.res.ifaces.is_retrying()
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -405,6 +405,7 @@ impl Engine {
         let timers = self.env.res.ifaces.each().filter_map(|(_, transport)| transport.wake_at());
         timers
             .chain(self.next_look_at_signals())
+            .chain(self.peers.next_release())
             .chain(self.env.res.store.buffers.expires_at())
             .min()
     }

@@ -69,9 +69,17 @@ struct HeldReport {
     worker: WorkerId,
     /// If not, it is only unreachable. The report then waits for connections yet to be seen too, and drops none.
     has_gone: bool,
+    /// A hook or a stream waits for it, so nothing of the peer's may follow it.
+    is_heard: bool,
     began: Instant,
     /// How much its connections had brought, and since when.
     heard: (u64, Instant),
+}
+
+impl HeldReport {
+    fn due(&self) -> Instant {
+        (self.heard.1 + SILENCE).min(self.began + LONGEST_HOLD)
+    }
 }
 
 #[derive(Default)]
@@ -87,6 +95,10 @@ pub(super) struct Peers {
 impl Peers {
     pub(super) fn holds_reports(&self) -> bool {
         !self.held_reports.is_empty()
+    }
+
+    pub(super) fn next_release(&self) -> Option<Instant> {
+        self.held_reports.iter().map(HeldReport::due).min()
     }
 
     pub(super) fn holds_report_for(&self, pair: Pair) -> bool {
@@ -188,12 +200,16 @@ impl Engine {
             res.streams.pairs.on_worker_gone(worker);
         }
         let is_heard = has_stream || (is_owner && report.hook.is_some());
-        if may_have_written || (is_heard && self.peers.of_worker(worker).next().is_some()) {
+        // A first read may be yet to come, and must see no end ahead of the bytes.
+        let may_be_read = is_owner && report.error.kind() == ErrorKind::PeerClosed;
+        let is_connected = self.peers.of_worker(worker).next().is_some();
+        if may_have_written || ((is_heard || may_be_read) && is_connected) {
             let began = self.domains.clock.now();
             return self.peers.held_reports.push(HeldReport {
                 report,
                 worker,
                 has_gone,
+                is_heard,
                 began,
                 heard: (0, began),
             });
@@ -217,9 +233,10 @@ impl Engine {
         });
     }
 
+    /// Says how many it released.
     #[cold]
-    pub(super) fn release_reports(&mut self) {
-        let now = self.domains.clock.now();
+    pub(super) fn release_reports(&mut self) -> usize {
+        let (now, mut released) = (self.domains.clock.now(), 0);
         for mut held in mem::take(&mut self.peers.held_reports) {
             let left: Vec<_> = self.peers.of_worker(held.worker).collect();
             let links =
@@ -231,17 +248,18 @@ impl Engine {
             let is_over = held.has_gone
                 && left.is_empty()
                 && !held.report.is_early_end(&mut self.env.res.streams);
-            if !(self.has_shut_down() || is_over)
-                && now < (held.heard.1 + SILENCE).min(held.began + LONGEST_HOLD)
-            {
+            if !(self.has_shut_down() || is_over) && now < held.due() {
                 self.peers.held_reports.push(held);
                 continue;
             }
-            for conn in left.into_iter().filter(|_| held.has_gone) {
+            for conn in left.into_iter().filter(|_| held.has_gone && held.is_heard) {
                 self.drop_connection(conn, held.report.error.clone());
             }
-            self.deliver(held.report, true);
+            let has_owner = self.env.res.streams.pairs.endpoint_of(held.report.pair).is_some();
+            self.deliver(held.report, has_owner);
+            released += 1;
         }
+        released
     }
 
     fn drop_connection(&mut self, conn: ConnId, reason: Error) {

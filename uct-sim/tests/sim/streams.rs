@@ -70,6 +70,20 @@ fn a_write_that_its_worker_cuts_short_is_no_end_of_the_stream() {
 }
 
 #[test]
+fn the_progress_that_ends_a_read_after_waiting_for_its_writer_counts_that() {
+    let Pair { path, origin, target, network } = Pair::new([Model::stream()]);
+    let mut read = path.ep.start_read_stream(vec![0; 8]);
+    network.run_until_idle();
+    origin.stall();
+    drop(target);
+    network.run_until_idle();
+    while origin.worker.progress() > 0 {}
+    assert!(!read.has_ended());
+    network.run_for(Duration::from_millis(30));
+    assert!(origin.worker.progress() > 0 && read.has_ended());
+}
+
+#[test]
 fn bytes_are_read_though_their_writer_left_before_the_reader_connected() {
     for lane in [windows(), Model::stream(), Model::rc()] {
         let Pair { path, origin, target, network } = Pair::new([lane]);

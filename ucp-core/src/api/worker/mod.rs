@@ -252,7 +252,8 @@ impl Worker {
     /// Ends one [`wait`](Self::wait) or one sleep on the [`descriptor`](Self::descriptor), now or
     /// when it next begins. It is cheap from any thread.
     pub fn signal(&self) {
-        self.shared.signal();
+        // A C program may destroy the worker as soon as its sleeper wakes.
+        self.shared.clone().signal();
     }
 
     /// A descriptor for your own event loop, the same for the worker's life. Call

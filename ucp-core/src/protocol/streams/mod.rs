@@ -244,6 +244,9 @@ impl Streams {
 
     /// Its writer's connection has ended. With no goodbye, a later close of that writer's is no clean end.
     pub(super) fn on_disconnect(&mut self, pair: Pair, had_goodbye: bool) {
+        if !had_goodbye && self.may_be_read(pair) {
+            self.open(pair);
+        }
         self.get(pair).into_iter().for_each(|stream| stream.had_goodbye = Some(had_goodbye));
     }
 
