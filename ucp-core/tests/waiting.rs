@@ -251,3 +251,12 @@ fn a_receive_keeps_its_buffer_while_it_has_a_message_to_give() {
     worker.wait_until(PATIENCE, || receive.has_ended()).unwrap();
     assert_eq!(*receive.into_buffer().unwrap_err().wait(PATIENCE).unwrap().1, *b"late");
 }
+
+#[test]
+fn a_failure_hook_that_is_set_after_the_workers_drop_is_dropped() {
+    let (worker, held) = (context().worker().unwrap(), Arc::new(()));
+    let (endpoint, captured) = (worker.connect(worker.address()).unwrap(), held.clone());
+    drop(worker);
+    endpoint.on_failure(move |_| drop(captured));
+    assert_eq!(Arc::strong_count(&held), 1);
+}

@@ -357,10 +357,10 @@ impl Ep {
         note: &str,
         requests: &mut Requests,
     ) -> Error {
-        let timed_out = |outcome| {
-            Error::new(ErrorKind::TimedOut, format!("the deadline passed {outcome}"))
-                .with_note(note)
-        };
+        let cause =
+            if std::thread::panicking() { "a panic ended the wait" } else { "the deadline passed" };
+        let timed_out =
+            |outcome| Error::new(ErrorKind::TimedOut, format!("{cause} {outcome}")).with_note(note);
         let error =
             timed_out("before the operation ended; it still runs, and its result is dropped");
         let positions = self.queue.positions_of(request);

@@ -25,6 +25,7 @@ use crate::{
     link::{HoldTimer, StartTimer},
 };
 
+const FIRST_BACKOFF: Duration = Duration::from_micros(100);
 /// The longest pause between two tries: at a backlog for which a peer has no room, or after a panic.
 const LONGEST_BACKOFF: Duration = Duration::from_millis(20);
 /// How long a serving thread watches for a poll of the program's before it makes its own.
@@ -60,10 +61,12 @@ impl Thread {
             // Relaxed: `stop` publishes it by the ways that it wakes the thread.
             let is_stopped = || stopped.load(Ordering::Relaxed);
             // A panic has been printed by now, and peers still need serving. It may come back at once.
-            let mut pause = Duration::from_micros(100);
+            let (mut pause, mut last_work) = (FIRST_BACKOFF, None);
             while panic::catch_unwind(AssertUnwindSafe(|| run(&shared, &is_stopped))).is_err() {
+                let work = shared.peek().ok().map(|state| state.work_done);
+                let is_stuck = std::mem::replace(&mut last_work, work) == work;
+                pause = if is_stuck { LONGEST_BACKOFF.min(2 * pause) } else { FIRST_BACKOFF };
                 thread::park_timeout(pause);
-                pause = LONGEST_BACKOFF.min(2 * pause);
             }
         };
         let handle = os::spawn(name, body)?;

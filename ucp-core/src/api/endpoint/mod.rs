@@ -99,7 +99,10 @@ impl Endpoint {
     /// earlier hook, and starts connecting, so that an idle endpoint hears of its peer's death too.
     pub fn on_failure(&self, hook: impl FnOnce(Error) + Send + 'static) {
         let hook = Box::new(hook);
-        if let Ok(mut engine) = self.worker.enter() {
+        // After the worker's drop no turn would drop the hook, which may hold this endpoint.
+        if let Ok(mut engine) = self.worker.enter()
+            && !engine.has_shut_down()
+        {
             engine.on_failure(self.conn, hook);
         }
     }
