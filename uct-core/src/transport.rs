@@ -149,6 +149,12 @@ pub unsafe trait Transport: Send {
     /// costly resources should wait for the first message.
     fn connect(&mut self, conn: ConnId, address: &[u8]) -> Result<Connect>;
 
+    /// The same for one that may be broken on purpose, and so must share its fate with no other.
+    #[doc(hidden)]
+    fn connect_apart(&mut self, conn: ConnId, address: &[u8]) -> Result<Connect> {
+        self.connect(conn, address)
+    }
+
     /// Ends a connection in any state, abandoning what is in flight: the target stops running its
     /// messages as soon as it can, and tokens need not be reported.
     fn disconnect(&mut self, conn: ConnId) -> Disconnect;

@@ -26,13 +26,13 @@ pub(crate) struct RcDomain {
 }
 
 impl RcDomain {
-    /// `spare` is how many bytes the cache may pin, and each worker for an incast.
+    /// `spare` is how many bytes the cache may pin, and offers, and each worker for an incast.
     pub(crate) fn new(adapter: Arc<Adapter>, spare: usize) -> Result<Self> {
         let port = &adapter.port;
         let budget = port.config.registration_cache.min(spare);
         let cache = Arc::new(Cache::new(port.device.clone(), budget));
         let manager = Arc::new(ConnectionManager::start(&adapter, cache.clone())?);
-        Ok(Self { adapter, manager, regions: Regions::new(cache), spare })
+        Ok(Self { adapter, manager, regions: Regions::new(cache, spare), spare })
     }
 
     pub(crate) fn interface(&self, alarm: Alarm) -> Result<Interface> {
@@ -74,7 +74,7 @@ unsafe impl Domain for RcDomain {
 
     unsafe fn expose(&self, memory: View<'_>) -> Result<Option<Box<dyn Registration>>> {
         // SAFETY: the caller's promise.
-        Ok(Some(Box::new(unsafe { self.regions.expose(memory)? })))
+        Ok(unsafe { self.regions.expose(memory)? }.map(|it| Box::new(it) as _))
     }
 
     fn unpack(&self, packed: &[u8], len: usize, rights: Rights) -> Result<Reach> {

@@ -22,8 +22,9 @@ pub(crate) struct Pool {
     chunks: Vec<Pinned>,
     size: usize,
     per_chunk: u32,
-    /// How many buffers there may be. It drops to how many there are when pinning fails.
+    /// How many buffers there may be. It drops to how many there are when pinning fails, until a [`retry`](Self::retry).
     limit: u32,
+    most: u32,
     /// The most recently used comes last, and is taken first, while it is still in the cache.
     free: Vec<Buffer>,
     in_use: u32,
@@ -39,7 +40,8 @@ impl Pool {
     ) -> Result<Self> {
         let (device, chunks) = (device.clone(), Vec::with_capacity((limit / per_chunk) as usize));
         let free = Vec::with_capacity(limit as usize);
-        let mut pool = Self { device, chunks, size, per_chunk, limit, free, in_use: 0 };
+        let mut pool =
+            Self { device, chunks, size, per_chunk, limit, most: limit, free, in_use: 0 };
         pool.grow().map(|()| pool)
     }
 
@@ -57,6 +59,11 @@ impl Pool {
         self.chunks.push(pinned);
         self.free.extend((0..count as u16).map(|index| Buffer { chunk, index }));
         Ok(())
+    }
+
+    /// Lets it try to grow again.
+    pub(crate) fn retry(&mut self) {
+        self.limit = self.most;
     }
 
     /// Takes a buffer, pinning more if that is needed and possible.

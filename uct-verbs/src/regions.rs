@@ -6,7 +6,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
 };
 
@@ -66,17 +66,28 @@ pub(crate) struct Regions {
     spans: RwLock<BTreeMap<(usize, u32), Span>>,
     /// How many have been removed, so that workers know when their caches are stale.
     removals: AtomicU64,
+    /// The bytes of all [`Exposure`]s, and the most that several may have.
+    exposed: AtomicUsize,
+    most_exposed: usize,
 }
 
 impl Regions {
-    pub(crate) fn new(cache: Arc<Cache>) -> Arc<Self> {
-        Arc::new(Self { cache, spans: RwLock::default(), removals: AtomicU64::new(0) })
+    pub(crate) fn new(cache: Arc<Cache>, most_exposed: usize) -> Arc<Self> {
+        let (spans, removals, exposed) = Default::default();
+        Arc::new(Self { cache, spans, removals, exposed, most_exposed })
     }
 
+    /// `None` if too much is exposed already: offers may wait for long, and would use up `ulimit -l`.
+    ///
     /// # Safety
     ///
     /// As for [`uct_core::Domain::expose`].
-    pub(crate) unsafe fn expose(&self, memory: View<'_>) -> Result<Exposure> {
+    pub(crate) unsafe fn expose(self: &Arc<Self>, memory: View<'_>) -> Result<Option<Exposure>> {
+        // Relaxed, here and below: the count guards no other memory, and threads that race pass it only a little.
+        let exposed = self.exposed.load(Ordering::Relaxed);
+        if exposed > 0 && exposed.saturating_add(memory.len()) > self.most_exposed {
+            return Ok(None);
+        }
         let cache = &self.cache;
         // SAFETY: the caller's promise. A registration that isn't kept goes with the `Exposure`.
         let region = unsafe {
@@ -89,10 +100,9 @@ impl Regions {
             }
         };
         let start = Remote { address: memory.as_ptr().addr() as u64, key: region.remote.key };
-        Ok(Exposure {
-            _region: region,
-            key: Key { start, len: memory.len() as u64, rights: Rights::READ },
-        })
+        self.exposed.fetch_add(memory.len(), Ordering::Relaxed);
+        let key = Key { start, len: memory.len() as u64, rights: Rights::READ };
+        Ok(Some(Exposure { _region: region, key, regions: self.clone() }))
     }
 
     /// # Safety
@@ -173,6 +183,13 @@ impl Drop for Region {
 pub(crate) struct Exposure {
     _region: Arc<MemoryRegion>,
     key: Key,
+    regions: Arc<Regions>,
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        self.regions.exposed.fetch_sub(self.key.len as usize, Ordering::Relaxed);
+    }
 }
 
 impl Registration for Exposure {

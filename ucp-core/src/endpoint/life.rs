@@ -209,7 +209,8 @@ impl Ep {
     #[cold]
     pub(super) fn take_news(&mut self, env: &mut Env) {
         let is_begun = self.queue.operations().next().is_some_and(|(op, _)| op.begun);
-        let is_closing = matches!(self.life, Life::Closing) && self.queue.is_empty();
+        let awaits_peer =
+            matches!(self.life, Life::Closing) && self.queue.is_empty() && !self.paths.is_settled();
         let has_closed = matches!(self.life, Life::Ended { clean: true, .. });
         if let Some(association) = self.paths.association_mut() {
             let refusal = association.take_refusal();
@@ -220,12 +221,11 @@ impl Ep {
             }
             let (left, error) = (association.peer_left(), association.link.error().cloned());
             // Both ends are closing, and the other serves this one until it has said goodbye too.
-            if is_closing
+            if awaits_peer
                 && is_by_ticket(association)
                 && left == Some(Left::Endpoint)
                 && refusal.is_none()
                 && error.is_none()
-                && !association.is_settled()
             {
                 return;
             }

@@ -49,6 +49,7 @@ impl Ep {
     /// Makes a new entry the reader of `owner`, which keeps it as a handle would.
     pub(crate) fn become_reader(&mut self, owner: ConnId, peer: Identity) {
         (self.paths.reading, self.has_handles) = (Reading::For(owner), true);
+        self.paths.lanes.are_apart = true;
         self.paths.meet(peer, self.paths.pair());
     }
 

@@ -45,6 +45,8 @@ pub(crate) struct Lanes {
     needs_rewiring: bool,
     /// How many rails to connect, where connections are costly.
     wanted_rails: u8,
+    /// They are a reader's, whose failure must end no other connection.
+    pub(crate) are_apart: bool,
 }
 
 impl Deref for Lanes {
@@ -122,6 +124,7 @@ impl Lanes {
             needs_messages,
             needs_rewiring: false,
             wanted_rails: 1,
+            are_apart: false,
         }
     }
 
@@ -311,7 +314,11 @@ impl Lanes {
             entry.domain == lane.remote_domain() && entry.transport == domain.name()
         };
         let bytes = address.entries.iter().find(ours).map_or(&[][..], |entry| entry.bytes);
-        match transport.connect(conn, bytes) {
+        let connected = match self.are_apart {
+            true => transport.connect_apart(conn, bytes),
+            false => transport.connect(conn, bytes),
+        };
+        match connected {
             Ok(outcome) => {
                 trace::event!(
                     DEBUG,

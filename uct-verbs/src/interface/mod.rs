@@ -154,14 +154,14 @@ impl Interface {
     }
 
     /// Leaves a new connection to the domain's thread.
-    fn dial(&mut self, conn: ConnId, address: &[u8]) -> Result<()> {
+    fn dial(&mut self, conn: ConnId, address: &[u8], is_apart: bool) -> Result<()> {
         let to = self.reachable(address)?;
         self.broken.clone().map_or(Ok(()), Err)?;
         self.dials += 1;
         let (index, id) = (usize::from(conn), DialId(conn, self.dials));
         self.conns.resize_with(self.conns.len().max(index + 1), Conn::default);
         self.conns[index] = Conn::Dialing(id);
-        self.manager.send(Command::Dial(Dial { worker: self.queues.id, id, to }));
+        self.manager.send(Command::Dial(Dial { worker: self.queues.id, id, to, is_apart }));
         Ok(())
     }
 

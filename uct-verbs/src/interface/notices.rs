@@ -73,6 +73,7 @@ impl Interface {
             }
             Notice::Tick => {
                 self.finder.tick();
+                self.resources.bounce.retry();
                 self.expire_endings();
                 self.schedule_probes();
             }

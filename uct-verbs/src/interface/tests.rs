@@ -33,7 +33,7 @@ impl Pair {
         let domain = RcDomain::new(adapter, usize::MAX).unwrap();
         let open = || domain.interface(Alarm::new()).unwrap();
         let mut pair = Self { origin: open(), target: open(), logs: Default::default() };
-        pair.origin.dial(CONN, &pair.target.address()).unwrap();
+        pair.origin.dial(CONN, &pair.target.address(), false).unwrap();
         pair.until(|pair| pair.logs[0].take().contains(&Event::Connected(CONN)).then_some(()));
         pair
     }
@@ -179,7 +179,7 @@ fn random_traffic_failures_and_disconnects_end_every_flush_and_leak_nothing() {
     let mut pair = Pair::connected();
     let (_memory, key) = pair.memory(1024);
     let address = pair.target.address();
-    (1..CONNS).for_each(|conn| pair.origin.dial(ConnId(conn), &address).unwrap());
+    (1..CONNS).for_each(|conn| pair.origin.dial(ConnId(conn), &address, false).unwrap());
 
     // The tokens that are out, with their connections.
     let mut owed = HashSet::<(Option<ConnId>, Token)>::new();
@@ -208,7 +208,7 @@ fn random_traffic_failures_and_disconnects_end_every_flush_and_leak_nothing() {
             roll if roll == 2 || origin.outgoing(conn).is_err() && roll < 100 => {
                 let _ = origin.disconnect(conn);
                 owed.retain(|(owner, _)| *owner != Some(conn));
-                origin.dial(conn, &address).unwrap();
+                origin.dial(conn, &address, false).unwrap();
             }
             3..10 if origin.flush_iface(FlushScope::Remote, Some(token)) == Ok(Flush::InFlight) => {
                 owed.insert((None, token));
@@ -252,7 +252,7 @@ fn hundreds_of_dials_at_once_to_a_slow_target_all_connect() {
     let target = open(slow);
     let mut origins = [(); 6].map(|()| (open(config.clone()), Recorder::default()));
     for (origin, _) in &mut origins {
-        (0..EACH).for_each(|conn| origin.dial(ConnId(conn), &target.address()).unwrap());
+        (0..EACH).for_each(|conn| origin.dial(ConnId(conn), &target.address(), false).unwrap());
     }
     let deadline = Instant::now() + Duration::from_secs(120);
     for (origin, log) in &mut origins {
@@ -270,7 +270,7 @@ fn hundreds_of_dials_at_once_to_a_slow_target_all_connect() {
 fn a_tick_probes_a_bounded_number_of_silent_links_and_the_next_takes_the_rest() {
     let mut pair = Pair::connected();
     let (address, count) = (pair.target.address(), upkeep::PROBES_PER_TICK + 10);
-    (1..count).for_each(|conn| pair.origin.dial(ConnId(conn as u32), &address).unwrap());
+    (1..count).for_each(|conn| pair.origin.dial(ConnId(conn as u32), &address, false).unwrap());
     pair.until(|pair| (pair.origin.links.len() == count).then_some(()));
     pair.until(|pair| pair.origin.links.iter().all(|it| it.1.sends.in_flight() == 0).then_some(()));
     let mut probed = HashSet::new();
@@ -282,4 +282,32 @@ fn a_tick_probes_a_bounded_number_of_silent_links_and_the_next_takes_the_rest() 
         probed.extend(due.into_iter().map(|(id, _)| id));
     }
     assert_eq!(probed.len(), count);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_connection_apart_joins_no_queue_pair_and_lets_none_join_its_own() {
+    let mut pair = Pair::connected();
+    let (there, back) = (pair.target.address(), pair.origin.address());
+    assert_eq!(pair.target.connect_apart(CONN, &back), Ok(uct_core::Connect::InProgress));
+    pair.until(|pair| pair.logs[1].take().contains(&Event::Connected(CONN)).then_some(()));
+    pair.origin.dial(ConnId(1), &there, false).unwrap();
+    pair.until(|pair| pair.logs[0].take().contains(&Event::Connected(ConnId(1))).then_some(()));
+    pair.until(|pair| (pair.origin.links.len() == 3 && pair.target.links.len() == 3).then_some(()));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+#[expect(unsafe_code, reason = "exposes bytes that outlast it")]
+fn offers_pin_no_more_than_can_be_spared_unless_there_is_only_one() {
+    use uct_core::Domain;
+
+    let (domain, bytes) = (RcDomain::new(Adapter::for_tests(Config::default()), 8192), [7; 12288]);
+    let domain = domain.unwrap();
+    // SAFETY: the bytes outlast every registration, and never change.
+    let expose = |len: usize| unsafe { domain.expose(bytes[..len].into()) }.unwrap();
+    let long = expose(12288);
+    assert!(long.is_some() && expose(4096).is_none());
+    drop(long);
+    assert_eq!([4096; 3].map(expose).map(|it| it.is_some()), [true, true, false]);
 }

@@ -48,7 +48,11 @@ unsafe impl Transport for Interface {
     }
 
     fn connect(&mut self, conn: ConnId, address: &[u8]) -> Result<Connect> {
-        self.dial(conn, address).map(|()| Connect::InProgress)
+        self.dial(conn, address, false).map(|()| Connect::InProgress)
+    }
+
+    fn connect_apart(&mut self, conn: ConnId, address: &[u8]) -> Result<Connect> {
+        self.dial(conn, address, true).map(|()| Connect::InProgress)
     }
 
     fn disconnect(&mut self, conn: ConnId) -> Disconnect {

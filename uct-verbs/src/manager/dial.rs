@@ -36,6 +36,8 @@ pub(crate) struct Dial {
     pub(crate) worker: u64,
     pub(crate) id: DialId,
     pub(crate) to: Address,
+    /// It shares its queue pair with no connection of the peer's.
+    pub(crate) is_apart: bool,
 }
 
 /// A dial whose question has had no answer yet.
@@ -121,12 +123,16 @@ impl EventLoop {
     }
 
     fn start(&mut self, dial: Dial) -> Result<(u64, Role)> {
-        let (key, offer) = match self.sessions.claim((dial.worker, dial.to.worker)) {
+        let joined = (!dial.is_apart).then(|| self.sessions.claim((dial.worker, dial.to.worker)));
+        let (key, offer) = match joined.flatten() {
             Some(session) => ((session, Role::Target), None),
             None => {
                 let gone = || Error::new(ErrorKind::Closed, "this worker has shut down");
                 let worker = self.workers.get(&dial.worker).ok_or_else(gone)?;
                 let rc = worker.new_pair()?;
+                if dial.is_apart {
+                    rc.sharing.close();
+                }
                 let info = self.adapter.info(&rc.pair, worker.window)?;
                 ((u64::from_ne_bytes(os::random()?), Role::Origin), Some((rc, info)))
             }
