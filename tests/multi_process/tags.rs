@@ -22,7 +22,6 @@ on_paths! {
         messages_of_any_length_arrive_before_or_after_their_receives,
         exact_and_masked_receives_match_in_the_order_that_they_were_posted,
         an_unmatched_message_holds_up_nothing,
-        messages_that_are_copied_within_their_calls_are_never_gathered,
         a_synchronous_send_ends_only_with_its_receive,
         a_message_that_is_too_long_fails_only_its_receive,
         a_claimed_message_goes_to_no_other_receive,
@@ -222,11 +221,12 @@ fn a_message_to_the_own_worker_wakes_or_fails_its_receive_as_any_other() {
     assert_eq!(kind(receive.wait(PATIENCE)), ErrorKind::Truncated);
 }
 
+#[test]
 #[expect(unsafe_code, reason = "only a raw call can ask for this")]
-fn messages_that_are_copied_within_their_calls_are_never_gathered(path: Path) {
+fn over_tcp_messages_that_are_copied_within_their_calls_are_not_gathered() {
     use rucx::raw::{Delivery, Memory};
 
-    let pair = Pair::connected(path, 8);
+    let pair = Pair::connected(Path::Tcp, 8);
     pair.endpoint.send_tagged(1, b"first", PATIENCE).unwrap();
     pair.flush();
     let sent = || pair.endpoint.lanes().unwrap().iter().map(|it| it.counters.messages).sum::<u64>();

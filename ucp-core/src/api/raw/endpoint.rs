@@ -227,7 +227,7 @@ impl Endpoint<'_> {
         self.ticket(self.0.post_message(envelope, delivery, header, data, Keep::Memory))
     }
 
-    /// It has no ticket to wait for, so it isn't gathered.
+    /// It has no ticket to wait for, so it is sent off at once.
     #[inline(never)]
     fn copied_message(self, envelope: Envelope, header: &[u8], data: Cursor) -> Posted {
         if !data.is_contiguous() || data.len() > api::Endpoint::MAX_TRY_LEN {
