@@ -78,6 +78,12 @@ impl<const WORDS: usize> Bytes<WORDS> {
 #[derive(Debug, Default)]
 pub(crate) struct BulkWriter(());
 
+impl BulkWriter {
+    pub(crate) fn is_streaming(&self) -> bool {
+        false
+    }
+}
+
 loom::lazy_static! {
     /// Orders a light barrier with a heavy one, and neither with a fence.
     static ref BARRIERS: AtomicU64 = AtomicU64::default();
