@@ -1,12 +1,13 @@
 //! What has returned, leaves: with no further call, and whatever its sender does next.
 
 use std::{
+    collections::VecDeque,
     rc::Rc,
     time::{Duration, Instant},
 };
 
-use ucp_core::{AtomicOp, CloseMode, Context, Order, Rights};
-use uct_sim::{Model, Network};
+use ucp_core::{AtomicOp, CloseMode, Context, Rights};
+use uct_sim::{Hold, Model, Network};
 
 use crate::support::*;
 
@@ -140,10 +141,7 @@ fn a_completed_message_outlives_a_close_that_does_not_wait() {
 #[test]
 fn a_client_that_has_closed_lets_go_of_a_connection_whose_hello_is_refused() {
     let pair = Pair::unconnected(0, [windows()]);
-    let (client, server) = (&pair.origin.worker, &pair.target.worker);
-    let (accepted, invitation) = server.raw().expect(client.address(), Order::Relaxed).unwrap();
-    let (endpoint, dialler) = client.raw().connect_later(Order::Relaxed).unwrap();
-    dialler.dial(server.address(), invitation.ticket()).unwrap();
+    let (endpoint, accepted) = pair.listener_ends();
     drop(accepted.start_close(CloseMode::Leave).unwrap());
     endpoint.close(PATIENCE).unwrap();
     pair.network.run_until_idle();
@@ -171,9 +169,7 @@ fn a_flushing_close_waits_for_the_data_of_a_receive_that_has_matched() {
     {
         let pair = Pair::unconnected(0, [lane]);
         let (client, server) = (&pair.origin.worker, &pair.target.worker);
-        let (accepted, invitation) = server.raw().expect(client.address(), Order::Relaxed).unwrap();
-        let (dialled, dialler) = client.raw().connect_later(Order::Relaxed).unwrap();
-        dialler.dial(server.address(), invitation.ticket()).unwrap();
+        let (dialled, accepted) = pair.listener_ends();
         let (receiver, closing, sending) =
             if client_closes { (client, dialled, accepted) } else { (server, accepted, dialled) };
         let send = sending.start_send_tagged(0, noise(1 << 20)).unwrap();
@@ -182,4 +178,67 @@ fn a_flushing_close_waits_for_the_data_of_a_receive_that_has_matched() {
         closing.close(PATIENCE).unwrap();
         assert!(*receiving.wait(PATIENCE).unwrap().1 == *send.wait(PATIENCE).unwrap());
     }
+}
+
+#[test]
+fn a_flushing_close_is_not_starved_by_receives_that_match_later() {
+    const AT_ONCE: usize = 8;
+    // Over the last, a device reads the messages.
+    for lane in [windows(), Model::stream(), Model::rc()] {
+        let pair = Pair::unconnected(0, [lane]);
+        let (client, accepted) = pair.listener_ends();
+        let start = || {
+            let receive = pair.target.worker.start_receive(0, vec![0; 1 << 20]);
+            Some((client.start_send_tagged(0, vec![1; 1 << 20]).ok()?, receive))
+        };
+        let mut running: VecDeque<_> = (0..AT_ONCE).map_while(|_| start()).collect();
+        let mut replace_oldest = || {
+            running.extend(start());
+            running.pop_front().is_some_and(|(send, _receive)| send.wait(PATIENCE).is_ok())
+        };
+        assert!(replace_oldest());
+        let mut close = accepted.start_close(CloseMode::Flush).unwrap();
+        let sent = (0..8 * AT_ONCE).take_while(|_| replace_oldest()).count();
+        assert!(sent < 4 * AT_ONCE, "{sent} messages came after the close");
+        close.wait(PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn a_flushing_close_waits_for_a_devices_read_though_a_later_receive_ends_first() {
+    let pair = Pair::unconnected(0, [Model::rc()]);
+    let ((client, accepted), server) = (pair.listener_ends(), &pair.target.worker);
+    let start = |tag| {
+        let send = client.start_send_tagged(tag, noise(1 << 20)).unwrap();
+        (send, server.start_receive(tag, vec![0; 1 << 20]))
+    };
+    let (first, _receive) = start(0);
+    first.wait(PATIENCE).unwrap();
+    pair.target.node.port(0).hold(Hold::Everything);
+    let (send, mut read) = start(1);
+    pair.network.run_until_idle();
+    let mut close = accepted.start_close(CloseMode::Flush).unwrap();
+    start(2).1.wait(PATIENCE).unwrap();
+    assert!(pair.is_stuck(&mut close) && !read.has_ended());
+
+    pair.target.node.port(0).release();
+    assert!(*read.wait(PATIENCE).unwrap().1 == *send.wait(PATIENCE).unwrap());
+    close.wait(PATIENCE).unwrap();
+}
+
+#[test]
+fn a_devices_put_lands_though_both_ends_close_at_once() {
+    let pair = Pair::unconnected(0, [Model::rc()]);
+    let (client, ep) = pair.listener_ends();
+    let path = Path { ep, ..pair.target.path_to(&pair.origin) };
+    path.fill(1);
+    path.ep.flush(PATIENCE).unwrap();
+    pair.target.node.port(0).hold(Hold::Everything);
+    path.fill(2);
+    let mut closes = [path.ep.clone(), client].map(|it| it.start_close(CloseMode::Flush).unwrap());
+    assert!(pair.is_stuck(&mut closes[0]) && path.is_filled(1));
+
+    pair.target.node.port(0).release();
+    assert_eq!(closes.map(|mut close| close.wait(PATIENCE)), [Ok(()), Ok(())]);
+    assert!(path.is_filled(2));
 }

@@ -150,6 +150,15 @@ impl Pair {
         self.connected()
     }
 
+    /// The endpoints that a listener would pair: the origin's as the client, and the target's.
+    pub(crate) fn listener_ends(&self) -> (Endpoint, Endpoint) {
+        let (client, server) = (&self.origin.worker, &self.target.worker);
+        let (accepted, invitation) = server.raw().expect(client.address(), Order::Relaxed).unwrap();
+        let (dialled, dialler) = client.raw().connect_later(Order::Relaxed).unwrap();
+        dialler.dial(server.address(), invitation.ticket()).unwrap();
+        (dialled, accepted)
+    }
+
     /// The origin's port on a lane.
     pub(crate) fn port(&self, lane: usize) -> Port {
         self.origin.node.port(lane)
