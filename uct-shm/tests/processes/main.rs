@@ -3,6 +3,7 @@
 mod death;
 mod isolation;
 mod limits;
+mod order;
 mod pages;
 mod sandbox;
 mod support;
