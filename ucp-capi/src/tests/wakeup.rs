@@ -7,9 +7,12 @@ use std::{
     time::Duration,
 };
 
-use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, epoll, poll},
+    thread::{CpuSet, sched_getcpu, sched_setaffinity},
+};
 
-use super::{datatypes::low_bytes, fixture::*};
+use super::{PATIENCE, datatypes::low_bytes, fixture::*};
 
 tests! {
     once: [
@@ -18,6 +21,7 @@ tests! {
         arming_takes_what_has_come_and_runs_no_callback,
         what_arming_has_taken_counts_for_the_next_progress,
         a_backlog_for_a_stalled_peer_lets_the_program_sleep,
+        a_sleeper_may_destroy_its_worker_before_the_signal_has_returned,
     ],
     every: [
         an_idle_worker_reports_no_progress_and_its_descriptor_is_quiet,
@@ -173,6 +177,26 @@ unsafe fn a_signal_reaches_a_descriptor_that_was_never_armed(path: Path) {
     // The serving thread has the time to take what it wakes for.
     thread::sleep(Duration::from_millis(30));
     assert!(wakes_within(node.worker, Duration::ZERO));
+}
+
+/// It takes AddressSanitizer to see a signal that touches freed memory.
+unsafe fn a_sleeper_may_destroy_its_worker_before_the_signal_has_returned() {
+    let (mut node, mut one) = (Node::new(Path::Heap), CpuSet::new());
+    let worker = Shared(node.worker);
+    // On one processor and against an idle thread, the sleeper runs as soon as it is woken.
+    one.set(sched_getcpu());
+    sched_setaffinity(None, &one).unwrap();
+    arm(node.worker);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed());
+            thread::sleep(Duration::from_millis(5));
+            ok(ucp_worker_signal(*worker.get()));
+        });
+        assert!(wakes_within(node.worker, PATIENCE));
+        assert_eq!(ucp_worker_arm(node.worker), UCS_ERR_BUSY);
+        node.destroy_worker();
+    });
 }
 
 unsafe fn arming_takes_a_signal_with_no_progress(path: Path) {
