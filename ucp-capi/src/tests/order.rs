@@ -3,7 +3,11 @@
 use std::{
     cell::{Cell, RefCell},
     ffi::c_void,
+    thread,
+    time::Duration,
 };
+
+use rucx::ErrorKind;
 
 use super::{datatypes, fixture::*};
 use crate::worker::Worker;
@@ -25,6 +29,7 @@ tests! {
         a_forced_close_finishes_a_datatype_before_its_operations_callback,
         forced_closes_leave_no_work_to_pile_up,
         a_callback_that_runs_ahead_of_its_turn_may_flush,
+        another_threads_flush_waits_for_such_a_callback,
         messages_that_callbacks_send_to_their_worker_keep_their_order,
         a_truncated_rendezvous_doesnt_overtake_a_receive,
         a_read_fails_if_its_datatype_cant_unpack_what_has_come,
@@ -45,6 +50,15 @@ unsafe fn numbered(number: usize) -> RequestParam {
 
 fn numbers() -> Vec<usize> {
     heard().into_iter().inspect(|it| ok(it.1)).map(|it| it.2.addr()).collect()
+}
+
+/// At the origin, which makes no progress.
+unsafe fn serve_until_a_callback_is_due(pair: &Pair) {
+    let origin = &*pair.origin.worker.cast::<Worker>();
+    progress_until(&[pair.target.worker], || {
+        origin.serve();
+        origin.core.snapshot().unwrap().callbacks_due > 0
+    });
 }
 
 /// A pair with the partner of its endpoint, and a byte of room for each of a few receives.
@@ -222,11 +236,7 @@ unsafe fn a_forced_close_ends_a_flush_that_has_succeeded(path: Path) {
     let pair = Pair::new(path, 8);
     ok(ucp_put_nbi(pair.ep, &1, 1, pair.at(0), pair.key));
     let flush = pending(ucp_ep_flush_nbx(pair.ep, &noted(0)));
-    let origin = &*pair.origin.worker.cast::<Worker>();
-    progress_until(&[pair.target.worker], || {
-        origin.serve();
-        origin.core.snapshot().unwrap().callbacks_due > 0
-    });
+    serve_until_a_callback_is_due(&pair);
     assert!(ucp_ep_close_nbx(pair.ep, FORCE).is_null());
     assert_eq!(heard(), [(flush, UCS_OK, USER_DATA)]);
 }
@@ -237,11 +247,7 @@ unsafe fn a_forced_close_finishes_a_datatype_before_its_operations_callback(path
     let param =
         RequestParam { datatype: datatypes::low_bytes(&open), ..noted(UCP_OP_ATTR_FIELD_DATATYPE) };
     let get = pending(ucp_get_nbx(pair.ep, room_of(&mut room), 2, pair.at(0), pair.key, &param));
-    let origin = &*pair.origin.worker.cast::<Worker>();
-    progress_until(&[pair.target.worker], || {
-        origin.serve();
-        origin.core.snapshot().unwrap().callbacks_due > 0
-    });
+    serve_until_a_callback_is_due(&pair);
     assert!(ucp_ep_close_nbx(pair.ep, FORCE).is_null());
     assert_eq!((heard(), open.get(), room), (vec![(get, UCS_OK, USER_DATA)], 0, [3, 4]));
     ucp_dt_destroy(param.datatype);
@@ -287,6 +293,23 @@ unsafe fn a_callback_that_runs_ahead_of_its_turn_may_flush(path: Path) {
     scene.bring(false, b"a");
     ucp_request_cancel(worker, request);
     assert_eq!(numbers(), [0]);
+}
+
+unsafe fn another_threads_flush_waits_for_such_a_callback(path: Path) {
+    unsafe extern "C" fn flush(request: Handle, status: Status, worker: Handle) {
+        // Past the C layer, whose lock would keep the other thread out.
+        let core = &*(*worker.cast::<Worker>()).core;
+        let flushed = thread::scope(|it| it.spawn(|| core.flush(Duration::ZERO)).join().unwrap());
+        assert_eq!(flushed.map_err(|it| it.kind()), Err(ErrorKind::TimedOut));
+        note(request, status);
+    }
+
+    let (pair, mut byte) = (Pair::new(path, 8), 0);
+    let param = RequestParam { cb: flush as _, user_data: pair.origin.worker, ..noted(0) };
+    let get = pending(ucp_get_nbx(pair.ep, &mut byte, 1, pair.at(0), pair.key, &param));
+    serve_until_a_callback_is_due(&pair);
+    assert!(ucp_ep_close_nbx(pair.ep, FORCE).is_null());
+    assert_eq!(heard(), [(get, UCS_OK, null_mut())]);
 }
 
 unsafe fn messages_that_callbacks_send_to_their_worker_keep_their_order(path: Path) {
