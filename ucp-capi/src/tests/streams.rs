@@ -1,8 +1,9 @@
 //! Streams between endpoints that were made by address.
 
-use std::slice;
+use std::{slice, thread};
 
 use super::fixture::*;
+use crate::worker::Worker;
 
 tests! {
     once: [an_endpoint_to_its_own_worker_pairs_with_itself_or_with_the_next],
@@ -12,6 +13,7 @@ tests! {
         the_nth_endpoints_pair_even_if_one_is_made_late,
         polling_names_the_endpoints_that_have_bytes_to_lend,
         polling_names_them_in_turn_however_busy_one_is,
+        a_poll_names_no_endpoint_twice_though_a_thread_takes_its_bytes_meanwhile,
         lent_bytes_are_never_from_two_writes,
         a_receive_ends_with_its_endpoint_and_not_on_a_cancel,
     ],
@@ -218,4 +220,24 @@ unsafe fn polling_names_them_in_turn_however_busy_one_is(path: Path) {
         ucp_stream_data_release(back, ucp_stream_recv_data_nb(back, &mut 0).cast());
         send(ep);
     }
+}
+
+unsafe fn a_poll_names_no_endpoint_twice_though_a_thread_takes_its_bytes_meanwhile(path: Path) {
+    const WRITES: usize = 2000;
+    let (pair, back, workers) = paired(path);
+    let shared = Shared((pair.ep, workers));
+    thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let &(ep, [origin, target]) = shared.get();
+            for _ in 0..WRITES {
+                ok(wait(&[origin], write(ep, b"x")));
+                (*target.cast::<Worker>()).serve();
+            }
+        });
+        let mut ready = [c!(StreamPollEp {}); 2];
+        while !writer.is_finished() {
+            assert!(matches!(ucp_stream_worker_poll(workers[1], ready.as_mut_ptr(), 2, 0), 0 | 1));
+        }
+    });
+    assert!(read(&workers, back, WRITES, ALL) == [b'x'; WRITES]);
 }
