@@ -42,6 +42,24 @@ pub(crate) enum Helper {
     Serving,
 }
 
+/// A thread's pause after a panic, which grows while panics repeat with no work between them.
+struct PanicBackoff {
+    pause: Duration,
+    work_done: Option<usize>,
+}
+
+impl PanicBackoff {
+    fn new() -> Self {
+        Self { pause: FIRST_BACKOFF, work_done: None }
+    }
+
+    fn next_pause(&mut self, work_done: Option<usize>) -> Duration {
+        let is_stuck = std::mem::replace(&mut self.work_done, work_done) == work_done;
+        self.pause = if is_stuck { LONGEST_BACKOFF.min(2 * self.pause) } else { FIRST_BACKOFF };
+        self.pause
+    }
+}
+
 pub(super) struct Thread {
     stop: Arc<AtomicBool>,
     timer: Option<Arc<HoldTimer>>,
@@ -61,12 +79,10 @@ impl Thread {
             // Relaxed: `stop` publishes it by the ways that it wakes the thread.
             let is_stopped = || stopped.load(Ordering::Relaxed);
             // A panic has been printed by now, and peers still need serving. It may come back at once.
-            let (mut pause, mut last_work) = (FIRST_BACKOFF, None);
+            let mut backoff = PanicBackoff::new();
             while panic::catch_unwind(AssertUnwindSafe(|| run(&shared, &is_stopped))).is_err() {
-                let work = shared.peek().ok().map(|state| state.work_done);
-                let is_stuck = std::mem::replace(&mut last_work, work) == work;
-                pause = if is_stuck { LONGEST_BACKOFF.min(2 * pause) } else { FIRST_BACKOFF };
-                thread::park_timeout(pause);
+                let work_done = shared.peek().ok().map(|state| state.work_done);
+                thread::park_timeout(backoff.next_pause(work_done));
             }
         };
         let handle = os::spawn(name, body)?;
@@ -198,5 +214,19 @@ impl Shared {
             self.wake_sleepers();
         }
         work
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pause_grows_only_while_a_panic_repeats_with_no_work() {
+        let mut backoff = PanicBackoff::new();
+        let mut after = |work_done| backoff.next_pause(Some(work_done));
+        assert_eq!([1, 2, 2, 2, 3].map(&mut after), [1, 1, 2, 4, 1].map(|it| it * FIRST_BACKOFF));
+        assert_eq!([3; 20].map(&mut after)[19], LONGEST_BACKOFF);
+        assert_eq!(after(4), FIRST_BACKOFF);
     }
 }
