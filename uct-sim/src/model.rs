@@ -41,6 +41,7 @@ pub struct Model {
     pub(crate) has_fence: bool,
     pub(crate) has_pending_queue: bool,
     pub(crate) has_send_queue: bool,
+    pub(crate) has_lookouts: bool,
     pub(crate) batches: bool,
     pub(crate) delivers_parts: bool,
     pub(crate) answers_at_once: bool,
@@ -75,6 +76,7 @@ impl Model {
             has_fence: false,
             has_pending_queue: true,
             has_send_queue: false,
+            has_lookouts: false,
             batches: false,
             delivers_parts: false,
             answers_at_once: false,
@@ -96,7 +98,7 @@ impl Model {
 
     /// As [`mm`](Self::mm), with rings that the caller writes records to, through windows.
     pub fn shm() -> Self {
-        Self::mm().named("shm").windows(1024)
+        Self::mm().named("shm").windows(1024).lookouts(true)
     }
 
     /// Cray uGNI RDMA: puts, gets and 64-bit atomics that complete out of order, each once it is
@@ -256,6 +258,13 @@ impl Model {
     pub fn windows(mut self, max_record: usize) -> Self {
         let valid = max_record.max(MIN_MESSAGE + 1).next_multiple_of(RECORD_ALIGN);
         self.capabilities.max_record = if max_record == 0 { 0 } else { valid };
+        self
+    }
+
+    /// Lets a worker [watch](uct_core::Transport::watch) the lane in place of polling it, if all its lanes do.
+    /// With windows, the core then reads most records and acknowledgements itself.
+    pub fn lookouts(mut self, has_them: bool) -> Self {
+        self.has_lookouts = has_them;
         self
     }
 

@@ -8,14 +8,14 @@ use std::{
 };
 
 use uct_core::{
-    Atomic, Capabilities, ConnId, Connect, DeviceKey, Disconnect, Events, Flush, FlushScope,
-    Header, InboundId, Lend, Loan, Part, PendingAdd, PendingQueue, Post, Result, Route, Token,
-    Transport, View, Window,
+    Atomic, Capabilities, ConnId, Connect, DeviceKey, Disconnect, Events, Feed, Flush, FlushScope,
+    Header, InboundId, Lend, Loan, Lookout, Part, PendingAdd, PendingQueue, Post, Result, Route,
+    Token, Transport, View, Window,
 };
 
 use crate::{
     domain::pack_name,
-    world::{IfaceId, LinkId, Report, Request, Room, Shared, World, in_place},
+    world::{IfaceId, Inlet, LinkId, Report, Request, Room, Shared, World, in_place},
 };
 
 pub(crate) struct SimTransport {
@@ -26,12 +26,14 @@ pub(crate) struct SimTransport {
     windows: HashMap<Route, Arc<Room>>,
     /// Windows that are over, and how much had been written to each by then.
     former_windows: Vec<(Arc<Room>, usize)>,
+    /// The feeds of the last `watch`.
+    inlets: Vec<Arc<Inlet>>,
 }
 
 impl SimTransport {
     pub(crate) fn new(world: Shared, iface: IfaceId) -> Self {
-        let (pending, reports, windows, former_windows) = Default::default();
-        Self { world, iface, pending, reports, windows, former_windows }
+        let (pending, reports, windows, former_windows, inlets) = Default::default();
+        Self { world, iface, pending, reports, windows, former_windows, inlets }
     }
 
     fn end_window(&mut self, route: Route) {
@@ -221,7 +223,8 @@ unsafe impl Transport for SimTransport {
     fn progress(&mut self, events: &mut dyn Events) -> usize {
         self.check_former_windows();
         let mut reports = std::mem::take(&mut self.reports);
-        let mut work = self.world.lock().poll(self.iface, &mut reports);
+        self.inlets.drain(..).for_each(|inlet| self.world.lock().close_inlet(&inlet, &mut reports));
+        let mut work = reports.len() + self.world.lock().poll(self.iface, &mut reports);
         // The world is ahead of the reports, so after a loss an id may name another connection.
         let answers = !reports.is_empty()
             && self.world.lock().iface_model(self.iface).answers_at_once
@@ -240,6 +243,32 @@ unsafe impl Transport for SimTransport {
             self.world.lock().idle(self.iface);
         }
         work
+    }
+
+    fn watch(&mut self, lookout: &mut Lookout) -> bool {
+        let mut world = self.world.lock();
+        world.require(self.inlets.is_empty(), format_args!("a watch follows no progress"));
+        // SAFETY: only `progress` drops them.
+        unsafe { world.watch(self.iface, lookout) }.map(|inlets| self.inlets = inlets).is_some()
+    }
+
+    fn skip_records(&mut self, route: Route, len: usize) -> Option<Feed> {
+        let inlet = self.inlets.iter().find(|inlet| inlet.route == route);
+        // SAFETY: as in `watch`.
+        let rest = inlet.and_then(|inlet| unsafe { inlet.skip(len) });
+        let world = self.world.lock();
+        world.require(rest.is_some(), format_args!("{route:?} has no feed with {len} bytes"));
+        rest
+    }
+
+    fn await_acknowledgement(&mut self, conn: ConnId) {
+        self.world.lock().await_acknowledgement(self.iface, conn);
+    }
+
+    fn watch_acknowledgement(&mut self, conn: ConnId, seen: u64, lookout: &mut Lookout) -> bool {
+        self.await_acknowledgement(conn);
+        // SAFETY: as in `watch`.
+        unsafe { self.world.lock().watch_count(self.iface, conn, seen, lookout) }
     }
 
     fn flush(&mut self, conn: ConnId, scope: FlushScope, token: Token) -> Result<Flush> {

@@ -1,10 +1,10 @@
 //! One connection: its two ends, what waits at each, and the way a post gets onto the wire.
 
-use std::{collections::VecDeque, fmt};
+use std::{collections::VecDeque, fmt, sync::Arc};
 
 use uct_core::{ConnId, Error, ErrorKind, Header, InboundId, PendingAdd, Post, Result, Route};
 
-use super::{IfaceId, LinkId, PortId, Step, World, rma::Rma, window::Outlet};
+use super::{IfaceId, Inlet, LinkId, PortId, Step, World, rma::Rma, window::Outlet};
 use crate::{Fault, Lie};
 
 pub(super) struct Link {
@@ -30,6 +30,8 @@ pub(super) struct Link {
     pub(super) acknowledged: u64,
     /// The greatest acknowledgement that the origin has been given.
     pub(super) heard: u64,
+    /// The greatest that it has said that it waits for.
+    pub(super) awaited: u64,
 }
 
 /// A connection, as far as its origin has been told.
@@ -87,6 +89,8 @@ pub(super) struct End {
     /// When the last of them is out of its worker's hands.
     pub(super) leaves_at: u64,
     pub(super) outlet: Outlet,
+    /// Its feed, while a lookout may watch that.
+    pub(super) inlet: Option<Arc<Inlet>>,
     full_until: u64,
     /// What the posts lacked that were refused since it last had room.
     lacks: Vec<Resource>,
@@ -97,6 +101,10 @@ pub(super) struct End {
 impl End {
     pub(super) fn new(iface: IfaceId, port: PortId) -> Self {
         Self { iface, port, ..Self::default() }
+    }
+
+    pub(super) fn is_lacking(&self) -> bool {
+        !self.lacks.is_empty()
     }
 
     fn lack(&mut self, resource: Resource) {

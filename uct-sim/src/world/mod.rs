@@ -7,6 +7,7 @@
 mod agenda;
 mod connection;
 mod link;
+mod lookout;
 mod messages;
 mod reports;
 mod rma;
@@ -30,6 +31,7 @@ use self::{
     link::{Link, Side, State, ToOrigin, ToTarget},
 };
 pub(crate) use self::{
+    lookout::Inlet,
     reports::Report,
     rma::Request,
     window::{Room, in_place},
@@ -94,6 +96,8 @@ struct Iface {
     unflushed: BTreeSet<LinkId>,
     /// A time, and how often `progress` found nothing to do at it.
     idle_polls: (u64, u32),
+    /// Since the last poll began, something has happened that no feed shows.
+    bell: Box<AtomicU64>,
 }
 
 #[derive(Default)]
@@ -144,6 +148,7 @@ impl World {
             flushes: Vec::new(),
             unflushed: BTreeSet::new(),
             idle_polls: (0, 0),
+            bell: Box::default(),
         });
         self.ifaces.len() - 1
     }
@@ -170,6 +175,7 @@ impl World {
 
     pub(crate) fn wake_port(&mut self, port: PortId) {
         self.awake.wake(self.ports[port].node);
+        self.ports[port].ifaces.clone().into_iter().for_each(|iface| self.ring(iface));
     }
 
     /// Notes a call or a report at an interface, whose worker may then have more to do.
@@ -240,7 +246,9 @@ impl World {
             Step::ToOrigin(arrival) => self.arrive_at_origin(id, arrival),
             Step::ToTarget(arrival) => self.arrive_at_target(id, arrival),
             Step::Look(side) => self.look(id, side),
-            Step::Unblock => [from, to].into_iter().for_each(|node| self.awake.wake(node)),
+            Step::Unblock => {
+                [link.origin.iface, link.target.iface].into_iter().for_each(|it| self.ring(it))
+            }
             Step::Restore => self.restore(id),
             Step::Break => self.break_by_fault(id),
             Step::Release => self.finish_draining(id),
@@ -257,7 +265,11 @@ impl World {
             link.ended = true;
             self.ifaces[link.origin.iface].alarm.iter().for_each(Alarm::raise);
         }
-        link.to_origin.push_back(arrival);
+        let node = self.ports[link.origin.port].node;
+        if self.feed_origin(id, &arrival) {
+            return self.awake.wake(node);
+        }
+        self.links.live(id).to_origin.push_back(arrival);
         self.list(id, Side::Origin);
     }
 
@@ -271,10 +283,15 @@ impl World {
             (Some(_), ToTarget::Closed) => link.closed_at.take().is_some(),
             _ => false,
         };
-        if is_spared || (!link.cut && link.state != State::Draining) {
-            link.to_target.push_back(arrival);
-            self.list(id, Side::Target);
+        if !is_spared && (link.cut || link.state == State::Draining) {
+            return;
         }
+        let node = self.ports[link.target.port].node;
+        if self.feed_target(id, &arrival) {
+            return self.awake.wake(node);
+        }
+        self.links.live(id).to_target.push_back(arrival);
+        self.list(id, Side::Target);
     }
 
     /// Gives an end that has arrivals a turn in its interface's next `progress`.
@@ -283,7 +300,8 @@ impl World {
         if !std::mem::replace(&mut end.listed, true) {
             self.ifaces[end.iface].ready.push_back((id, side));
         }
-        self.awake.wake(self.ports[end.port].node);
+        let iface = end.iface;
+        self.ring(iface);
     }
 
     pub(crate) fn for_each_link_from(&mut self, port: PortId, action: impl Fn(&mut Self, LinkId)) {

@@ -1,6 +1,6 @@
 //! `progress`: turns what has arrived at an interface into reports.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use uct_core::{ConnId, Error, Header, InboundId, MIN_MESSAGE, Part, Route, Shelf, Token};
 
@@ -37,6 +37,7 @@ impl World {
     /// Gathers the reports of one `progress`, and returns how many arrivals it handled.
     pub(crate) fn poll(&mut self, iface: IfaceId, reports: &mut Vec<Report>) -> usize {
         let port = self.ifaces[iface].port;
+        self.ifaces[iface].bell.store(0, Relaxed);
         if self.ports[port].crashed {
             return 0;
         }

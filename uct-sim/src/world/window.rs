@@ -25,10 +25,16 @@ const LOOKS: u8 = 3;
 const POLLING: u64 = 1;
 
 /// The words are atomics only so that they can be shared: one thread uses them, and all is `Relaxed`.
+#[derive(Default)]
 #[repr(C, align(16))]
-struct Block([AtomicU64; 2]);
+pub(super) struct Block([AtomicU64; 2]);
 
 impl Block {
+    pub(super) fn bytes(blocks: &[Self]) -> ViewMut<'_> {
+        // SAFETY: they may be written while they are shared.
+        unsafe { ViewMut::from_raw(blocks.as_ptr().cast_mut().cast(), size_of_val(blocks)) }
+    }
+
     fn filler() -> Self {
         Self([FILLER, FILLER].map(AtomicU64::new))
     }
@@ -56,18 +62,15 @@ impl Room {
     ///
     /// The caller keeps the room until the window is over.
     pub(crate) unsafe fn lend(&self) -> Window {
-        let (start, len) = (self.blocks.as_ptr().cast_mut().cast(), size_of_val(&*self.blocks));
-        // SAFETY: blocks are aligned, and may be written while they are shared.
-        unsafe { Window::new(ViewMut::from_raw(start, len), &self.attention, POLLING) }
+        // SAFETY: blocks are aligned, and the caller keeps them.
+        unsafe { Window::new(Block::bytes(&self.blocks), &self.attention, POLLING) }
     }
 }
 
 /// Has `take` see records as a ring would show them: aligned, and with unwritten room behind.
 pub(crate) fn in_place<R>(records: &[u8], take: impl FnOnce(View<'_>) -> R) -> R {
     let blocks: Vec<_> = (0..=records.len() / RECORD_ALIGN).map(|_| Block::filler()).collect();
-    // SAFETY: the blocks outlive the view, and may be written while they are shared.
-    let view =
-        unsafe { ViewMut::from_raw(blocks.as_ptr().cast_mut().cast(), size_of_val(&*blocks)) };
+    let view = Block::bytes(&blocks);
     view.chunk(0, records.len()).copy_from(records.into());
     take(view.view())
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use ucp_core::{
     AtomicOp, Endpoint, Error, ErrorKind, Order, RemoteKey, Request, Result, Rights, Signal,
     Transfer, TransferError, Word, Worker,
-    raw::{self, Delivery, Ticket},
+    raw::{self, Completion, Delivery, Ticket},
 };
 
 use super::{
-    datatypes,
+    datatypes::{self, Slot},
     history::Effect,
     layout::{self, OpId, POISON, REGION_LEN, Set},
     letters::{Letter, tag_of},
@@ -30,6 +30,8 @@ pub(super) enum Pending {
     Transfer(Transfer),
     /// As `Raw`. It only ever gets a hook.
     Ticket(Ticket),
+    /// As `Raw`, with the hook that it began with. It is only ever tested.
+    Hooked(Slot),
     /// It is only ever tested.
     Call(ucp_core::Call),
 }
@@ -42,6 +44,7 @@ impl Pending {
             Self::Wide(request) => request.test().is_some(),
             Self::Transfer(transfer) => transfer.has_ended(),
             Self::Call(call) => call.has_ended(),
+            Self::Hooked(slot) => slot.lock().is_some(),
             Self::Ticket(_) => unreachable!(),
         }
     }
@@ -54,6 +57,7 @@ impl Pending {
             Self::Narrow(mut request) => End::Value(request.test().unwrap().map(u64::from)),
             Self::Wide(mut request) => End::Value(request.test().unwrap()),
             Self::Transfer(transfer) => End::from(transfer.wait(Duration::ZERO)),
+            Self::Hooked(slot) => slot.lock().take().unwrap().into(),
             Self::Call(mut call) => End::Response(call.wait(Duration::ZERO)),
             Self::Ticket(_) => unreachable!(),
         };
@@ -72,10 +76,9 @@ impl Pending {
             Self::Wide(request) => request.on_complete(worker, |r| then(End::Value(r))),
             Self::Transfer(transfer) => transfer.on_complete(worker, |r| then(r.into())),
             Self::Ticket(ticket) => {
-                let then = |it: raw::Outcome| then(End::Raw(it.error.map_or(Ok(()), Err)));
-                datatypes::hook(worker, &ticket, Box::new(then));
+                datatypes::hook(worker, &ticket, Box::new(|it| then(it.into())));
             }
-            Self::Call(_) => unreachable!(),
+            Self::Call(_) | Self::Hooked(_) => unreachable!(),
         }
     }
 }
@@ -96,6 +99,12 @@ impl From<Result<ucp_core::Buffer, TransferError>> for End {
                 Self::Buffer(Err(failed.error().clone()), failed.into_buffer().unwrap().into_vec())
             }
         }
+    }
+}
+
+impl From<raw::Outcome> for End {
+    fn from(outcome: raw::Outcome) -> Self {
+        Self::Raw(outcome.error.map_or(Ok(()), Err))
     }
 }
 
@@ -143,7 +152,7 @@ impl Form {
     pub(super) fn ending(self) -> Ending {
         match self {
             Self::Owned(ending) | Self::Raw(ending) => ending,
-            Self::Try | Self::Blocking { .. } => Ending::Tested,
+            Self::Try | Self::Blocking { .. } | Self::Now(_) => Ending::Tested,
             Self::Typed(_) => Ending::Callback,
         }
     }
@@ -192,6 +201,26 @@ impl Call<'_> {
         }
     }
 
+    /// For [`Form::Now`]: has `write` try the operation, which is then complete here.
+    fn now(
+        &mut self,
+        write: impl FnOnce(raw::Endpoint<'_>, *const u8, usize) -> bool,
+    ) -> Option<Called> {
+        let is_written = matches!(self.form, Form::Now(_))
+            && write(self.endpoint.raw(), self.buffer.as_ptr(), self.buffer.len());
+        is_written.then(|| self.returned(Result::<()>::Ok(())))
+    }
+
+    /// The same for one with a reply. Its memory is as for `raw`.
+    fn now_with_reply(
+        &mut self,
+        start: impl FnOnce(raw::Endpoint<'_>, &mut [u8], Completion) -> Option<Ticket>,
+    ) -> Option<Called> {
+        let (Form::Now(telling), slot) = (self.form, Slot::default()) else { return None };
+        let start = |completion| start(self.endpoint.raw(), &mut self.buffer, completion);
+        datatypes::start_hooked((telling, &slot), start).map(|_| Ok(Pending::Hooked(slot)))
+    }
+
     fn bytes(&mut self, is_last: bool) -> Called {
         let ep = self.endpoint;
         match self.form {
@@ -207,6 +236,13 @@ impl Call<'_> {
     }
 
     fn put(&mut self, key: &RemoteKey, at: usize, signal: Option<Signal<'_>>) -> Called {
+        // SAFETY: here and in the other calls of `now`, the bytes are the buffer's.
+        let put = |ep: raw::Endpoint<'_>, data, len| unsafe {
+            signal.is_none() && ep.put_now(data, len, key, at)
+        };
+        if let Some(called) = self.now(put) {
+            return called;
+        }
         let (ep, data, deadline) = (self.endpoint, &self.buffer[..], self.deadline);
         match (self.form, signal) {
             (Form::Typed(shape), _) => self.typed(shape, true, |ep, data| ep.put(data, key, at)),
@@ -221,7 +257,7 @@ impl Call<'_> {
                 self.owned(|data| ep.start_put_signal(data, key, at, signal))
             }
             // SAFETY: see `raw`.
-            (Form::Raw(_), signal) => self.raw(|data, len| unsafe {
+            (Form::Raw(_) | Form::Now(_), signal) => self.raw(|data, len| unsafe {
                 match signal {
                     None => ep.put_raw(data, len, key, at),
                     Some(signal) => ep.put_signal_raw(data, len, key, at, signal),
@@ -240,11 +276,23 @@ impl Call<'_> {
             Form::Typed(shape) => self.typed(shape, false, |ep, into| ep.get(into, key, at)),
             Form::Try | Form::Owned(_) => self.owned(|into| ep.start_get(into, key, at)),
             // SAFETY: see `raw`.
-            Form::Raw(_) => self.raw(|into, len| unsafe { ep.get_raw(into, len, key, at) }),
+            Form::Raw(_) | Form::Now(_) => unsafe {
+                self.now_with_reply(|ep, into, hook| {
+                    ep.get_now(into.as_mut_ptr(), into.len(), key, at, hook)
+                })
+                .unwrap_or_else(|| self.raw(|into, len| ep.get_raw(into, len, key, at)))
+            },
         }
     }
 
     fn tagged(&mut self, tag: u64, sync: bool) -> Called {
+        // SAFETY: see `put`.
+        let send = |ep: raw::Endpoint<'_>, data, len| unsafe {
+            !sync && ep.send_tagged_now(tag, data, len)
+        };
+        if let Some(called) = self.now(send) {
+            return called;
+        }
         let (ep, data, deadline) = (self.endpoint, &self.buffer[..], self.deadline);
         match (self.form, sync) {
             (Form::Typed(shape), _) => {
@@ -274,7 +322,10 @@ impl Call<'_> {
             }
             Form::Owned(_) => self.owned(|data| ep.start_send(id, header, data)),
             // SAFETY: see `raw`.
-            Form::Raw(_) => self.raw(|data, len| unsafe { ep.send_raw(id, header, data, len) }),
+            Form::Raw(_) | Form::Now(_) => unsafe {
+                self.now(|ep, data, len| ep.send_now(id, header, data, len, true))
+                    .unwrap_or_else(|| self.raw(|data, len| ep.send_raw(id, header, data, len)))
+            },
         }
     }
 
@@ -288,14 +339,21 @@ impl Call<'_> {
         match (self.form, fetch) {
             (Form::Try, false) => self.returned(ep.try_atomic(op, key, at)),
             (Form::Blocking { .. }, false) => self.returned(ep.atomic(op, key, at, self.deadline)),
-            (_, false) => ep.start_atomic(op, key, at).map(Pending::Plain).map_err(refused),
+            (_, false) => self.now(|ep, _, _| ep.atomic_now(op, key, at)).unwrap_or_else(|| {
+                ep.start_atomic(op, key, at).map(Pending::Plain).map_err(refused)
+            }),
             (Form::Blocking { .. }, true) => {
                 Err(End::Value(ep.fetch(op, key, at, self.deadline).map(T::into)))
             }
-            (Form::Raw(_), true) => {
+            (Form::Raw(_) | Form::Now(_), true) => {
                 self.buffer = vec![POISON; size_of::<T>()];
                 // SAFETY: see `raw`.
-                self.raw(|old, _| unsafe { ep.fetch_raw(op, old.cast(), key, at) })
+                unsafe {
+                    self.now_with_reply(|ep, old, hook| {
+                        ep.fetch_now(op, old.as_mut_ptr().cast(), key, at, hook)
+                    })
+                    .unwrap_or_else(|| self.raw(|old, _| ep.fetch_raw(op, old.cast(), key, at)))
+                }
             }
             (_, true) => ep.start_fetch(op, key, at).map(pending).map_err(refused),
         }
@@ -385,7 +443,7 @@ impl Runner<'_> {
             return match called {
                 Err(end) => end.report(&purpose, &mut observer),
                 Ok(pending) => {
-                    if let Pending::Raw(_) | Pending::Ticket(_) = pending {
+                    if let Pending::Raw(_) | Pending::Ticket(_) | Pending::Hooked(_) = pending {
                         observer.lent.insert(op, (purpose.clone(), call.buffer));
                     }
                     drop(observer);

@@ -1,15 +1,18 @@
-//! Buffers that are lists of pieces or are packed by callbacks, and the raw calls that take them.
+//! Buffers that are lists of pieces or are packed by callbacks, and the raw calls that take them or a hook.
 #![expect(unsafe_code, reason = "datatypes have only raw calls")]
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use ucp_core::{
-    Error, Receiving, Worker,
-    raw::{Hook, Memory, Outcome, Packer, Receipt, Ticket},
+    Error, Receiving, Tags, Worker,
+    raw::{Completion, Hook, Memory, Outcome, Packer, Receipt, Ticket},
 };
 
-use super::{layout::POISON, program::Shape};
+use super::{
+    layout::POISON,
+    program::{Shape, Telling},
+};
 
 /// Copies whole elements, and holds the core to asking for them in order.
 struct Elements {
@@ -87,31 +90,58 @@ impl Shape {
 
 type Then = Box<dyn FnOnce(Outcome) + Send>;
 
-/// Has `then` hear of the end of a new ticket of this worker's. The pointer is the hook's argument.
-pub(super) fn hook(worker: &Worker, ticket: &Ticket, then: Then) -> (Hook, *mut Then) {
+/// Where a hook leaves its outcome.
+pub(super) type Slot = Arc<Mutex<Option<Outcome>>>;
+
+/// The pointer is the hook's argument, which whoever takes the hook back frees.
+fn new_hook(then: Then) -> (Hook, *mut Then) {
     unsafe fn run(then: *mut (), outcome: Outcome) -> bool {
         // SAFETY: it is the box that was leaked below, and a hook is called once.
         (unsafe { Box::from_raw(then.cast::<Then>()) })(outcome);
         true
     }
     let then = Box::into_raw(Box::new(then));
-    // SAFETY: each hook has a box of its own, and the ticket is new.
-    unsafe {
-        let hook = Hook::new(run, then.cast());
-        worker.raw().hook(ticket, hook);
-        (hook, then)
+    // SAFETY: each hook has a box of its own.
+    (unsafe { Hook::new(run, then.cast()) }, then)
+}
+
+/// Has `then` hear of the end of a new ticket of this worker's.
+pub(super) fn hook(worker: &Worker, ticket: &Ticket, then: Then) -> (Hook, *mut Then) {
+    let hooked = new_hook(then);
+    // SAFETY: the ticket is new.
+    unsafe { worker.raw().hook(ticket, hooked.0) };
+    hooked
+}
+
+fn filling(slot: &Slot) -> Then {
+    let slot = slot.clone();
+    Box::new(move |outcome| *slot.lock() = Some(outcome))
+}
+
+/// An operation that runs with a hook, and that hook's argument.
+pub(super) type Hooked = (Ticket, Hook, usize);
+
+/// Gives `start` a hook that fills the slot. It keeps that only if it returns a ticket.
+pub(super) fn start_hooked(
+    (telling, slot): (Telling, &Slot),
+    start: impl FnOnce(Completion) -> Option<Ticket>,
+) -> Option<Hooked> {
+    let (hook, then) = new_hook(filling(slot));
+    let ticket = start(match telling {
+        Telling::InOrder => Completion::InOrder(hook),
+        Telling::AtOnce => Completion::AtOnce(hook),
+    });
+    if ticket.is_none() {
+        // SAFETY: nobody has the hook.
+        drop(unsafe { Box::from_raw(then) });
     }
+    Some((ticket?, hook, then.expose_provenance()))
 }
 
 /// A receive, or a read of a stream.
 pub(super) enum Running {
     Owned(Receiving),
-    Typed {
-        buffer: Vec<u8>,
-        shape: Shape,
-        outcome: Arc<Mutex<Option<Outcome>>>,
-        hooked: Option<(Ticket, Hook, usize)>,
-    },
+    Typed { buffer: Vec<u8>, shape: Shape, outcome: Slot, hooked: Option<Hooked> },
 }
 
 /// How one has ended. The buffer is in order, and may have been cut.
@@ -136,9 +166,8 @@ impl Running {
         (shape, room): (Shape, usize),
         start: impl FnOnce(Memory) -> Receipt,
     ) -> Self {
-        let (mut buffer, outcome) = (vec![POISON; room], Arc::<Mutex<Option<_>>>::default());
-        let slot = outcome.clone();
-        let note = move |ended| *slot.lock() = Some(ended);
+        let (mut buffer, outcome) = (vec![POISON; room], Slot::default());
+        let note = filling(&outcome);
         // SAFETY: the observer keeps this value until it has ended, or else longer than the worker.
         let hooked = match start(unsafe { shape.memory(&mut buffer, false) }) {
             Receipt::Ended(ended) => {
@@ -146,11 +175,27 @@ impl Running {
                 None
             }
             Receipt::Running(ticket) => {
-                let (hook, then) = hook(worker, &ticket, Box::new(note));
+                let (hook, then) = hook(worker, &ticket, note);
                 Some((ticket, hook, then.expose_provenance()))
             }
         };
         Self::Typed { buffer, shape, outcome, hooked }
+    }
+
+    /// A receive by the call that C tries first, unless that declines.
+    pub(super) fn now(worker: &Worker, tags: Tags, room: usize, telling: Telling) -> Option<Self> {
+        let (mut buffer, outcome) = (vec![POISON; room], Slot::default());
+        let hooked = start_hooked((telling, &outcome), |completion| {
+            // SAFETY: as in `typed`.
+            match unsafe { worker.raw().receive_now(tags, buffer.as_mut_ptr(), room, completion) }?
+            {
+                Receipt::Running(ticket) => return Some(ticket),
+                Receipt::Ended(ended) => *outcome.lock() = Some(ended),
+            }
+            None
+        });
+        let has_begun = hooked.is_some() || outcome.lock().is_some();
+        has_begun.then(|| Self::Typed { buffer, shape: Shape::Pieces(1), outcome, hooked })
     }
 
     pub(super) fn has_ended(&mut self) -> bool {

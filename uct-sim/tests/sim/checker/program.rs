@@ -22,6 +22,8 @@ pub(super) struct Program {
     pub(super) loses_keys: bool,
     /// Whether endpoints have failure hooks.
     pub(super) hooks_failures: bool,
+    /// Whether workers also have what a serving thread does: between polls, and while their rank stalls.
+    pub(super) serves: bool,
     /// The least length of a tagged message that is only offered.
     pub(super) rendezvous_from: usize,
     /// In a few programs it is enough for two rails to read.
@@ -103,6 +105,8 @@ pub(super) enum Taking {
     Started,
     Claim,
     Typed(Shape),
+    /// As [`Form::Now`].
+    Now(Telling),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -135,6 +139,15 @@ pub(super) enum Form {
     Raw(Ending),
     /// A raw call with a datatype and a hook.
     Typed(Shape),
+    /// The call that C tries first, which writes a record or declines. Then it is `Raw`.
+    Now(Telling),
+}
+
+/// When a hook that comes with its call is run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Telling {
+    InOrder,
+    AtOnce,
 }
 
 /// What becomes of a request.
@@ -406,6 +419,7 @@ impl Program {
             lanes,
             loses_keys,
             hooks_failures: one_in(rng, 5),
+            serves: false,
             rendezvous_from: pick(rng, &[0, 100, 1000, usize::MAX]),
             ranks,
             workers,

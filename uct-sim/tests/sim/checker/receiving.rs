@@ -187,8 +187,13 @@ impl Runner<'_> {
                 let filled = Filled::new(result.map(|it| (it.tag, it.len)), buffer);
                 self.observer.lock().received(receive, filled);
             }
-            Taking::Started => {
-                let receiving = Running::Owned(handle.start_receive(tags, buffer));
+            Taking::Started | Taking::Now(_) => {
+                let now = match how {
+                    Taking::Now(telling) => Running::now(&handle, tags, room, telling),
+                    _ => None,
+                };
+                let receiving =
+                    now.unwrap_or_else(|| Running::Owned(handle.start_receive(tags, buffer)));
                 self.observer.lock().receiving.push((receive, receiving));
             }
             Taking::Typed(shape) => {

@@ -1,10 +1,12 @@
 //! Runs a program on the real core, and shows the observer all that happens.
+#![expect(unsafe_code, reason = "lets handlers see data in place")]
 
 use std::{
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
+use fastrand::Rng;
 use parking_lot::Mutex;
 use ucp_core::{
     CloseMode, Context, Endpoint, ErrorKind, FlushMode, RemoteKey, Result, Worker, raw::Invitation,
@@ -82,6 +84,10 @@ impl<'a> Runner<'a> {
         let worker =
             |&rank: &usize| contexts[rank].worker_builder().rendezvous_from(from, from).build();
         let workers: Vec<_> = program.workers.iter().map(|rank| worker(rank).unwrap()).collect();
+        for worker in workers.iter().filter(|_| program.serves) {
+            // SAFETY: only the transport writes to a simulated shelf.
+            unsafe { worker.raw().leave_data_in_place() };
+        }
 
         let (mut keys, mut has_device_atomics) = (vec![Vec::new(); program.ranks], Vec::new());
         for &RegionPlan { rank, allocated, rights, atomic_lane } in &program.regions {
@@ -131,15 +137,22 @@ impl<'a> Runner<'a> {
     }
 
     fn set_poller(&self, rank: usize) {
-        if self.crashed[rank] || self.stalled[rank] {
+        let (serves, is_stalled) = (self.program.serves, self.stalled[rank]);
+        if self.crashed[rank] || (is_stalled && !serves) {
             return self.network.remove_poller(&self.nodes[rank]);
         }
         let ours =
             self.workers.iter().zip(&self.program.workers).filter(|worker| *worker.1 == rank);
         let workers: Vec<_> = ours.filter_map(|worker| worker.0.clone()).collect();
         let observer = self.observer.clone();
+        let mut rng = Rng::with_seed(self.program.seed);
+        let mut poll = move |worker: &Worker| {
+            let served =
+                if serves && (is_stalled || rng.bool()) { worker.raw().serve() } else { 0 };
+            if is_stalled || served > 0 { served } else { worker.progress() }
+        };
         self.network.set_poller(&self.nodes[rank], move || {
-            let work = workers.iter().map(Worker::progress).sum();
+            let work = workers.iter().map(&mut poll).sum();
             if work > 0 {
                 observer.lock().look();
             }

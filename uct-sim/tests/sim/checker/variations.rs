@@ -1,4 +1,4 @@
-//! Gives a program datatypes, streams, calls and lanes that order gets. It draws numbers of its own, so the rest of a seed's
+//! Gives a program datatypes, streams, calls, serving threads, and lanes that order gets or have lookouts. It draws numbers of its own, so the rest of a seed's
 //! program doesn't change with it.
 
 use fastrand::Rng;
@@ -6,7 +6,7 @@ use ucp_core::Order;
 
 use super::program::{
     Action, Ending, EndpointPlan, Form, MAX_ACTIONS, Making, Operation, Program, Reading, Shape,
-    Taking, ending, one_in, pick,
+    Taking, Telling, ending, one_in, pick,
 };
 
 fn shape(rng: &mut Rng) -> Shape {
@@ -31,6 +31,12 @@ impl Program {
             self.add_datatypes(rng);
         }
         self.lanes = self.lanes.into_iter().map(|lane| lane.orders_gets(rng.bool())).collect();
+        let has_lookouts = rng.bool();
+        self.lanes = self.lanes.into_iter().map(|lane| lane.lookouts(has_lookouts)).collect();
+        self.serves = one_in(rng, 3);
+        if one_in(rng, 3) {
+            self.call_as_c_does(rng);
+        }
         self
     }
 
@@ -120,6 +126,22 @@ impl Program {
             let operation = Operation::Call { header_len: pick(rng, &[0, 5, 300]), len, response };
             let form = Form::Owned(Ending::Tested);
             self.insert(Action::Post { ep, operation, form, askew: false }, rng);
+        }
+    }
+
+    fn call_as_c_does(&mut self, rng: &mut Rng) {
+        for action in &mut self.actions {
+            let telling = pick(rng, &[Telling::InOrder, Telling::AtOnce]);
+            match action {
+                Action::Post {
+                    operation: Operation::Bytes { .. } | Operation::Call { .. },
+                    ..
+                } => {}
+                _ if one_in(rng, 4) => {}
+                Action::Post { form, .. } => *form = Form::Now(telling),
+                Action::Receive { how, .. } => *how = Taking::Now(telling),
+                _ => {}
+            }
         }
     }
 
