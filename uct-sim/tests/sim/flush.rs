@@ -109,6 +109,24 @@ fn lanes_that_go_and_come_twice_mid_flush_settle_once_each() {
 }
 
 #[test]
+fn a_flush_that_starts_while_its_lane_is_withdrawn_has_the_acknowledgement_watched() {
+    for seed in 0..32 {
+        let pair = Pair::unconnected(seed, [Model::shm().maps_memory(false)]).connected();
+        pair.target.stall();
+        pair.path.put(FLAG, 1);
+        pair.port(0).withdraw();
+        pair.network.run_until_idle();
+        let ends = Log::of(pair.path.start_flush(), &pair.origin.worker);
+        pair.port(0).restore();
+        pair.network.run_until_idle();
+
+        pair.target.resume();
+        pair.network.run_until_idle();
+        assert_eq!(ends.take(), [Ok(())], "seed {seed}");
+    }
+}
+
+#[test]
 fn a_lane_that_is_added_mid_flush_is_not_waited_for() {
     let pair = Pair::unconnected(0, two_rails());
     pair.port(1).hold(Hold::Everything);

@@ -42,7 +42,7 @@ impl Link {
     #[inline]
     pub(super) fn await_count(&mut self, ifaces: &mut Ifaces) {
         match self.route {
-            _ if self.waiting == Waiting::ForConnection => {}
+            _ if self.waiting == Waiting::ForConnection => self.awaits_when_connected = true,
             Route::Outgoing(conn) if self.has_windows => {
                 ifaces.watched.await_count(self.iface, conn, self.acknowledged)
             }

@@ -139,6 +139,9 @@ impl Link {
         let has_left =
             has_left || self.attempt(ifaces, |it| Ok(it.has_left(route).then_some(())))?.is_some();
         self.has_unpushed = !has_left;
+        if mem::take(&mut self.awaits_when_connected) {
+            self.await_count(ifaces);
+        }
         Ok(has_left)
     }
 
@@ -199,6 +202,7 @@ impl Link {
     pub(crate) fn on_connected(&mut self) {
         if self.error.is_none() {
             self.waiting = Waiting::No;
+            self.has_unpushed |= self.awaits_when_connected;
         }
     }
 

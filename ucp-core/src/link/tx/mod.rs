@@ -86,6 +86,8 @@ pub(crate) struct Link {
     is_deferred: bool,
     /// The transport may be holding messages back, or have some that a request waits to see leave.
     has_unpushed: bool,
+    /// The transport has yet to be told that an acknowledgement is waited for.
+    awaits_when_connected: bool,
     /// Requests that end when a position has left the process.
     departures: VecDeque<(u64, RequestId)>,
     /// Where acknowledgements count the transport's messages: how many have been, and the position
@@ -132,6 +134,7 @@ impl Link {
             habit: Habit::new(),
             is_deferred: false,
             has_unpushed: false,
+            awaits_when_connected: false,
             departures: VecDeque::new(),
             messages_acknowledged: 0,
             message_ends: VecDeque::new(),
