@@ -24,6 +24,8 @@ pub(super) struct Program {
     pub(super) hooks_failures: bool,
     /// Whether workers also have what a serving thread does: between polls, and while their rank stalls.
     pub(super) serves: bool,
+    /// Whether every other call that doesn't block is made in a callback of its worker's.
+    pub(super) calls_in_callbacks: bool,
     /// The least length of a tagged message that is only offered.
     pub(super) rendezvous_from: usize,
     /// In a few programs it is enough for two rails to read.
@@ -420,6 +422,7 @@ impl Program {
             loses_keys,
             hooks_failures: one_in(rng, 5),
             serves: false,
+            calls_in_callbacks: false,
             rendezvous_from: pick(rng, &[0, 100, 1000, usize::MAX]),
             ranks,
             workers,

@@ -1,8 +1,12 @@
 //! Runs a program on the real core, and shows the observer all that happens.
-#![expect(unsafe_code, reason = "lets handlers see data in place")]
+#![expect(unsafe_code, reason = "lets handlers see data in place, and a callback use the runner")]
 
 use std::{
-    sync::{Arc, Weak},
+    ptr,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -43,6 +47,18 @@ impl Clock for WatchedClock {
         self.1.upgrade().inspect(|observer| observer.lock().look());
         skipped
     }
+}
+
+fn in_callback(worker: &Worker, mut act: &mut dyn FnMut()) {
+    let (address, has_run) = ((&raw mut act).expose_provenance(), Arc::new(AtomicBool::new(false)));
+    let note = has_run.clone();
+    worker.raw().defer(move || {
+        // SAFETY: the progress below runs this, on this thread.
+        unsafe { (*ptr::with_exposed_provenance_mut::<&mut dyn FnMut()>(address))() };
+        note.store(true, Relaxed);
+    });
+    worker.progress();
+    assert!(has_run.load(Relaxed), "a progress has left a callback that was due");
 }
 
 /// Fields are dropped in this order, so that raw memory outlasts the workers.
@@ -178,9 +194,13 @@ impl<'a> Runner<'a> {
 
     /// Runs the program to its end or its first broken promise. `log` hears of each action.
     pub(super) fn run(&mut self, mut log: impl FnMut(&Network, &dyn std::fmt::Debug)) -> Verdict {
-        for action in &self.program.actions {
+        for (number, action) in self.program.actions.iter().enumerate() {
             log(&self.network, action);
-            self.act(action);
+            let caller = self.program.caller_of(action).and_then(|it| self.worker(it));
+            match caller.filter(|_| self.program.calls_in_callbacks && number % 2 == 1) {
+                Some(worker) => in_callback(&worker, &mut || self.act(action)),
+                None => self.act(action),
+            }
             self.inspect()?;
         }
         log(&self.network, &"wind down");

@@ -1,12 +1,12 @@
-//! Gives a program datatypes, streams, calls, serving threads, and lanes that order gets or have lookouts. It draws numbers of its own, so the rest of a seed's
-//! program doesn't change with it.
+//! Gives a program what plain ones lack: datatypes, streams, calls, other ways to call and poll, and other kinds of lane.
+//! It draws numbers of its own, so the rest of a seed's program doesn't change with it.
 
 use fastrand::Rng;
 use ucp_core::Order;
 
 use super::program::{
-    Action, Ending, EndpointPlan, Form, MAX_ACTIONS, Making, Operation, Program, Reading, Shape,
-    Taking, Telling, ending, one_in, pick,
+    Action, Ending, EndpointPlan, Form, MAX_ACTIONS, Making, Operation, Program, Reading, Scope,
+    Shape, Taking, Telling, ending, one_in, pick,
 };
 
 fn shape(rng: &mut Rng) -> Shape {
@@ -34,6 +34,7 @@ impl Program {
         let has_lookouts = rng.bool();
         self.lanes = self.lanes.into_iter().map(|lane| lane.lookouts(has_lookouts)).collect();
         self.serves = one_in(rng, 3);
+        self.calls_in_callbacks = one_in(rng, 4);
         if one_in(rng, 3) {
             self.call_as_c_does(rng);
         }
@@ -54,6 +55,25 @@ impl Program {
             }
             Making::Reply { .. } => None,
             _ => making.partner(),
+        }
+    }
+
+    /// The worker that an action is one call of, unless that blocks or drops it.
+    pub(super) fn caller_of(&self, action: &Action) -> Option<usize> {
+        match *action {
+            Action::Post { form: Form::Blocking { .. }, .. }
+            | Action::Flush { form: Form::Blocking { .. }, .. }
+            | Action::Receive { how: Taking::Blocking, .. } => None,
+            Action::Post { ep, .. }
+            | Action::Read { ep, .. }
+            | Action::CancelRead(ep)
+            | Action::Close { ep, .. }
+            | Action::DropEndpoint(ep)
+            | Action::Flush { scope: Scope::Endpoint(ep), .. } => Some(self.endpoints[ep].from),
+            Action::Receive { worker, .. }
+            | Action::Evict { worker, .. }
+            | Action::Flush { scope: Scope::Worker(worker), .. } => Some(worker),
+            _ => None,
         }
     }
 
