@@ -11,7 +11,7 @@ use std::{
     ptr, slice,
 };
 
-use crate::allowance::Allowance;
+use crate::idle_capacity::IdleCapacity;
 
 /// A queue that stays in use grows to this, however few entries it holds, so that it seldom moves back.
 const BUSY_ROOM: usize = 32;
@@ -99,15 +99,15 @@ impl<T> Fifo<T> {
         }
     }
 
-    /// Frees its memory, if it is empty and has more than its allowance.
+    /// Frees its memory, if it is empty and has more than it may keep.
     #[inline]
-    pub(crate) fn give_back_room(&mut self, allowance: &mut Allowance) {
+    pub(crate) fn give_back_room(&mut self, idle_capacity: &mut IdleCapacity) {
         #[cold]
         fn renew<T>(queue: &mut Fifo<T>) {
             *queue = Fifo::default();
         }
 
-        if allowance.renews(self.capacity(), || self.is_empty()) {
+        if idle_capacity.renews(self.capacity(), || self.is_empty()) {
             renew(self);
         }
     }

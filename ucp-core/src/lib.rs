@@ -6,12 +6,12 @@
 //! Inside, each of these layers imports only from those after it: `api`, `runtime`, `engine`,
 //! `endpoint`, `protocol`, `link`, `request`, `memory`, `wire`, `sync`.
 
-mod allowance;
 mod api;
 mod endpoint;
 mod engine;
 mod error;
 mod fifo;
+mod idle_capacity;
 mod ids;
 mod link;
 mod memory;

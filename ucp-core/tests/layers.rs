@@ -18,7 +18,7 @@ const LAYERS: [&str; 15] = [
     "error",
     "ids",
     "fifo",
-    "allowance",
+    "idle_capacity",
 ];
 
 /// The words and punctuation of some source, without its comments.

@@ -15,7 +15,7 @@ use uct_core::{
 
 use crate::{
     domain::pack_name,
-    world::{IfaceId, Inlet, LinkId, Report, Request, Room, Shared, World, in_place},
+    world::{FeedBuffer, IfaceId, LinkId, Report, Request, Room, Shared, World, in_place},
 };
 
 pub(crate) struct SimTransport {
@@ -27,13 +27,13 @@ pub(crate) struct SimTransport {
     /// Windows that are over, and how much had been written to each by then.
     former_windows: Vec<(Arc<Room>, usize)>,
     /// The feeds of the last `watch`.
-    inlets: Vec<Arc<Inlet>>,
+    feeds: Vec<Arc<FeedBuffer>>,
 }
 
 impl SimTransport {
     pub(crate) fn new(world: Shared, iface: IfaceId) -> Self {
-        let (pending, reports, windows, former_windows, inlets) = Default::default();
-        Self { world, iface, pending, reports, windows, former_windows, inlets }
+        let (pending, reports, windows, former_windows, feeds) = Default::default();
+        Self { world, iface, pending, reports, windows, former_windows, feeds }
     }
 
     fn end_window(&mut self, route: Route) {
@@ -223,7 +223,7 @@ unsafe impl Transport for SimTransport {
     fn progress(&mut self, events: &mut dyn Events) -> usize {
         self.check_former_windows();
         let mut reports = std::mem::take(&mut self.reports);
-        self.inlets.drain(..).for_each(|inlet| self.world.lock().close_inlet(&inlet, &mut reports));
+        self.feeds.drain(..).for_each(|feed| self.world.lock().close_feed(&feed, &mut reports));
         let mut work = reports.len() + self.world.lock().poll(self.iface, &mut reports);
         // The world is ahead of the reports, so after a loss an id may name another connection.
         let answers = !reports.is_empty()
@@ -247,15 +247,15 @@ unsafe impl Transport for SimTransport {
 
     fn watch(&mut self, lookout: &mut Lookout) -> bool {
         let mut world = self.world.lock();
-        world.require(self.inlets.is_empty(), format_args!("a watch follows no progress"));
+        world.require(self.feeds.is_empty(), format_args!("a watch follows no progress"));
         // SAFETY: only `progress` drops them.
-        unsafe { world.watch(self.iface, lookout) }.map(|inlets| self.inlets = inlets).is_some()
+        unsafe { world.watch(self.iface, lookout) }.map(|feeds| self.feeds = feeds).is_some()
     }
 
     fn skip_records(&mut self, route: Route, len: usize) -> Option<Feed> {
-        let inlet = self.inlets.iter().find(|inlet| inlet.route == route);
+        let feed = self.feeds.iter().find(|feed| feed.route == route);
         // SAFETY: as in `watch`.
-        let rest = inlet.and_then(|inlet| unsafe { inlet.skip(len) });
+        let rest = feed.and_then(|feed| unsafe { feed.skip(len) });
         let world = self.world.lock();
         world.require(rest.is_some(), format_args!("{route:?} has no feed with {len} bytes"));
         rest

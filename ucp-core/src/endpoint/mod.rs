@@ -7,9 +7,9 @@ mod flush;
 mod life;
 mod order;
 mod paths;
-mod patience;
 mod queue;
 mod reader;
+mod room_polls;
 mod route;
 mod status;
 mod worker_flushes;
@@ -19,7 +19,7 @@ use std::mem;
 use uct_core::{ConnId, Route};
 
 use self::{
-    flush::Flushes, life::Life, patience::Patience, queue::Queue, route::RouteCache, status::Age,
+    flush::Flushes, life::Life, queue::Queue, room_polls::RoomPolls, route::RouteCache, status::Age,
 };
 pub(crate) use self::{
     flush::Waiter,
@@ -65,7 +65,7 @@ pub(crate) struct Ep {
     flags: EndpointFlags,
     life: Life,
     queue: Queue,
-    pub(crate) patience: Patience,
+    pub(crate) room_polls: RoomPolls,
     flushes: Flushes,
     age: Age,
     /// `None` until it has had a handle.
@@ -89,7 +89,7 @@ impl Ep {
             flags,
             life: Life::Open,
             queue: Queue::default(),
-            patience: Patience::default(),
+            room_polls: RoomPolls::default(),
             flushes: Flushes::default(),
             age: Age::default(),
             id: None,

@@ -52,7 +52,7 @@ impl Engine {
 
     /// One has been written, after a call for room.
     pub(crate) fn note_room(&mut self, conn: ConnId) {
-        self.endpoints[conn.into()].patience.renew();
+        self.endpoints[conn.into()].room_polls.reset();
     }
 
     #[inline(always)]
@@ -69,7 +69,7 @@ impl Engine {
             return None;
         }
         to.association.append_put(data, offset);
-        self.env.res.ifaces.forecast.note_record(to.association.link.next_address());
+        self.env.res.ifaces.prefetcher.note_record(to.association.link.next_address());
         Some(Appended { request: None, note: to.note(Class::Ordered) })
     }
 
@@ -109,7 +109,7 @@ impl Engine {
             return None;
         }
         it.append_atomic(atomic, true, offset);
-        self.env.res.ifaces.forecast.note_record(it.link.next_address());
+        self.env.res.ifaces.prefetcher.note_record(it.link.next_address());
         let waiter = waiter(&mut self.env.res.requests, it.requester.next_number());
         it.requester.await_reply(&mut it.link, atomic.width.bytes(), into, waiter);
         Some(Appended { request: waiter.request(), note: to.note(Class::Ordered) })
@@ -131,7 +131,7 @@ impl Engine {
             return None;
         }
         it.append_get(len, offset);
-        self.env.res.ifaces.forecast.note_record(it.link.next_address());
+        self.env.res.ifaces.prefetcher.note_record(it.link.next_address());
         let waiter = waiter(&mut self.env.res.requests, it.requester.next_number());
         it.requester.await_get(&mut it.link, into, waiter);
         // An open get closes the route for writes.
@@ -157,7 +157,7 @@ impl Engine {
             return None;
         }
         it.append_message(envelope, header, data);
-        self.env.res.ifaces.forecast.note_record(it.link.next_address());
+        self.env.res.ifaces.prefetcher.note_record(it.link.next_address());
         let note = to.note(class);
         let (link, requests) = (&mut to.association.link, &mut self.env.res.requests);
         let request = (departure == Departure::Awaited && !link.do_records_leave())

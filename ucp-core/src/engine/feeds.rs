@@ -68,7 +68,7 @@ impl Engine {
                     // see the stores that it covers.
                     fence(Ordering::SeqCst);
                     if work == 0 {
-                        self.env.res.ifaces.forecast.begin_with_count();
+                        self.env.res.ifaces.prefetcher.begin_with_count();
                     }
                     self.on_count(iface, conn, count);
                     self.advance_scheduled();
@@ -88,14 +88,14 @@ impl Engine {
     /// Says whether the record that starts with `word` is likely to be alone.
     fn begin_with_record(&mut self, word: u64) -> bool {
         let Resources { ifaces, requests, .. } = &mut self.env.res;
-        ifaces.forecast.begin_with_record(word, ifaces.watched.spared(), requests.len() > 0)
+        ifaces.prefetcher.begin_with_record(word, ifaces.watched.spared(), requests.len() > 0)
     }
 
     /// After the callbacks of what was found from the sign `at` on.
     #[inline]
     pub(crate) fn end_work(&mut self, at: usize) {
         let ifaces = &mut self.env.res.ifaces;
-        ifaces.watched.await_record(at, ifaces.forecast.end_poll(ifaces.watched.spared()));
+        ifaces.watched.await_record(at, ifaces.prefetcher.end_poll(ifaces.watched.spared()));
     }
 
     /// The endpoint of a feed, once its peer has said hello. That holds until the lookout is dismissed.

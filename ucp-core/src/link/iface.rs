@@ -7,7 +7,7 @@ use uct_core::{
     Route, Setup, Transport, View, Width,
 };
 
-use super::{forecast::Forecast, room::Gathered, timer::Timer, watch::Watched};
+use super::{prefetch::Prefetcher, room::Gathered, timer::Timer, watch::Watched};
 use crate::{
     error::{Error, Result},
     memory::{Domains, label},
@@ -35,7 +35,7 @@ pub(super) enum Waiting {
 pub(crate) struct Ifaces {
     list: Vec<Iface>,
     pub(crate) watched: Watched,
-    pub(crate) forecast: Forecast,
+    pub(crate) prefetcher: Prefetcher,
     /// Domains whose interface didn't open, and why.
     pub(super) unopened: Vec<(Arc<dyn Domain>, Error)>,
     /// Endpoints to advance on the next poll: a transport kept answering "retry now", or their link
@@ -113,7 +113,7 @@ impl Ifaces {
         Ok(Self {
             list,
             watched: Watched::new(transports),
-            forecast: Forecast::default(),
+            prefetcher: Prefetcher::default(),
             unopened,
             deferred,
             is_retrying: false,

@@ -2,25 +2,25 @@
 //! records.
 
 mod countdown;
-mod forecast;
 mod iface;
 mod info;
 mod lane;
+mod prefetch;
+mod prefetch_timing;
 mod room;
 mod timer;
-mod trials;
 mod tx;
 mod watch;
 mod wireup;
 
 pub(crate) use countdown::Countdown;
-pub(crate) use forecast::Forecast;
 pub(crate) use iface::{Iface, Ifaces, accepted};
 pub use info::{LaneCounters, LaneInfo, LaneStatus};
 pub(crate) use lane::{Effect, InFlight, Lane, LaneFlush, LaneState, MAX_LANES};
+pub(crate) use prefetch::Prefetcher;
 pub(crate) use timer::{HoldTimer, StartTimer};
 pub(crate) use tx::{Class, Link, MAX_RUN};
-pub(crate) use watch::{Haul, News};
+pub(crate) use watch::{LongRead, News};
 pub(crate) use wireup::{Lanes, Parting, check_reachable, rails_to};
 
 /// The size of a cache line.

@@ -37,14 +37,14 @@ pub(crate) struct Watched {
     /// Some feed has been read further than its transport knows.
     has_taken: bool,
     /// What the records that are being run have taken from their shelf, if it was much.
-    haul: Option<Haul>,
+    long_read: Option<LongRead>,
     /// A feed that is not to be read before then. This is about the processor, so a test's clock has no say.
     resting: Option<(usize, Instant)>,
 }
 
 /// Much from a shelf. Its sender, who may be waiting for the room, is told soon.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Haul {
+pub(crate) enum LongRead {
     Puts,
     /// They end their feed's turn. By its next one, the program may have posted more receives.
     Messages,
@@ -70,7 +70,7 @@ impl Watched {
             transports,
             lookout: Lookout::default(),
             has_taken: false,
-            haul: None,
+            long_read: None,
             resting: None,
         }
     }
@@ -148,7 +148,7 @@ impl Watched {
         let mut transports = self.transports.iter_mut().enumerate();
         debug_assert!(!self.has_taken);
         // Of records that a transport handed over itself.
-        self.haul = None;
+        self.long_read = None;
         self.lookout.post(|lookout| transports.all(|(iface, it)| it.watch(lookout.of(iface))));
     }
 
@@ -226,8 +226,8 @@ impl Watched {
         self.lookout.await_record(at, len);
     }
 
-    pub(crate) fn note_haul(&mut self, haul: Haul) {
-        self.haul = Some(haul);
+    pub(crate) fn note_long_read(&mut self, long_read: LongRead) {
+        self.long_read = Some(long_read);
     }
 
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether there
@@ -246,8 +246,8 @@ impl Watched {
         let next = sign.word.wrapping_byte_add(consumed.len);
         debug_assert!(next.addr() <= feed.bounds().1.addr());
         (sign.word, *known, self.has_taken) = (next, Some(conn), true);
-        let haul = self.haul.take();
-        if haul.is_some() || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
+        let long_read = self.long_read.take();
+        if long_read.is_some() || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
             sign.calm = NEVER_CALM;
         }
         // SAFETY: since the news, no transport has been polled or has ended a connection.
@@ -274,7 +274,7 @@ impl Watched {
             const { assert!(LONG_RUN >= TELL_AFTER) };
             self.resting = Some((at, Instant::now() + HEAD_START));
         }
-        has_more && haul != Some(Haul::Messages)
+        has_more && long_read != Some(LongRead::Messages)
     }
 }
 

@@ -191,14 +191,14 @@ impl Receive {
 }
 
 /// A message that comes in pieces, to a receive or to nowhere.
-pub(super) struct Landing {
+pub(super) struct PartialReceive {
     receive: Option<Receive>,
     left: usize,
     /// Its sender may have packed it whole, and then cut it anywhere.
     is_short: bool,
 }
 
-impl Landing {
+impl PartialReceive {
     pub(super) fn new(receive: Option<Receive>, len: usize) -> Self {
         Self { receive, left: len, is_short: len <= MAX_GATHERED }
     }

@@ -11,7 +11,7 @@ use super::{
     calls::Calls,
     credit::{BILL_FROM, Debt, cost},
     inbox::MAX_SHARED,
-    payload::Landing,
+    payload::PartialReceive,
     rendezvous::Inbound,
     responder::order_records,
 };
@@ -52,7 +52,7 @@ struct Partial {
 }
 
 enum Destination {
-    Receive(Landing),
+    Receive(PartialReceive),
     Storage { header: Vec<u8>, data: Vec<u8> },
 }
 
@@ -281,7 +281,7 @@ impl Receiver {
             receive = res.matcher.take_receive(tag);
         }
         let into = match receive {
-            Some(receive) => Destination::Receive(Landing::new(
+            Some(receive) => Destination::Receive(PartialReceive::new(
                 receive.matched(len, tag, &mut res.requests),
                 len,
             )),
@@ -304,10 +304,10 @@ impl Receiver {
     ) -> Result<(), Refusal> {
         let partial = self.partial.as_mut().ok_or(Refusal::Malformed)?;
         let is_whole = match &mut partial.into {
-            Destination::Receive(landing) if payload.len() > landing.left() => {
+            Destination::Receive(receive) if payload.len() > receive.left() => {
                 return Err(Refusal::Malformed);
             }
-            Destination::Receive(landing) => landing.take(payload, &mut res.requests),
+            Destination::Receive(receive) => receive.take(payload, &mut res.requests),
             Destination::Storage { header, data } => {
                 let header_len = usize::from(MessageHeader::from_arg(partial.head.arg).header_len);
                 let (bytes, len) = match header.len() < header_len {
@@ -444,16 +444,16 @@ impl Receiver {
 
     /// Ends a receive that a message is coming to, and drops the rest of that.
     pub(super) fn recall(&mut self, request: RequestId, error: &Error, requests: &mut Requests) {
-        if let Some(Partial { into: Destination::Receive(landing), .. }) = &mut self.partial {
-            landing.recall(request, error, requests);
+        if let Some(Partial { into: Destination::Receive(receive), .. }) = &mut self.partial {
+            receive.recall(request, error, requests);
         }
         self.offers.recall(request, error, requests);
     }
 
     /// The sender's endpoint has ended: what is unfinished stays so, and its offers are void.
     pub(super) fn void(&mut self, error: &Error, from: &Arc<Peer>, res: &mut Resources) {
-        if let Some(Partial { into: Destination::Receive(mut landing), .. }) = self.partial.take() {
-            landing.end(Err(error.clone()), &mut res.requests);
+        if let Some(Partial { into: Destination::Receive(mut receive), .. }) = self.partial.take() {
+            receive.end(Err(error.clone()), &mut res.requests);
         }
         if self.offers.open() > 0 {
             res.matcher.forget_offers(from.id, &mut res.store);

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     error::Error,
-    link::Forecast,
+    link::Prefetcher,
     memory::{Hold, Regions},
     wire::{
         Head, Hello, Kind, MAX_BATCH, Pairing, Refusal, flag, record_size, split_record, word_at,
@@ -89,12 +89,12 @@ impl Association {
             } else if is_served && is_of(PUTS) {
                 after = self.run_while::<PUTS>(rest, regions, res);
             } else if is_served && is_of(REQUESTS) {
-                Forecast::on_request(word, self.link.next_address());
+                Prefetcher::on_request(word, self.link.next_address());
                 after = self.run_while::<REQUESTS>(rest, regions, res);
                 has_changed |= self.responder.owed() > 0 || self.link.needs_push();
             } else if is_served
                 && is_of(REPLIES)
-                && let () = res.ifaces.forecast.expect_after(word, self.link.next_address())
+                && let () = res.ifaces.prefetcher.expect_after(word, self.link.next_address())
                 && let Some(left) = self.take_replies(rest, res)
             {
                 (after, has_changed) = (left, true);

@@ -9,7 +9,7 @@ use uct_core::{ConnId, ErrorKind, Reader};
 
 use super::{
     Payload, Peer, Reads, Receive,
-    payload::Landing,
+    payload::PartialReceive,
     read::{self, Exposer, Exposure, Keys, MAX_KEYS_LEN, MAX_READS, READ_FROM, Read},
 };
 use crate::{
@@ -218,7 +218,7 @@ impl Outbound {
 
 /// Where the bytes of a pull go.
 enum Target {
-    Receive(Landing),
+    Receive(PartialReceive),
     /// To a message that waits for them before it is handled.
     Held {
         left: usize,
@@ -350,7 +350,7 @@ impl Inbound {
 
     fn pull(&mut self, id: u64, from: usize, len: usize, receive: Receive) {
         self.answers.push_back((id, Answer::Pull(from as u64)));
-        self.pulls.push_back(Target::Receive(Landing::new(Some(receive), len - from)));
+        self.pulls.push_back(Target::Receive(PartialReceive::new(Some(receive), len - from)));
     }
 
     /// Pulls the rest of each offer that the devices are done with, and says whether there was one.
@@ -394,8 +394,8 @@ impl Inbound {
         requests: &mut Requests,
     ) -> Result<()> {
         let is_whole = match (self.pulls.front_mut(), held) {
-            (Some(Target::Receive(landing)), _) if payload.len() <= landing.left() => {
-                landing.take(payload, requests)
+            (Some(Target::Receive(receive)), _) if payload.len() <= receive.left() => {
+                receive.take(payload, requests)
             }
             (Some(Target::Held { left }), Some(bytes)) if payload.len() <= *left => {
                 *left -= payload.append_to(bytes).map_err(Refusal::error)?;
@@ -412,8 +412,8 @@ impl Inbound {
 
     pub(super) fn recall(&mut self, request: RequestId, error: &Error, requests: &mut Requests) {
         for target in &mut self.pulls {
-            if let Target::Receive(landing) = target {
-                landing.recall(request, error, requests);
+            if let Target::Receive(receive) = target {
+                receive.recall(request, error, requests);
             }
         }
     }
@@ -424,8 +424,8 @@ impl Inbound {
             std::mem::replace(self, Self { is_void: true, ..Self::default() });
         reads.0.into_iter().for_each(|read| read.receive.finish(Err(error.clone()), requests));
         for target in pulls {
-            if let Target::Receive(mut landing) = target {
-                landing.end(Err(error.clone()), requests);
+            if let Target::Receive(mut receive) = target {
+                receive.end(Err(error.clone()), requests);
             }
         }
     }

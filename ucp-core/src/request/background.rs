@@ -8,7 +8,7 @@ use std::cell::Cell;
 use uct_core::View;
 
 use super::{Callback, RequestId, Requests};
-use crate::{allowance::Allowance, error::Result, fifo::Fifo, memory::Cursor};
+use crate::{error::Result, fifo::Fifo, idle_capacity::IdleCapacity, memory::Cursor};
 
 #[derive(Default)]
 pub(super) struct Background {
@@ -18,7 +18,7 @@ pub(super) struct Background {
     has_missed_call: Cell<bool>,
     /// Receives that have all their bytes, oldest first. Their packers have yet to take some.
     held: Fifo<(RequestId, Cursor, Result<()>)>,
-    room: Allowance,
+    room: IdleCapacity,
     /// The next to have its bytes joins those.
     holds: bool,
     /// How many times some have been released, and the number of the last callback that was owed then.

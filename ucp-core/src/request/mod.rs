@@ -18,7 +18,7 @@ pub(crate) use self::{
     losses::Losses,
     turn::TurnQueue,
 };
-use crate::{allowance::Allowance, error::Result, memory::Cursor, sync::WorkerFlags, trace};
+use crate::{error::Result, idle_capacity::IdleCapacity, memory::Cursor, sync::WorkerFlags, trace};
 
 /// A request's slot. It is reused only after the request has ended and its owner has let go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ pub(crate) enum Started {
 
 pub(crate) struct Requests {
     slots: Vec<Slot>,
-    room: Allowance,
+    room: IdleCapacity,
     /// The first of a chain of free slots, which are as new but for `next_free`.
     free: Option<RequestId>,
     taken: usize,
@@ -89,7 +89,7 @@ impl Requests {
     pub(crate) fn new(flags: Arc<WorkerFlags>) -> Self {
         Self {
             slots: Vec::new(),
-            room: Allowance::default(),
+            room: IdleCapacity::default(),
             free: None,
             taken: 0,
             ended: 0,

@@ -149,7 +149,7 @@ impl Helper {
     }
 
     /// How long it leaves a program that polls alone.
-    fn patience(self) -> Duration {
+    fn pause(self) -> Duration {
         Duration::from_millis(if self == Self::Progress { 1 } else { 12 })
     }
 
@@ -177,15 +177,15 @@ impl Helper {
                     worker.rearm();
                 }
                 seen = worker.polls();
-                thread::park_timeout(self.patience());
+                thread::park_timeout(self.pause());
             } else if self.poll(worker) > 0 {
                 last_work = Some(Instant::now());
             } else if last_work.is_some_and(|it| it.elapsed() < worker.spin) {
                 thread::yield_now();
-            } else if worker.sleep(None, self.patience(), duties, &mut &is_stopped)?
+            } else if worker.sleep(None, self.pause(), duties, &mut &is_stopped)?
                 == Woken::ForAnother
             {
-                thread::park_timeout(self.patience());
+                thread::park_timeout(self.pause());
             }
         }
         Ok(())

@@ -186,7 +186,7 @@ impl World {
         link.state = state;
         link.ended = true;
         link.to_origin.clear();
-        link.origin.inlet = None;
+        link.origin.feed = None;
         for (_, links) in &mut self.ifaces[link.origin.iface].flushes {
             links.remove(&id);
         }
@@ -263,7 +263,7 @@ impl World {
     pub(super) fn lose(&mut self, id: LinkId) {
         let link = self.links.live(id);
         link.to_target.clear();
-        (link.closed_at, link.target.inlet) = (None, None);
+        (link.closed_at, link.target.feed) = (None, None);
         if let Inbound::Open(_) = link.inbound {
             link.to_target.push_back(ToTarget::Lost);
             self.list(id, Side::Target);
@@ -280,7 +280,7 @@ impl World {
             iface.inbounds[usize::from(inbound)] = None;
         }
         iface.incoming.remove(&id);
-        (link.cut, link.closed_at, link.target.inlet) = (true, None, None);
+        (link.cut, link.closed_at, link.target.feed) = (true, None, None);
         link.to_target.clear();
         self.forget_if_over(id);
     }

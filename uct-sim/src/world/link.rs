@@ -4,7 +4,7 @@ use std::{collections::VecDeque, fmt, sync::Arc};
 
 use uct_core::{ConnId, Error, ErrorKind, Header, InboundId, PendingAdd, Post, Result, Route};
 
-use super::{IfaceId, Inlet, LinkId, PortId, Step, World, rma::Rma, window::Outlet};
+use super::{FeedBuffer, IfaceId, LinkId, PortId, Step, World, rma::Rma, window::Outlet};
 use crate::{Fault, Lie};
 
 pub(super) struct Link {
@@ -90,7 +90,7 @@ pub(super) struct End {
     pub(super) leaves_at: u64,
     pub(super) outlet: Outlet,
     /// Its feed, while a lookout may watch that.
-    pub(super) inlet: Option<Arc<Inlet>>,
+    pub(super) feed: Option<Arc<FeedBuffer>>,
     full_until: u64,
     /// What the posts lacked that were refused since it last had room.
     lacks: Vec<Resource>,

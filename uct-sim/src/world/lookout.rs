@@ -26,7 +26,7 @@ static NOT_POLLING: AtomicU64 = AtomicU64::new(0);
 
 /// The memory of one feed, which lasts from one `watch` to the next `progress`. The transport keeps it, as
 /// it does a window's.
-pub(crate) struct Inlet {
+pub(crate) struct FeedBuffer {
     pub(crate) route: Route,
     link: LinkId,
     /// The last one stays empty.
@@ -40,7 +40,7 @@ pub(crate) struct Inlet {
     is_counted: bool,
 }
 
-impl Inlet {
+impl FeedBuffer {
     fn room(&self) -> View<'_> {
         Block::bytes(&self.blocks[..self.blocks.len() - 1]).view()
     }
@@ -68,7 +68,7 @@ impl Inlet {
     ///
     /// # Safety
     ///
-    /// The caller keeps the inlet until its next `progress`.
+    /// The caller keeps the feed until its next `progress`.
     pub(crate) unsafe fn skip(&self, len: usize) -> Option<Feed> {
         self.unread().get(0, len)?;
         self.write(self.taken.fetch_add(len, Relaxed), &vec![SPOILT; len]);
@@ -96,12 +96,12 @@ impl World {
     ///
     /// # Safety
     ///
-    /// The caller keeps the inlets until its next `progress`.
+    /// The caller keeps the feeds until its next `progress`.
     pub(crate) unsafe fn watch(
         &mut self,
         iface: IfaceId,
         lookout: &mut Lookout,
-    ) -> Option<Vec<Arc<Inlet>>> {
+    ) -> Option<Vec<Arc<FeedBuffer>>> {
         let it = &self.ifaces[iface];
         let is_idle = it.batching.is_empty() && it.flushes.is_empty();
         let is_spinning = it.idle_polls.1 >= MAX_IDLE_POLLS;
@@ -116,21 +116,21 @@ impl World {
         let outgoing = it.conns.values().map(|&id| (id, Side::Origin));
         let ends: Vec<_> =
             outgoing.chain(it.incoming.iter().map(|&id| (id, Side::Target))).collect();
-        let inlets: Vec<_> =
-            ends.into_iter().filter_map(|(id, side)| self.open_inlet(id, side)).collect();
-        for inlet in &inlets {
+        let feeds: Vec<_> =
+            ends.into_iter().filter_map(|(id, side)| self.open_feed(id, side)).collect();
+        for feed in &feeds {
             // SAFETY: the caller's promise.
-            unsafe { inlet.skip(0) }.into_iter().for_each(|feed| lookout.add_feed(feed));
-            if let Route::Outgoing(conn) = inlet.route {
-                let heard = self.links.live(inlet.link).heard;
+            unsafe { feed.skip(0) }.into_iter().for_each(|it| lookout.add_feed(it));
+            if let Route::Outgoing(conn) = feed.route {
+                let heard = self.links.live(feed.link).heard;
                 // SAFETY: as above.
                 unsafe { self.watch_count(iface, conn, heard, lookout) };
             }
         }
-        Some(inlets)
+        Some(feeds)
     }
 
-    fn open_inlet(&mut self, id: LinkId, side: Side) -> Option<Arc<Inlet>> {
+    fn open_feed(&mut self, id: LinkId, side: Side) -> Option<Arc<FeedBuffer>> {
         let link = self.links.live(id);
         let route = match (side, link.inbound) {
             (Side::Origin, _) if link.state == State::Ready => Route::Outgoing(link.conn),
@@ -145,8 +145,9 @@ impl World {
         let blocks = std::iter::repeat_with(Block::default).take(blocks).collect();
         let (written, taken, count) = (0.into(), 0.into(), link.heard.into());
         let is_counted = side == Side::Target && offers.carries_acknowledgements;
-        let inlet = Arc::new(Inlet { route, link: id, blocks, written, taken, count, is_counted });
-        Some(link.end(side).inlet.insert(inlet).clone())
+        let feed =
+            Arc::new(FeedBuffer { route, link: id, blocks, written, taken, count, is_counted });
+        Some(link.end(side).feed.insert(feed).clone())
     }
 
     /// Has a lookout take the acknowledgements that are awaited, and says whether it can.
@@ -163,10 +164,10 @@ impl World {
     ) -> bool {
         let Ok((id, _)) = self.resolve(iface, Route::Outgoing(conn)) else { return false };
         let link = self.links.live(id);
-        let Some(inlet) = &link.origin.inlet else { return false };
+        let Some(feed) = &link.origin.feed else { return false };
         if link.awaited > seen {
             // SAFETY: the caller's promise.
-            unsafe { lookout.add_count(conn, &inlet.count, seen, link.awaited) };
+            unsafe { lookout.add_count(conn, &feed.count, seen, link.awaited) };
         }
         true
     }
@@ -182,12 +183,12 @@ impl World {
     /// Gives an origin's feed what has come, if it can take that in its turn.
     pub(super) fn feed_origin(&mut self, id: LinkId, arrival: &ToOrigin) -> bool {
         let link = self.links.live(id);
-        let Some(inlet) = link.origin.inlet.as_ref().filter(|_| link.to_origin.is_empty()) else {
+        let Some(feed) = link.origin.feed.as_ref().filter(|_| link.to_origin.is_empty()) else {
             return false;
         };
         match arrival {
-            ToOrigin::Acknowledged(count) => _ = inlet.count.fetch_max(*count, Relaxed),
-            ToOrigin::Reply(reply) if link.target.outlet.feed(reply, inlet) => {
+            ToOrigin::Acknowledged(count) => _ = feed.count.fetch_max(*count, Relaxed),
+            ToOrigin::Reply(reply) if link.target.outlet.add_to_feed(reply, feed) => {
                 let delay = self.trip(id);
                 self.agenda.after(delay, id, Step::ToTarget(ToTarget::Credit));
             }
@@ -200,11 +201,11 @@ impl World {
     /// The same for a target's.
     pub(super) fn feed_target(&mut self, id: LinkId, arrival: &ToTarget) -> bool {
         let link = self.links.live(id);
-        let Some(inlet) = link.target.inlet.as_ref().filter(|_| link.to_target.is_empty()) else {
+        let Some(feed) = link.target.feed.as_ref().filter(|_| link.to_target.is_empty()) else {
             return false;
         };
         match arrival {
-            ToTarget::Message(message) if link.origin.outlet.feed(message, inlet) => {
+            ToTarget::Message(message) if link.origin.outlet.add_to_feed(message, feed) => {
                 link.delivered += message.count();
                 let time = self.agenda.now + self.trip(id);
                 self.answer(id, time, ToOrigin::Credit);
@@ -216,15 +217,15 @@ impl World {
     }
 
     /// Ends a feed, and reports what the core may have missed of it.
-    pub(crate) fn close_inlet(&mut self, inlet: &Inlet, reports: &mut Vec<Report>) {
-        let Some(link) = self.links.0.get_mut(&inlet.link) else { return };
-        if link.end(inlet.side()).inlet.take().is_none() {
+    pub(crate) fn close_feed(&mut self, feed: &FeedBuffer, reports: &mut Vec<Report>) {
+        let Some(link) = self.links.0.get_mut(&feed.link) else { return };
+        if link.end(feed.side()).feed.take().is_none() {
             return;
         }
-        if !inlet.unread().is_empty() {
-            reports.push(Report::Records(inlet.link, inlet.route, inlet.unread().to_vec()));
+        if !feed.unread().is_empty() {
+            reports.push(Report::Records(feed.link, feed.route, feed.unread().to_vec()));
         }
-        if let (Route::Outgoing(conn), count) = (inlet.route, inlet.count.load(Relaxed))
+        if let (Route::Outgoing(conn), count) = (feed.route, feed.count.load(Relaxed))
             && count > link.heard
         {
             link.heard = count;
@@ -235,9 +236,9 @@ impl World {
 
 impl super::window::Outlet {
     /// Adds its records to the peer's feed, unless that has no room or has yet to be given the shelf.
-    fn feed(&self, message: &Message, inlet: &Inlet) -> bool {
+    fn add_to_feed(&self, message: &Message, feed: &FeedBuffer) -> bool {
         message.is_records
             && self.shelf.as_ref().is_none_or(|shelf| shelf.is_known())
-            && inlet.add(&message.payload)
+            && feed.add(&message.payload)
     }
 }

@@ -31,7 +31,7 @@ use self::{
     link::{Link, Side, State, ToOrigin, ToTarget},
 };
 pub(crate) use self::{
-    lookout::Inlet,
+    lookout::FeedBuffer,
     reports::Report,
     rma::Request,
     window::{Room, in_place},

@@ -2,7 +2,7 @@
 //!
 //! With no windows, the first operation after a poll or flush leaves at once, and later ones are
 //! gathered until the next, until the buffer is full, or until the timer rings. Once one link has sent,
-//! another that is in the [habit](super::habit) of runs gathers its first operation too.
+//! another that is [likely to begin a run](super::run_predictor) gathers its first operation too.
 
 use std::mem;
 
@@ -33,7 +33,8 @@ impl Link {
         let is_first = self.hold == Hold::Idle;
         let is_in_run = match is_first {
             true => {
-                self.habit.begin_run(self.pieces) && ifaces.deferred() > self.is_deferred.into()
+                self.run_predictor.begin_run(self.pieces)
+                    && ifaces.deferred() > self.is_deferred.into()
             }
             false => self.hold == Hold::SentOne,
         };
@@ -95,7 +96,7 @@ impl Link {
         let hold = self.hold;
         if hold != Hold::Idle {
             self.hold = Hold::Idle;
-            self.habit.end_run(self.pieces);
+            self.run_predictor.end_run(self.pieces);
             self.room.set_holding(false);
         }
         hold

@@ -5,16 +5,16 @@
 
 mod acknowledgements;
 mod departure;
-mod habit;
 mod long;
 mod run;
+mod run_predictor;
 
 use std::collections::VecDeque;
 
 use uct_core::{ConnId, RECORD_ALIGN, Route, Transport, View};
 
-use self::habit::Habit;
 pub(crate) use self::run::MAX_RUN;
+use self::run_predictor::RunPredictor;
 use super::{Ifaces, LaneCounters, accepted, iface::Waiting, room::Room};
 use crate::{
     error::{Error, Result},
@@ -81,7 +81,7 @@ pub(crate) struct Link {
     min_piece: usize,
 
     hold: Hold,
-    habit: Habit,
+    run_predictor: RunPredictor,
     /// The next poll will advance the endpoint.
     is_deferred: bool,
     /// The transport may be holding messages back, or have some that a request waits to see leave.
@@ -131,7 +131,7 @@ impl Link {
             max_message,
             min_piece: if caps.min_piece == 0 { max_message } else { caps.min_piece },
             hold: Hold::Idle,
-            habit: Habit::new(),
+            run_predictor: RunPredictor::new(),
             is_deferred: false,
             has_unpushed: false,
             awaits_when_connected: false,

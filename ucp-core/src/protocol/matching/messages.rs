@@ -5,7 +5,7 @@ use std::mem;
 use slab::Slab;
 
 use super::{Unexpected, chains::Chains};
-use crate::{allowance::Allowance, fifo::Fifo};
+use crate::{fifo::Fifo, idle_capacity::IdleCapacity};
 
 /// The masks by which the messages are indexed at one time.
 const MAX_MASKS: usize = 8;
@@ -19,8 +19,8 @@ pub(super) struct Messages {
     places: u64,
     /// For each of the last masks that receives had: all that have been passed, by masked tag.
     indexes: Vec<(u64, Chains)>,
-    queue_room: Allowance,
-    passed_room: Allowance,
+    queue_room: IdleCapacity,
+    passed_room: IdleCapacity,
 }
 
 /// Where a search has found a message.

@@ -3,7 +3,7 @@
 use std::{iter, mem};
 
 use super::{Receive, chains::Chains};
-use crate::{allowance::Allowance, fifo::Fifo, request::RequestId};
+use crate::{fifo::Fifo, idle_capacity::IdleCapacity, request::RequestId};
 
 pub(crate) struct Posted {
     pub(crate) tag: u64,
@@ -21,7 +21,7 @@ impl Posted {
 pub(super) struct Receives {
     /// Oldest first, and all younger than those that have been passed.
     queue: Fifo<Posted>,
-    queue_room: Allowance,
+    queue_room: IdleCapacity,
     passed: Passed,
 }
 
@@ -31,7 +31,7 @@ struct Passed {
     /// By request, each with its place in the order of posting.
     receives: Vec<Option<(u64, Posted)>>,
     places: u64,
-    room: Allowance,
+    room: IdleCapacity,
     /// The requests, by [`key`].
     index: Chains,
     /// Each mask, and how many have it.

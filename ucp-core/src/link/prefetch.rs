@@ -10,7 +10,7 @@ use uct_core::Lookout;
 
 use super::{
     LINE,
-    trials::{Moment, Trials},
+    prefetch_timing::{Moment, PrefetchTiming},
 };
 use crate::wire::{Head, Kind, flag, record_size};
 
@@ -19,7 +19,7 @@ const LONGEST: usize = 9 * LINE;
 const WRITES: u64 = Kind::Put.bit() | Kind::Atomic.bit() | Kind::Region.bit();
 
 #[derive(Default)]
-pub(crate) struct Forecast {
+pub(crate) struct Prefetcher {
     /// The address behind the last record that was written, or zero if none was since the last poll began.
     next: usize,
     /// Where the record that follows the running poll is likely to go, or zero.
@@ -29,7 +29,7 @@ pub(crate) struct Forecast {
     /// How many polls the lookout had stood in for as the last one with work ended.
     spared: u32,
     last: Exchange,
-    trials: Trials,
+    timing: PrefetchTiming,
 }
 
 /// Records that this worker wrote, and the message that came next.
@@ -49,7 +49,7 @@ fn asks_for_reply(word: u64) -> bool {
         || (Head::is(word, Kind::Atomic) && Head::flags_of(word) & flag::FETCH != 0)
 }
 
-impl Forecast {
+impl Prefetcher {
     pub(crate) fn note_record(&mut self, next: usize) {
         self.next = next;
     }
@@ -70,7 +70,7 @@ impl Forecast {
         }
         if is_message(word) {
             self.expected = mem::take(&mut self.next);
-            if self.trials.moment() == Moment::Start {
+            if self.timing.moment() == Moment::Start {
                 self.claim(self.last.written);
             }
             return spared != self.spared;
@@ -117,12 +117,12 @@ impl Forecast {
         let written =
             Some(end.wrapping_sub(self.last.end)).filter(|&it| it <= LONGEST).unwrap_or(0);
         let last = mem::replace(&mut self.last, Exchange { end, written, arrived });
-        if is_unanswered && self.trials.moment() == Moment::End {
+        if is_unanswered && self.timing.moment() == Moment::End {
             self.claim(written);
         }
-        self.trials.count_exchange();
+        self.timing.count_exchange();
         let is_repeated = arrived == last.arrived && arrived <= LONGEST;
-        if is_repeated && self.trials.moment() != Moment::Never { arrived } else { 0 }
+        if is_repeated && self.timing.moment() != Moment::Never { arrived } else { 0 }
     }
 
     fn claim_first(&self) {

@@ -21,7 +21,7 @@ pub(super) enum Moment {
 }
 
 #[derive(Default)]
-pub(super) struct Trials {
+pub(super) struct PrefetchTiming {
     /// That of this round.
     moment: Moment,
     exchanges: u32,
@@ -34,7 +34,7 @@ pub(super) struct Trials {
     losses: u32,
 }
 
-impl Trials {
+impl PrefetchTiming {
     pub(super) fn moment(&self) -> Moment {
         self.moment
     }
@@ -84,7 +84,7 @@ mod tests {
 
     #[test]
     fn nearly_all_rounds_take_the_quickest_moment_as_that_changes_and_interrupts_come() {
-        let (mut trials, mut random) = (Trials::default(), fastrand::Rng::with_seed(1));
+        let (mut timing, mut random) = (PrefetchTiming::default(), fastrand::Rng::with_seed(1));
         for (costs, quickest) in [
             ([230, 180, 205], Moment::End),
             ([440, 600, 650], Moment::Start),
@@ -93,10 +93,10 @@ mod tests {
         ] {
             let mut right = 0;
             for _ in 0..4000 {
-                right += usize::from(trials.moment() == quickest);
-                let cost = costs[trials.moment() as usize] * random.u64(62..=66);
+                right += usize::from(timing.moment() == quickest);
+                let cost = costs[timing.moment() as usize] * random.u64(62..=66);
                 let interrupt = if random.u8(..50) == 0 { 50_000 } else { 0 };
-                trials.judge(Duration::from_nanos(cost + interrupt));
+                timing.judge(Duration::from_nanos(cost + interrupt));
             }
             assert!(right > 3700, "{right} rounds took {quickest:?}");
         }

@@ -1,11 +1,11 @@
 //! Whether the first operation after a poll or flush is likely to be followed by more.
 //!
 //! If so, sending it alone would cost as much as all the others. If not, holding it back would leave it to
-//! the timer. So it takes a row of runs to form the habit, and each wrong guess doubles that row.
+//! the timer. So it takes a row of runs to predict the next, and each wrong guess doubles that row.
 
 const FIRST_ROW: u16 = 4;
 
-pub(super) struct Habit {
+pub(super) struct RunPredictor {
     /// The link's count of pieces after the first operation of this run.
     began: u64,
     /// How many runs in a row had more than that one, and how many it takes.
@@ -13,7 +13,7 @@ pub(super) struct Habit {
     needed: u16,
 }
 
-impl Habit {
+impl RunPredictor {
     pub(super) fn new() -> Self {
         Self { began: 0, row: 0, needed: FIRST_ROW }
     }

@@ -14,10 +14,10 @@ const fn polls(has_windows: bool) -> u8 {
 
 /// How many have been spent since the peer last had room.
 #[derive(Default)]
-pub(crate) struct Patience(u8);
+pub(crate) struct RoomPolls(u8);
 
-impl Patience {
-    pub(crate) fn renew(&mut self) {
+impl RoomPolls {
+    pub(crate) fn reset(&mut self) {
         self.0 = 0;
     }
 }
@@ -26,9 +26,9 @@ impl Ep {
     pub(crate) fn should_poll_for_room(&mut self) -> bool {
         let should = self.queue.is_empty()
             && self.paths.association().is_some_and(|it| {
-                self.patience.0 < polls(it.link.has_windows()) && it.is_congested()
+                self.room_polls.0 < polls(it.link.has_windows()) && it.is_congested()
             });
-        self.patience.0 += u8::from(should);
+        self.room_polls.0 += u8::from(should);
         should
     }
 }
