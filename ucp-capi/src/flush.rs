@@ -26,7 +26,7 @@ trait Scope {
 
     fn worker(&self) -> &Worker;
     fn ticker(&self) -> &Ticker;
-    fn start_flush(&self) -> Result<Option<Ticket>>;
+    fn start_flush(&self, options: Options) -> Result<Option<Ticket>>;
 }
 
 impl Scope for Endpoint {
@@ -40,9 +40,8 @@ impl Scope for Endpoint {
         &self.calls
     }
 
-    fn start_flush(&self) -> Result<Option<Ticket>> {
-        self.check_handled()?;
-        Ok(self.core.raw().flush(FlushMode::Remote)?)
+    fn start_flush(&self, options: Options) -> Result<Option<Ticket>> {
+        Endpoint::start_flush(self, options)
     }
 }
 
@@ -57,14 +56,14 @@ impl Scope for Worker {
         &self.flushes
     }
 
-    fn start_flush(&self) -> Result<Option<Ticket>> {
+    fn start_flush(&self, _: Options) -> Result<Option<Ticket>> {
         Ok(self.core.raw().flush(FlushMode::Remote)?)
     }
 }
 
 #[inline]
-fn start(scope: &impl Scope) -> Result<Option<Ticket>> {
-    let flush = scope.start_flush()?;
+fn start(scope: &impl Scope, options: Options) -> Result<Option<Ticket>> {
+    let flush = scope.start_flush(options)?;
     if scope.ticker().is_picked() {
         scope.worker().serve();
     }
@@ -74,7 +73,7 @@ fn start(scope: &impl Scope) -> Result<Option<Ticket>> {
 #[inline]
 fn with_request<S: Scope>(scope: Option<&S>, options: Options) -> Result<StatusPtr> {
     let scope = given(scope, S::NAME)?;
-    match start(scope)? {
+    match start(scope, options)? {
         Some(flush) if options.is_now_or_never() => {
             // SAFETY: the ticket is this worker's, and new.
             unsafe { scope.worker().core.raw().detach(flush) };
@@ -87,7 +86,7 @@ fn with_request<S: Scope>(scope: Option<&S>, options: Options) -> Result<StatusP
 fn blocking<S: Scope>(scope: Option<&S>) -> Result<()> {
     let scope = given(scope, S::NAME)?;
     // SAFETY: the ticket is this worker's, and new.
-    unsafe { scope.worker().wait(start(scope)?) }
+    unsafe { scope.worker().wait(start(scope, Options::NONE)?) }
 }
 
 #[unsafe(no_mangle)]

@@ -29,7 +29,8 @@ pub(crate) unsafe extern "C" fn ucp_stream_send_nbx(
         let (endpoint, options) = (given(endpoint, "the endpoint")?, Options::read(param)?);
         let data = datatype::memory(buffer, count, options, Side::Send)?;
         let delivery = if options.is_now_or_never() { Delivery::Copied } else { Delivery::Eager };
-        let ticket = endpoint.core.raw().write_stream(data, delivery)?;
+        let ticket =
+            endpoint.fail_by_request(endpoint.core.raw().write_stream(data, delivery), options)?;
         request::hand_over(endpoint.worker.get(), ticket, options)
     })
 }

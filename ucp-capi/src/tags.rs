@@ -45,11 +45,10 @@ unsafe fn send(
             && datatype::send_short_list((buffer, count), options, send_now)
         {
             true => None,
-            false => core.send_tagged(
-                tag,
-                datatype::memory(buffer, count, options, Side::Send)?,
-                delivery,
-            )?,
+            false => {
+                let data = datatype::memory(buffer, count, options, Side::Send)?;
+                endpoint.fail_by_request(core.send_tagged(tag, data, delivery), options)?
+            }
         }
     };
     // A callback may close the endpoint.

@@ -10,15 +10,15 @@ use std::{
     ptr,
     sync::{
         Arc,
-        atomic::{AtomicI8, Ordering},
+        atomic::{AtomicBool, AtomicI8, Ordering},
     },
     task::{Context, Waker},
 };
 
 use foldhash::HashMap;
 use rucx::{
-    CloseMode, Connecting, Connector, EndpointId, Incoming, Message, PeerId,
-    raw::{Ticket, connection_endpoint, filter_address},
+    CloseMode, Connecting, Connector, EndpointId, FlushMode, Incoming, Message, PeerId,
+    raw::{Posted, Ticket, connection_endpoint, filter_address},
 };
 
 use crate::{
@@ -44,6 +44,8 @@ pub(crate) struct Endpoint {
     handler: Cell<ErrHandler>,
     /// What the handler has been told, if it has.
     failure: AtomicI8,
+    /// Before that, a call has got a request that had failed. Relaxed: as for `failure`.
+    has_failed_request: AtomicBool,
 }
 
 // SAFETY: only the cell isn't thread-safe, and threads reach it in turns.
@@ -110,6 +112,7 @@ impl Endpoint {
             error_mode: 0,
             handler: Cell::new(ErrHandler { cb: None, arg: ptr::null_mut() }),
             failure: UCS_OK.into(),
+            has_failed_request: false.into(),
         }
     }
 
@@ -202,12 +205,38 @@ impl Endpoint {
     }
 
     /// Fails once the error handler has been told of a failure.
-    pub(crate) fn check_handled(&self) -> Result<()> {
+    fn check_handled(&self) -> Result<()> {
         // Relaxed: the program has heard of it from the handler, if it is to count.
         match self.failure.load(Ordering::Relaxed) {
             UCS_OK => Ok(()),
             status => Err(Failure::expected(status)),
         }
+    }
+
+    /// UCX learns of a failure only in a progress, which then calls the error handler. So until that has been
+    /// called, programs expect a send or a flush to fail by its request, and not at once.
+    #[inline]
+    pub(crate) fn fail_by_request(&self, posted: Posted, options: Options) -> Posted {
+        posted.or_else(|error| self.failed_ticket(error, options))
+    }
+
+    #[cold]
+    fn failed_ticket(&self, error: rucx::Error, options: Options) -> Posted {
+        let _turn = self.worker.get().serial.turn();
+        let is_untold = self.handler.get().cb.is_some() && self.check_handled().is_ok();
+        if !is_untold || error.endpoint().is_none() || options.is_now_or_never() {
+            return Err(error);
+        }
+        self.has_failed_request.store(true, Ordering::Relaxed);
+        self.core.raw().ticket_of(Err(error))
+    }
+
+    /// A flush covers such a request, which the core knows nothing of.
+    pub(crate) fn start_flush(&self, options: Options) -> Result<Option<Ticket>> {
+        self.check_handled()?;
+        let error = self.has_failed_request.load(Ordering::Relaxed).then(|| self.core.error());
+        let flush = error.flatten().map_or_else(|| self.core.raw().flush(FlushMode::Remote), Err);
+        Ok(self.fail_by_request(flush, options)?)
     }
 
     /// Counts a call that may have needed no progress, and now and then serves peers.

@@ -121,14 +121,16 @@ unsafe extern "C" fn any_message(
         let (core, wants_reply) = (endpoint.core.raw(), flags & UCP_AM_SEND_FLAG_REPLY != 0);
         let send_now = |data, len| core.send_now(id, header, data, len, wants_reply);
         let may_go_now = matches!(delivery, Delivery::Auto | Delivery::Eager);
-        let ticket =
-            match may_go_now && datatype::send_short_list((buffer, count), options, send_now) {
-                true => None,
-                false => {
-                    let data = datatype::memory(buffer, count, options, Side::Send)?;
-                    core.send(id, header, data, delivery, wants_reply)?
-                }
-            };
+        let ticket = match may_go_now
+            && datatype::send_short_list((buffer, count), options, send_now)
+        {
+            true => None,
+            false => {
+                let data = datatype::memory(buffer, count, options, Side::Send)?;
+                endpoint
+                    .fail_by_request(core.send(id, header, data, delivery, wants_reply), options)?
+            }
+        };
         request::hand_over(endpoint.worker.get(), ticket, options)
     })
 }

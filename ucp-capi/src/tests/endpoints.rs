@@ -13,6 +13,7 @@ tests! {
         every_flushing_close_delivers_what_was_posted,
         both_sides_may_block_in_destroy_at_once,
         closing_succeeds_after_the_peer_has_left,
+        sends_and_flushes_fail_by_their_requests_until_the_error_handler_has_been_called,
         an_idle_endpoint_hears_of_a_killed_peer_and_its_handler_may_close_it,
     ],
     served: [
@@ -43,6 +44,40 @@ unsafe fn only_the_handler_and_its_data_can_be_modified() {
         !calls.is_empty()
     });
     assert_eq!(calls, [(pair.ep, UCS_ERR_CONNECTION_RESET, USER_DATA)]);
+}
+
+unsafe fn sends_and_flushes_fail_by_their_requests_until_the_error_handler_has_been_called(
+    path: Path,
+) {
+    let mut pair = Pair::new(path, 8);
+    let (worker, address) = (pair.origin.worker, pair.target.address());
+    let params = handled(&address, note_failure, null_mut());
+    let ep = made(|out| ucp_ep_create(worker, &params, out));
+    ok(pair.wait(ucp_tag_send_nbx(ep, null(), 0, 1, PLAIN)));
+    ok(pair.wait(ucp_ep_flush_nbx(ep, PLAIN)));
+    pair.target.destroy_worker();
+    // As the serving thread does, while the program computes.
+    let endpoint = &*ep.cast::<Endpoint>();
+    while endpoint.core.error().is_none() {
+        endpoint.worker.get().core.raw().serve();
+    }
+    let calls = |param: &RequestParam| {
+        [
+            ucp_tag_send_nbx(ep, &7, 1, 1, param),
+            ucp_am_send_nbx(ep, 1, null(), 0, &7, 1, param),
+            ucp_stream_send_nbx(ep, &7, 1, param),
+            ucp_ep_flush_nbx(ep, param),
+        ]
+    };
+
+    let requests = calls(&noted(0)).map(|it| pending(it));
+    assert_eq!(heard(), []);
+    ucp_worker_progress(worker);
+    let mut expected = requests.map(|it| (it, UCS_ERR_CONNECTION_RESET, USER_DATA)).to_vec();
+    expected.push((ep, UCS_ERR_CONNECTION_RESET, null_mut()));
+    assert_eq!(heard(), expected);
+    requests.into_iter().for_each(|it| ucp_request_free(it));
+    assert_eq!(calls(&noted(0)).map(status_of), [UCS_ERR_CONNECTION_RESET; 4]);
 }
 
 unsafe fn an_endpoint_tells_its_name_data_and_transport(path: Path) {

@@ -193,16 +193,17 @@ impl Endpoint<'_> {
     #[inline]
     pub fn send_tagged(self, tag: u64, data: Memory, delivery: Delivery) -> Posted {
         match self.message(Envelope::Tagged(tag), delivery, &[], data)? {
-            None if delivery == Delivery::Offer => self.ended_ticket(),
+            None if delivery == Delivery::Offer => self.ticket_of(Ok(())),
             ticket => Ok(ticket),
         }
     }
 
+    /// The ticket of an operation that has ended so, for a caller that has to have one.
     #[cold]
-    fn ended_ticket(self) -> Posted {
+    pub fn ticket_of(self, outcome: Result<()>) -> Posted {
         let mut engine = self.0.shared().peek()?;
         let request = engine.requests().open_begun();
-        engine.requests().settle(request, Ok(()));
+        engine.requests().settle(request, outcome);
         Ok(Some(Ticket::new(request, Some(self.0.conn()))))
     }
 
