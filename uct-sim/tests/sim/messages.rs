@@ -190,3 +190,13 @@ fn an_offer_needs_no_header() {
     pair.network.run_until_idle();
     assert_eq!(heard.take(), [noise(9)]);
 }
+
+#[test]
+fn an_endpoint_says_that_it_waits_for_the_response_to_a_call() {
+    let pair = Pair::new([Model::stream()]);
+    let _unread = pair.target.worker.message_queue(1);
+    let _call = pair.path.ep.start_call(1, &[], vec![7]).unwrap();
+    pair.path.ep.flush(PATIENCE).unwrap();
+    let status = &pair.origin.worker.snapshot().unwrap().endpoints[0].status;
+    assert_eq!((status.in_flight, status.waits_for), (1, Some("the response to a call")));
+}

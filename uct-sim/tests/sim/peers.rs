@@ -332,3 +332,15 @@ fn the_flush_of_a_client_waits_until_it_has_connected() {
     assert_eq!(kind(endpoint.flush(delay / 4)), ErrorKind::TimedOut);
     endpoint.flush(PATIENCE).unwrap();
 }
+
+#[test]
+fn a_worker_that_is_dropped_reports_none_of_its_peers_as_gone() {
+    let (pair, gone) = (Pair::new([Model::stream()]), Log::new());
+    let note = gone.writer();
+    pair.target.worker.on_peer_gone(move |peer, _| note(peer.id));
+    pair.path.put(0, 1);
+    pair.network.run_until_idle();
+    assert_eq!(pair.target.worker.peers().len(), 1);
+    drop(pair.target);
+    assert_eq!(gone.take(), []);
+}

@@ -107,3 +107,13 @@ fn a_read_from_an_unreachable_peer_ends_with_its_worker() {
     drop(target);
     assert!(read.has_ended());
 }
+
+#[test]
+fn bytes_of_an_endpoint_that_has_closed_wait_for_a_reader_that_is_yet_to_be_made() {
+    let Pair { path, origin, target, network } = Pair::new([Model::stream()]);
+    path.ep.write_stream(b"early", PATIENCE).unwrap();
+    path.ep.close(PATIENCE).unwrap();
+    network.run_until_idle();
+    let back = target.worker.connect(origin.worker.address()).unwrap();
+    assert_eq!(back.read_stream(&mut [0; 8], PATIENCE), Ok(5));
+}
