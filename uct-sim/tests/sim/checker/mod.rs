@@ -4,11 +4,13 @@
 
 mod calls;
 mod datatypes;
+mod forms;
 mod history;
 mod layout;
 mod letters;
 mod observer;
 mod peers;
+mod pending;
 mod program;
 mod receiving;
 mod runner;

@@ -19,11 +19,11 @@ use uct_core::Clock;
 use uct_sim::{Network, Node};
 
 use super::{
-    calls::Pending,
     history::Verdict,
     layout::{REGION_LEN, Set, members},
     observer::{Memory, Observer, Purpose},
     peers::{self, Peering},
+    pending::Pending,
     program::{Action, Form, Program, RegionPlan, Scope, Taking},
 };
 
