@@ -12,7 +12,7 @@ use std::sync::{
 use uct_core::{ConnId, Counter, Feed, Lookout, RECORD_ALIGN, Route, View};
 
 use super::{
-    IfaceId, LinkId, Report, Step, World,
+    IfaceId, LinkId, Report, World,
     link::{Inbound, Message, Side, State, ToOrigin, ToTarget},
     window::Block,
 };
@@ -189,8 +189,7 @@ impl World {
         match arrival {
             ToOrigin::Acknowledged(count) => _ = feed.count.fetch_max(*count, Relaxed),
             ToOrigin::Reply(reply) if link.target.outlet.add_to_feed(reply, feed) => {
-                let delay = self.trip(id);
-                self.agenda.after(delay, id, Step::ToTarget(ToTarget::Credit));
+                self.return_credit(id, Side::Origin);
             }
             ToOrigin::Credit if !link.origin.is_lacking() => link.origin.in_flight -= 1,
             _ => return false,
@@ -207,8 +206,7 @@ impl World {
         match arrival {
             ToTarget::Message(message) if link.origin.outlet.add_to_feed(message, feed) => {
                 link.delivered += message.count();
-                let time = self.agenda.now + self.trip(id);
-                self.answer(id, time, ToOrigin::Credit);
+                self.return_credit(id, Side::Target);
             }
             ToTarget::Credit if !link.target.is_lacking() => link.target.in_flight -= 1,
             _ => return false,

@@ -90,6 +90,15 @@ impl World {
         }
     }
 
+    /// Gives back the credit of a message or a reply that has been delivered to this side.
+    pub(super) fn return_credit(&mut self, id: LinkId, from: Side) {
+        let time = self.agenda.now + self.trip(id);
+        match from {
+            Side::Origin => self.agenda.at(time, id, Step::ToTarget(ToTarget::Credit)),
+            Side::Target => self.answer(id, time, ToOrigin::Credit),
+        }
+    }
+
     /// Sends something from a target back to its origin, unless the target has crashed.
     pub(super) fn answer(&mut self, id: LinkId, time: u64, answer: ToOrigin) {
         let link = self.links.live(id);

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use uct_core::{ConnId, Error, Header, InboundId, MIN_MESSAGE, Part, Route, Shelf, Token};
 
 use super::{
-    IfaceId, LinkId, Step, World,
+    IfaceId, LinkId, World,
     link::{Inbound, Message, Side, State, ToOrigin, ToTarget},
 };
 
@@ -121,8 +121,7 @@ impl World {
                     // The rest of it never comes, nor does anything behind it.
                     link.to_origin.drain(..link.to_origin.len() - 1);
                 } else if self.deliver(id, Route::Outgoing(conn), &mut reply, reports) {
-                    let delay = self.trip(id);
-                    self.agenda.after(delay, id, Step::ToTarget(ToTarget::Credit));
+                    self.return_credit(id, Side::Origin);
                 } else {
                     self.links.live(id).to_origin.push_front(ToOrigin::Reply(reply));
                 }
@@ -165,8 +164,7 @@ impl World {
                 let count = message.count();
                 if self.deliver(id, Route::Incoming(inbound), &mut message, reports) {
                     self.links.live(id).delivered += count;
-                    let time = self.agenda.now + self.trip(id);
-                    self.answer(id, time, ToOrigin::Credit);
+                    self.return_credit(id, Side::Target);
                 } else {
                     self.links.live(id).to_target.push_front(ToTarget::Message(message));
                 }
