@@ -55,13 +55,18 @@ logged() {
     [[ -z $library ]] || ((found == $1)) || fail "$found processes logged '$2', not $1"
 }
 
+# report TRANSPORT TITLE: a check has passed.
+report() {
+    printf 'ok %3d s  %s, over %s\n' $((SECONDS - started)) "$2" "$1"
+    started=$SECONDS
+}
+
 # passed PROCESSES TRANSPORT TITLE: that many processes each opened a context and dialled over the transport.
 # `diallers` is fewer where a server only answers.
 passed() {
     logged "$1" 'libucp: rucx .* opened a context'
     logged "${diallers:-$1}" "lane picked .*lane=\"$2/"
-    printf 'ok %3d s  %s, over %s\n' $((SECONDS - started)) "$3" "$2"
-    started=$SECONDS
+    report "$2" "$3"
 }
 
 # Starts the client once the server listens.
