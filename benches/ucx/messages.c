@@ -22,6 +22,8 @@ static const struct message_case {
     bool singly;
     /* In a ping-pong, both sides send before they wait. */
     bool crosses;
+    /* Each side polls until there is no progress to make, and only then looks at what has come. */
+    bool drains;
 } cases[] = {
     {"pingpong.16", .least = 16},
     {"pingpong.16_locked", 16, .threads = 1},
@@ -44,6 +46,9 @@ static const struct message_case {
     {"exchange.16", 16, .crosses = true},
     {"exchange.to_512", 16, 512, .crosses = true},
     {"exchange.5000", 5000, .crosses = true},
+    {"draining.16", 16, .drains = true},
+    {"draining.to_5000", 16, 5000, .drains = true},
+    {"draining.200_8_peers", 200, .peers = 8, .drains = true},
     {"sleeping.16", 16, .sleeps = true},
     {"sleeping.to_20k", 16, 20000, .sleeps = true},
     {"singly.16", 16, .window = 256, .singly = true},
@@ -124,6 +129,8 @@ static long expect(int count) {
 static void await(long count) {
     if (chosen->sleeps)
         while (arrived < count) if (ucp_worker_progress(workers[0]) == 0) OK(ucp_worker_wait(workers[0]));
+    if (chosen->drains)
+        while (arrived < count) for (int i = 0; i < worker_count; i++) while (ucp_worker_progress(workers[i])) {}
     while (arrived < count) progress();
 }
 

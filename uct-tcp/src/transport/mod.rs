@@ -1,6 +1,7 @@
 //! One worker's interface: its connections' life cycle, and the calls of the core.
 #![expect(unsafe_code, reason = "implements `Transport`, and takes no loans")]
 
+mod answers;
 mod receive;
 mod send;
 
@@ -17,7 +18,7 @@ use uct_core::{
     internal::Epoll, os,
 };
 
-use self::receive::HotLink;
+use self::{answers::Answers, receive::HotLink};
 use crate::{
     address::{Address, Credentials},
     frame::{LastFrame, MAX_MESSAGE},
@@ -39,8 +40,9 @@ pub(crate) struct Tcp {
     /// Holds the timer, and every link but the hot one.
     epoll: Epoll,
     heat: HotLink,
-    /// The link in the epoll set that the last `progress` may have only peeked at.
+    /// The link in the epoll set that a recent `progress` may have only peeked at.
     peeked_link: Option<Route>,
+    answers: Answers,
     /// The read buffer of all links. It is empty until there is one.
     scratch: Box<[u8]>,
 
@@ -80,6 +82,7 @@ impl Tcp {
             epoll,
             heat: HotLink::default(),
             peeked_link: None,
+            answers: Answers::default(),
             scratch: Box::default(),
             round: 1,
             to_push: Vec::new(),

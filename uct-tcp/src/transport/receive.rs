@@ -96,12 +96,15 @@ impl Tcp {
     #[inline(never)]
     pub(super) fn serve(&mut self, events: &mut dyn Events) -> usize {
         let mut work = self.begin_round();
-        self.consume_peeked();
+        let unanswered = self.awaits_answer();
+        if self.peeked_link != unanswered {
+            self.consume_peeked();
+        }
         if self.mailbox.has_mail() {
             work += self.open_mail(events);
         }
         if let Some(hot) = self.heat.hot {
-            let had_input = self.read(hot, events);
+            let had_input = unanswered != Some(hot) && self.read(hot, events);
             work += usize::from(had_input);
             self.heat.lull = if had_input { 0 } else { self.heat.lull + 1 };
             if self.heat.lull == LULL {
@@ -116,7 +119,7 @@ impl Tcp {
 
         let mut room = [MaybeUninit::uninit(); EVENTS];
         let ready = self.epoll.wait(&mut room, Some(Duration::ZERO));
-        let mut resumed = Vec::new();
+        let (mut resumed, mut stale) = (Vec::new(), 0);
         for event in ready {
             let (token, flags) = (event.data.u64(), event.flags);
             if token == TIMER {
@@ -124,6 +127,13 @@ impl Tcp {
                 continue;
             }
             let route = route(token);
+            if unanswered == Some(route) && flags == EventFlags::IN {
+                stale += 1;
+                continue;
+            }
+            if self.peeked_link == Some(route) {
+                self.consume_peeked();
+            }
             if flags.contains(EventFlags::OUT) {
                 resumed.extend(self.unblock(route).map(|place| (place, route)));
             }
@@ -144,7 +154,16 @@ impl Tcp {
                 events.resumed(route);
             }
         }
-        work + ready.len()
+        work + ready.len() - stale
+    }
+
+    /// The link that this call leaves alone: it has no new input, and a read might send the kernel's
+    /// acknowledgement ahead of the worker's answer.
+    #[inline]
+    fn awaits_answer(&mut self) -> Option<Route> {
+        let route = self.answers.on_poll()?;
+        let link = self.links.get(route).filter(|link| link.peeked > 0 && link.has_room())?;
+        (link.socket.unread() == link.peeked).then_some(route)
     }
 
     /// Takes what has been delivered out of a socket in the epoll set, which is ready until then.
@@ -214,6 +233,7 @@ impl Tcp {
         match received {
             Ok(0) => return false,
             Ok(..LARGE) => {
+                self.answers.on_input(route);
                 if link.has_room() && self.heat.count(route) {
                     self.warm(route);
                 }

@@ -156,6 +156,7 @@ impl Tcp {
 
     #[inline]
     fn after_write(&mut self, route: Route, written: Result<(), Errno>) {
+        self.answers.on_write();
         let Some(link) = self.links.get(route) else { return };
         let needs_keepalive = link.keepalive.is_none() && !link.peer.ip().is_loopback();
         if link.output != Output::Awaited {

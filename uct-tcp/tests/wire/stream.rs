@@ -247,3 +247,34 @@ fn heat_passes_between_connections_and_nothing_is_lost_or_repeated() {
         }
     }
 }
+
+#[test]
+fn input_is_delivered_once_however_many_polls_come_before_its_answer() {
+    let (mut origin, mut target) = (Side::new(), Side::new());
+    let links = [0, 1].map(|id| (ConnId(id), origin.join(ConnId(id), &mut target)));
+    let (rng, source) = (&mut fastrand::Rng::with_seed(2), noise(0, 40_000));
+    let (mut link, deadline) = (links[0], std::time::Instant::now() + PATIENCE);
+    for arg in 0..3000 {
+        // Seldom, so that links become hot.
+        if rng.u8(..) < 8 {
+            link = rng.choice(links).unwrap();
+        }
+        let ((conn, inbound), header) = (link, Header { tag: 2, arg });
+        let payload = &source[..if rng.u8(..) < 3 { 40_000 } else { rng.usize(..600) }];
+        assert_eq!(origin.transport.send(conn, header, payload.into()), Ok(Post::Accepted));
+        origin.transport.push(Route::Outgoing(conn));
+        while target.recorder.events().is_empty() {
+            target.progress();
+            assert!(std::time::Instant::now() < deadline, "the message didn't come");
+        }
+        for _ in 0..rng.u8(..10) {
+            assert_eq!(target.progress(), 0, "bytes that were delivered count as work");
+        }
+        assert!(target.recorder.take() == [Event::Message(inbound, header, payload.into())]);
+        if rng.u8(..4) > 0 {
+            assert_eq!(target.transport.reply(inbound, header, View::EMPTY), Ok(Post::Accepted));
+            target.transport.push(Route::Incoming(inbound));
+            assert_eq!(origin.report(), Event::Reply(conn, header, vec![]));
+        }
+    }
+}
