@@ -15,6 +15,12 @@ pub trait Clock: Debug + Send + Sync {
         let _ = deadline;
         false
     }
+
+    /// A worker has work at `time` that no transport will announce. So a virtual clock stops there, even if it
+    /// is another worker that waits.
+    fn stop_at(&self, time: Instant) {
+        let _ = time;
+    }
 }
 
 /// The system's monotonic clock.

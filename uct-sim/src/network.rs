@@ -195,4 +195,8 @@ impl Clock for VirtualClock {
         }
         true
     }
+
+    fn stop_at(&self, time: Instant) {
+        self.world.lock().agenda.stop_at(nanos(time.saturating_duration_since(self.start)));
+    }
 }

@@ -229,6 +229,9 @@ impl Engine {
             if self.peers.holds_reports() {
                 reported += self.release_reports();
             }
+            if self.env.res.store.has_paused() {
+                self.look_at_pause();
+            }
         }
         reported + (self.env.res.ifaces.posts() - posts)
     }
@@ -331,9 +334,9 @@ impl Engine {
             || self.has_postponed()
     }
 
-    /// Whether each poll has to look at peers that are going, or at signals.
+    /// Whether each poll has to look at peers that are going, at signals, or at credit that waits.
     fn is_watching(&self) -> bool {
-        self.peers.holds_reports() | !self.signal_waits.is_empty()
+        self.peers.holds_reports() | !self.signal_waits.is_empty() | self.env.res.store.has_paused()
     }
 
     /// After a poll that found nothing and left no chores: has the transports say what to watch.
@@ -407,6 +410,7 @@ impl Engine {
             .chain(self.next_look_at_signals())
             .chain(self.peers.next_release())
             .chain(self.env.res.store.buffers.expires_at())
+            .chain(self.env.res.store.next_look(|| self.domains.clock.now()))
             .min()
     }
 

@@ -217,6 +217,15 @@ impl Engine {
         }
     }
 
+    #[cold]
+    pub(super) fn look_at_pause(&mut self) {
+        let now = self.domains.clock.now();
+        self.env.res.store.look_at_pause(now);
+        self.resume_senders();
+        self.advance_scheduled();
+        self.env.res.store.next_look(|| now).inspect(|&time| self.domains.clock.stop_at(time));
+    }
+
     /// Gives up on a blocking receive of a message. Afterwards the engine has no pointer to its memory.
     #[cold]
     pub(crate) fn recall_receive(&mut self, request: RequestId) -> Outcome {

@@ -3,12 +3,13 @@
 //! An active message is paid for when it has been handled. A tagged message or a stream's bytes are
 //! paid for on arrival, as long as the worker is within its budget for storing them. Past that, a stream
 //! is still paid for whenever all of it has been read. It has its own window, so that no other data stop it.
+//! Within the budget, credit may [wait a moment](super::pacing) for the program.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Instant};
 
 use uct_core::ConnId;
 
-use super::buffers::Buffers;
+use super::{buffers::Buffers, pacing::Pacing};
 use crate::{
     error::{Error, Result},
     link::{Ifaces, Link},
@@ -78,7 +79,17 @@ pub(super) struct Debt<const STORED: bool> {
     unbilled: u64,
     /// What the sender has been told.
     told: u64,
-    told_full: bool,
+    awaits: Awaits,
+}
+
+/// What the next payment waits for, if not just for its amount.
+#[derive(Clone, Copy, Default)]
+enum Awaits {
+    #[default]
+    Nothing,
+    /// The sender has been told that the store is full.
+    Room,
+    EndOfPause,
 }
 
 impl<const STORED: bool> Debt<STORED> {
@@ -132,15 +143,16 @@ impl<const STORED: bool> Debt<STORED> {
     /// The store has had room. The sender is told again even if it has none by then, since only that
     /// puts it back among the starved.
     pub(super) fn on_store_room(&mut self) {
-        self.told_full = false;
+        self.awaits = Awaits::Nothing;
     }
 
     /// Whether there is enough to tell to be worth a record.
     #[inline]
     pub(super) fn is_due(&self, store: &Store) -> bool {
-        match STORED && self.told_full {
-            true => store.has_room(),
-            false => self.payable() - self.told >= window(STORED) / 4,
+        match self.awaits {
+            Awaits::Room if STORED => store.has_room(),
+            Awaits::EndOfPause if STORED => !store.pacing.is_behind(store.used),
+            _ => self.payable() - self.told >= window(STORED) / 4,
         }
     }
 
@@ -152,10 +164,16 @@ impl<const STORED: bool> Debt<STORED> {
         store: &mut Store,
         ifaces: &mut Ifaces,
     ) -> Result<()> {
+        let may_pause = STORED && store.has_room() && !matches!(self.awaits, Awaits::Room);
+        if may_pause && store.pacing.pause(link.conn(), store.used) {
+            self.awaits = Awaits::EndOfPause;
+            ifaces.watched.dismiss();
+            return Ok(());
+        }
         let paid = if is_full { self.told } else { self.payable() };
         let flags = window | if is_full { flag::FULL } else { 0 };
         if link.write_words(Head::new(Kind::Credit, flags, 0), [paid], ifaces)? {
-            (self.told, self.told_full) = (paid, is_full);
+            (self.told, self.awaits) = (paid, if is_full { Awaits::Room } else { Awaits::Nothing });
             store.starved.extend(is_full.then_some(link.conn()));
         }
         Ok(())
@@ -170,14 +188,15 @@ pub(crate) struct Store {
     starved: BTreeSet<ConnId>,
     /// Those of them whose streams have been read to the end since.
     drained: Vec<ConnId>,
+    pacing: Pacing,
     /// For those, and for long active messages.
     pub(crate) buffers: Buffers,
 }
 
 impl Store {
     pub(crate) fn new(budget: usize) -> Self {
-        let (starved, drained, buffers) = Default::default();
-        Self { used: 0, budget: budget as u64, starved, drained, buffers }
+        let (starved, drained, pacing, buffers) = Default::default();
+        Self { used: 0, budget: budget as u64, starved, drained, pacing, buffers }
     }
 
     pub(crate) fn has_room(&self) -> bool {
@@ -201,9 +220,25 @@ impl Store {
         self.drained.extend(self.starved.contains(&conn).then_some(conn));
     }
 
+    /// Whether credit waits for the program, and each poll has to [look](Self::look_at_pause) at that.
+    pub(crate) fn has_paused(&self) -> bool {
+        self.pacing.has_paused()
+    }
+
+    pub(crate) fn look_at_pause(&mut self, now: Instant) {
+        self.pacing.look(self.used, now);
+    }
+
+    pub(crate) fn next_look(&self, now: impl FnOnce() -> Instant) -> Option<Instant> {
+        self.pacing.next_look(now)
+    }
+
     /// A connection that can be given credit again.
     #[inline]
     pub(crate) fn next_to_resume(&mut self) -> Option<ConnId> {
+        if let conn @ Some(_) = self.pacing.next_to_resume(self.used) {
+            return conn;
+        }
         if self.starved.is_empty() {
             return None;
         }

@@ -13,6 +13,7 @@ pub(crate) mod mapped;
 mod matching;
 mod offload;
 mod op;
+mod pacing;
 mod payload;
 mod read;
 mod receiver;

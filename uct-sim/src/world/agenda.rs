@@ -1,6 +1,9 @@
 //! Virtual time, chance, and what is to happen when.
 
-use std::{collections::BTreeMap, fmt::Arguments};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Arguments,
+};
 
 use super::{
     LinkId, NodeId,
@@ -40,12 +43,22 @@ pub(crate) struct Agenda {
     last_id: u64,
     /// By time, and then in the order they were scheduled.
     steps: BTreeMap<(u64, u64), (LinkId, Step)>,
+    /// Times at which a worker has work of its own.
+    stops: BTreeSet<u64>,
 }
 
 impl Agenda {
     pub(crate) fn new(seed: u64) -> Self {
         let rng = fastrand::Rng::with_seed(seed);
-        Self { seed, now: 0, trace: None, rng, last_id: 0, steps: BTreeMap::new() }
+        Self {
+            seed,
+            now: 0,
+            trace: None,
+            rng,
+            last_id: 0,
+            steps: BTreeMap::new(),
+            stops: BTreeSet::new(),
+        }
     }
 
     /// A number greater than all before it.
@@ -63,8 +76,14 @@ impl Agenda {
         self.at(self.now + delay, link, step);
     }
 
+    pub(crate) fn stop_at(&mut self, time: u64) {
+        self.stops = self.stops.split_off(&self.now);
+        self.stops.insert(time);
+    }
+
     pub(crate) fn next_time(&self) -> Option<u64> {
-        self.steps.first_key_value().map(|(key, _)| key.0)
+        let step = self.steps.first_key_value().map(|(key, _)| key.0);
+        step.into_iter().chain(self.stops.range(self.now + 1..).next().copied()).min()
     }
 
     /// Takes the next step, if its time has come.

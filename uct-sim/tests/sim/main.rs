@@ -10,6 +10,7 @@ mod flush;
 mod leaving;
 mod messages;
 mod network;
+mod pacing;
 mod peers;
 mod rails;
 mod reads;

@@ -47,6 +47,10 @@ impl Clock for WatchedClock {
         self.1.upgrade().inspect(|observer| observer.lock().look());
         skipped
     }
+
+    fn stop_at(&self, time: Instant) {
+        self.0.stop_at(time);
+    }
 }
 
 fn in_callback(worker: &Worker, mut act: &mut dyn FnMut()) {
