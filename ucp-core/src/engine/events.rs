@@ -122,8 +122,10 @@ impl Engine {
             conn,
             #[inline(always)]
             |association, regions, res| {
+                let stored = res.store.used();
                 let (len, has_changed) = association.on_records(records, regions, res);
-                (Consumed { len, applied: association.count() }, has_changed)
+                let has_kept = res.store.used() > stored || !res.inbox.arrivals().is_empty();
+                (Consumed { len, applied: association.count(), has_kept }, has_changed)
             },
         );
         consumed.unwrap_or_default()

@@ -4,7 +4,7 @@ use uct_core::{Lookout, Pinned, View};
 
 use super::{Association, Payload, Resources, responder::order_records};
 use crate::{
-    link::{LINE, LongRead},
+    link::LINE,
     memory::Regions,
     wire::{Head, Kind, Shelved, skip, word_at},
 };
@@ -27,7 +27,6 @@ impl Association {
     ) -> (View<'a>, bool) {
         let Some(shelf) = self.shelf.take() else { return (rest, false) };
         let (memory, mut total, mut has_changed) = (shelf.memory(), 0, false);
-        let mut long_read = LongRead::Puts;
         while total < AT_ONCE
             && let Some(first) = word_at(rest, 0).filter(|&word| Head::is(word, Kind::Shelved))
             && let () = order_records()
@@ -39,16 +38,13 @@ impl Association {
                 .for_each(|line| Lookout::fetch(payload.as_ptr().addr() + line * LINE));
             has_changed |=
                 self.run_long(head, payload, || Pinned::new(&shelf, place), regions, res);
-            if head.kind != Kind::Put {
-                long_read = LongRead::Messages;
-            }
             shelf.release(place, len);
             self.responder.advance(Shelved::SIZE);
             (rest, total) = (after, total + len);
         }
         self.shelf = Some(shelf);
         if total >= AT_ONCE / 2 {
-            res.ifaces.watched.note_long_read(long_read);
+            res.ifaces.watched.note_long_read();
         }
         (rest, has_changed || self.receiver.stored.is_due(&res.store))
     }
