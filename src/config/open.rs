@@ -102,7 +102,7 @@ impl Config {
         let attempt = |transport: Builtin| {
             let (name, is_chosen) = (transport.name(), selection.contains(transport));
             let mut domains = if is_chosen {
-                self.domains_of(transport, &devices, warn)
+                self.domains_of(transport, &selection, &devices, warn)
             } else {
                 let list = &self.transports;
                 let message = format!("UCX_TLS={list:?} leaves it out; unset that, or list {name}");
@@ -122,11 +122,14 @@ impl Config {
     fn domains_of(
         &self,
         transport: Builtin,
+        selection: &Selection,
         devices: &Devices,
         warn: &mut dyn FnMut(String),
     ) -> Result<Domains> {
         Ok(match (transport, &devices.rdma) {
-            (Builtin::Shm, _) => uct_shm::domains(&self.shm),
+            (Builtin::Shm, _) => {
+                uct_shm::domains(&self.shm.clone().read_peers(selection.reads_peers))
+            }
             (Builtin::Rc, Some(ports)) if ports.is_empty() => {
                 let message = format!(
                     "UCX_NET_DEVICES={:?} leaves no RDMA port; add one of {}",

@@ -86,6 +86,17 @@ fn transports_are_chosen_as_in_ucx() {
 }
 
 #[test]
+fn peers_are_read_where_ucx_would_use_cma() {
+    let reads_peers = |list| Selection::parse(list, &[]).unwrap().reads_peers;
+    for list in ["", "all", "sm,self", "shm", "posix,CMA", "^tcp", "^posix"] {
+        assert!(reads_peers(list), "{list:?}");
+    }
+    for list in ["^cma", "^tcp, CMA", "posix,sysv", "mm,self"] {
+        assert!(!reads_peers(list), "{list:?}");
+    }
+}
+
+#[test]
 fn a_transport_that_rucx_lacks_is_a_warning() {
     let warnings = |list| Selection::parse(list, &[]).unwrap().warnings;
     for (list, warning) in [

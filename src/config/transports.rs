@@ -50,6 +50,8 @@ pub(super) struct Selection {
     /// The program's own transports that are left out.
     excluded: Vec<String>,
     by_name: bool,
+    /// UCX's `cma` is among them.
+    pub(super) reads_peers: bool,
     /// One for each name that isn't honoured as it stands.
     pub(super) warnings: Vec<String>,
 }
@@ -88,7 +90,15 @@ impl Selection {
                 format!("that leaves none of the transports of rucx; {}", right_names(own));
             return Err([warnings, vec![nothing]].concat().join("; "));
         }
-        Ok(Self { chosen, excluded, by_name: !excluding && !has_any(&["all"]), warnings })
+        // In UCX, `mm` stands for the others of its kind alone.
+        let reads_peers = has_any(&["cma", "sm", "shm", "all"]) != excluding;
+        Ok(Self {
+            chosen,
+            excluded,
+            by_name: !excluding && !has_any(&["all"]),
+            reads_peers,
+            warnings,
+        })
     }
 
     pub(super) fn contains(&self, transport: Builtin) -> bool {

@@ -15,6 +15,7 @@ mod calls;
 mod close;
 mod deadlines;
 mod death;
+mod direct;
 mod events;
 mod fence;
 mod flush;

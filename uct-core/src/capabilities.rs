@@ -55,4 +55,7 @@ pub struct Capabilities {
     pub loopback: bool,
     /// With `loopback`: the core may run a put, get, atomic or tagged send itself, with no message.
     pub bypassable: bool,
+    /// It may be able to [`read_peer`](crate::Transport::read_peer).
+    #[doc(hidden)]
+    pub reads_peers: bool,
 }

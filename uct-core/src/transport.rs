@@ -5,7 +5,7 @@ use std::{os::fd::BorrowedFd, time::Instant};
 
 use crate::{
     Atomic, Capabilities, ConnId, DeviceKey, Error, ErrorKind, Events, Feed, InboundId, Loan,
-    Lookout, PeerWaker, Result, Route, Token, View, Window,
+    Lookout, PeerWaker, Result, Route, Token, View, ViewMut, Window,
 };
 
 /// The fixed part of a message. Both words are the core's; a transport carries them unchanged.
@@ -298,6 +298,14 @@ pub unsafe trait Transport: Send {
     fn shelve(&mut self, route: Route, first: View<'_>, second: View<'_>) -> Option<u32> {
         let _ = (route, first, second);
         None
+    }
+
+    /// Fills `into` from the address `from` in the process at the other end of a route, and says whether it has.
+    /// After `false` any of the bytes may have changed.
+    #[doc(hidden)]
+    fn read_peer(&mut self, route: Route, from: u64, into: ViewMut<'_>) -> bool {
+        let _ = (route, from, into);
+        false
     }
 
     /// As [`await_acknowledgement`](Self::await_acknowledgement), in a transport with windows. It says

@@ -30,6 +30,7 @@ pub(crate) struct Home {
     pub(crate) host: Host,
     /// Whether it takes and runs heavy barriers.
     pub(crate) has_barriers: bool,
+    pub(crate) reads_peers: bool,
     lineage: Lineage,
 }
 
@@ -47,6 +48,7 @@ impl Home {
             host: if server.is_some() { host } else { host.without_socket() },
             peers: Arc::new(Peers::new(directory, thread.reactor.clone())),
             has_barriers,
+            reads_peers: !config.never_reads_peers,
             lineage: Lineage::current(),
             _thread: thread,
             _server: server,

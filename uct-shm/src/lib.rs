@@ -59,6 +59,7 @@ use uct_core::{Domain, Result};
 #[non_exhaustive]
 pub struct Config {
     always_fence: bool,
+    never_reads_peers: bool,
 }
 
 impl Config {
@@ -70,6 +71,14 @@ impl Config {
     #[must_use]
     pub fn always_fence(mut self, always: bool) -> Self {
         self.always_fence = always;
+        self
+    }
+
+    /// Whether a long message may be copied from its sender's process, by `process_vm_readv`. It is on by
+    /// default, and does no harm where that call fails. Turn it off where the call would kill the process.
+    #[must_use]
+    pub fn read_peers(mut self, may: bool) -> Self {
+        self.never_reads_peers = !may;
         self
     }
 }

@@ -118,7 +118,10 @@ impl Ep {
     pub(crate) fn abort(&mut self, error: Error) {
         let error = self.named(error);
         (0..self.paths.lanes.len()).for_each(|lane| self.fail_on_lane(lane, error.clone()));
-        self.paths.association_mut().into_iter().for_each(|it| it.link.fail(error.clone()));
+        if let Some(association) = self.paths.association_mut() {
+            association.link.fail(error.clone());
+            association.break_seal();
+        }
         self.fail(error);
     }
 

@@ -4,7 +4,7 @@ use std::{mem, sync::Arc};
 
 use uct_core::{
     AtomicKind, Capabilities, ConnId, Domain, ErrorKind, MIN_MESSAGE, PendingAdd, RECORD_ALIGN,
-    Route, Setup, Transport, View, Width,
+    Route, Setup, Transport, View, ViewMut, Width,
 };
 
 use super::{prefetch::Prefetcher, room::Gathered, timer::Timer, watch::Watched};
@@ -197,6 +197,17 @@ impl Ifaces {
         parts: (View<'_>, View<'_>),
     ) -> Option<u32> {
         self.watched.shelve(to, parts).inspect(|_| self.posts += 1)
+    }
+
+    /// As [`Transport::read_peer`]. It counts as a post, so a poll that has made one has worked.
+    pub(crate) fn read_peer(
+        &mut self,
+        (iface, route): (usize, Route),
+        from: u64,
+        into: ViewMut<'_>,
+    ) -> bool {
+        self.posts += 1;
+        self.transport(iface).is_some_and(|it| it.read_peer(route, from, into))
     }
 
     /// Runs `post`, which answers `None` when the route is full. If that is the result, `waiting` says

@@ -7,6 +7,7 @@ mod association;
 mod buffers;
 mod calls;
 mod credit;
+mod direct;
 mod in_place;
 mod inbox;
 pub(crate) mod mapped;

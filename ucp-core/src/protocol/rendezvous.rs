@@ -1,6 +1,7 @@
 //! Rendezvous: a message is only offered, and its data stay with the sender until the receiver has a
 //! buffer. Then the receiver pulls them, and they come in pieces straight from one buffer to the other.
-//! Where both have a device for it, that [reads](super::read) them first.
+//! Where both have a device for it, that [reads](super::read) them first. From a sender on this host that is
+//! slow to answer, the receiver [copies](super::direct) them itself.
 
 use std::collections::VecDeque;
 
@@ -9,6 +10,7 @@ use uct_core::{ConnId, ErrorKind, Reader};
 
 use super::{
     Payload, Peer, Reads, Receive,
+    direct::{Choice, Copied, Copying, Seal, Source},
     payload::PartialReceive,
     read::{self, Exposer, Exposure, Keys, MAX_KEYS_LEN, MAX_READS, READ_FROM, Read},
 };
@@ -31,6 +33,7 @@ pub(crate) struct IncomingOffer {
     id: u64,
     pub(crate) len: usize,
     keys: Keys,
+    source: Source,
     /// The program knows of it.
     pub(super) is_probed: bool,
 }
@@ -45,7 +48,7 @@ impl IncomingOffer {
 /// What a receiver says of an offer.
 #[derive(Clone, Copy)]
 pub(super) enum Answer {
-    /// A device is reading it, and a pull will follow.
+    /// A device or the receiver is reading it, and another answer will follow.
     Reading,
     /// It wants the bytes from this offset on.
     Pull(u64),
@@ -62,6 +65,7 @@ struct Offered {
     request: Option<RequestId>,
     data: Cursor,
     exposure: Exposure,
+    is_sealed: bool,
     is_being_read: bool,
 }
 
@@ -80,6 +84,8 @@ pub(super) struct Outbound {
     /// How many of those are being read.
     being_read: usize,
     pub(super) exposer: Exposer,
+    /// From the first offer on that the peer could copy.
+    seal: Option<Seal>,
     /// Oldest first, each with the length of its pieces.
     pulled: VecDeque<(Offered, usize)>,
     /// The position after the last piece that was sent. It is no operation, so no flush waits for it.
@@ -109,7 +115,13 @@ impl Outbound {
     /// Takes an offer that has brought its data.
     pub(super) fn await_answer(&mut self, request: Option<RequestId>) {
         let (data, exposure) = (Local::EMPTY.into(), Exposure::new());
-        self.unanswered.insert(Offered { request, data, exposure, is_being_read: false });
+        self.unanswered.insert(Offered {
+            request,
+            data,
+            exposure,
+            is_sealed: false,
+            is_being_read: false,
+        });
     }
 
     /// Returns what tells the receiver of the offer.
@@ -117,17 +129,29 @@ impl Outbound {
         &mut self,
         request: Option<RequestId>,
         data: Cursor,
-        ifaces: &[Iface],
+        (link, ifaces): (&Link, &[Iface]),
         requests: &mut Requests,
     ) -> Vec<u8> {
-        let words = [self.next_id(), data.len() as u64];
+        let bytes = data.whole().filter(|_| ifaces[link.iface()].caps.reads_peers);
+        if bytes.is_some() && self.seal.is_none() {
+            self.seal = Seal::new();
+        }
+        let source = bytes.zip(self.seal.as_ref()).map(|(bytes, seal)| seal.source_of(bytes));
+        let (is_sealed, source) = (source.is_some(), source.unwrap_or_default());
+        let words = [self.next_id(), data.len() as u64, source.data, source.seal_at, source.seal];
         let mut description = words.map(u64::to_le_bytes).concat();
         let exposure = match self.unanswered.len() < MAX_READS {
             true => self.exposer.expose(&data, &mut description, ifaces),
             false => Exposure::new(),
         };
         requests.add_piece(request);
-        self.unanswered.insert(Offered { request, data, exposure, is_being_read: false });
+        self.unanswered.insert(Offered {
+            request,
+            data,
+            exposure,
+            is_sealed,
+            is_being_read: false,
+        });
         description
     }
 
@@ -148,7 +172,10 @@ impl Outbound {
             return if self.is_void { Ok(()) } else { Err(unknown()) };
         };
         match answer {
-            Answer::Reading if !offered.exposure.is_empty() && !offered.is_being_read => {
+            Answer::Reading
+                if (offered.is_sealed || !offered.exposure.is_empty())
+                    && !offered.is_being_read =>
+            {
                 offered.is_being_read = true;
                 self.being_read += 1;
                 return Ok(());
@@ -205,8 +232,14 @@ impl Outbound {
         Ok(Some(len))
     }
 
+    /// From here on, the peer trusts no copy that it makes of an offer so far.
+    pub(super) fn break_seal(&mut self) {
+        self.seal = None;
+    }
+
     /// Ends every offer that isn't on its way in full.
     pub(super) fn withdraw(&mut self, error: &Error, requests: &mut Requests) {
+        self.break_seal();
         (self.is_void, self.being_read) = (true, 0);
         let pulled = self.pulled.drain(..).map(|it| it.0);
         self.unanswered
@@ -233,8 +266,10 @@ pub(super) struct Inbound {
     /// Each with its offer's id.
     answers: VecDeque<(u64, Answer)>,
     pub(super) reads: Reads,
+    copies: VecDeque<Copying>,
+    choice: Choice,
     pulls: VecDeque<Target>,
-    /// A close waits, so no device starts another read.
+    /// A close waits, so no other read or copy starts.
     is_closing: bool,
     /// How many more have to end before it does.
     awaited: Option<usize>,
@@ -242,26 +277,31 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    pub(super) const MAX_DESCRIPTION: usize = 16 + MAX_KEYS_LEN;
+    /// Five words, and then the keys.
+    pub(super) const MAX_DESCRIPTION: usize = 40 + MAX_KEYS_LEN;
 
     pub(super) fn open(&self) -> usize {
         self.open
     }
 
     pub(super) fn pulls(&self) -> usize {
-        self.pulls.len() + self.reads()
+        self.pulls.len() + self.reads() + self.copies()
+    }
+
+    pub(super) fn copies(&self) -> usize {
+        self.copies.len()
     }
 
     pub(super) fn reads(&self) -> usize {
         self.reads.0.len()
     }
 
-    /// Whether data have yet to come, for as many offers as had been taken at the first call that found no
-    /// device reading. From then on they end in order.
+    /// Whether data have yet to come, for as many offers as had been taken at the first call that found none
+    /// being read or copied. From then on they end in order.
     pub(super) fn holds_up_close(&mut self) -> bool {
         let taken = self.pulls();
         self.is_closing = true;
-        self.reads() > 0 || (*self.awaited.get_or_insert(taken) > 0 && taken > 0)
+        self.reads() + self.copies() > 0 || (*self.awaited.get_or_insert(taken) > 0 && taken > 0)
     }
 
     pub(super) fn answers(&self) -> usize {
@@ -275,13 +315,15 @@ impl Inbound {
         ifaces: &[Iface],
     ) -> Result<IncomingOffer, Refusal> {
         let mut reader = Reader::new(description, "offer");
-        let (Ok(id), Ok(len)) = (reader.u64(), reader.u64()) else {
+        let [Ok(id), Ok(len), Ok(data), Ok(seal_at), Ok(seal)] = [(); 5].map(|()| reader.u64())
+        else {
             return Err(Refusal::Malformed);
         };
         let len = isize::try_from(len).map_err(|_| Refusal::Malformed)? as usize;
         let keys =
-            read::unpack_keys(&description[16..], len, ifaces).map_err(|_| Refusal::Malformed)?;
-        Ok(IncomingOffer { keys, ..self.admit(id, len, from)? })
+            read::unpack_keys(&description[40..], len, ifaces).map_err(|_| Refusal::Malformed)?;
+        let source = Source { data, seal_at, seal };
+        Ok(IncomingOffer { keys, source, ..self.admit(id, len, from)? })
     }
 
     pub(super) fn admit(
@@ -294,7 +336,7 @@ impl Inbound {
             return Err(Refusal::Malformed);
         }
         self.open += 1;
-        let (brought, keys) = Default::default();
+        let (brought, keys, source) = Default::default();
         Ok(IncomingOffer {
             conn: from.conn,
             peer: from.id,
@@ -302,6 +344,7 @@ impl Inbound {
             id,
             len,
             keys,
+            source,
             is_probed: false,
         })
     }
@@ -332,6 +375,10 @@ impl Inbound {
                 self.answers.push_back((offer.id, Answer::Reading));
                 self.reads.0.push_back(Read::new(offer.id, offer.len, offer.keys.clone(), receive));
             }
+            Some(receive) if self.should_copy(offer, &receive.cursor) => {
+                self.answers.push_back((offer.id, Answer::Reading));
+                self.copies.push_back(Copying::new(offer.id, offer.len, offer.source, receive));
+            }
             Some(receive) if offer.len > 0 => self.pull(offer.id, 0, offer.len, receive),
             receive => {
                 self.decline(offer, 0);
@@ -346,6 +393,31 @@ impl Inbound {
             && into.is_contiguous()
             && into.local().is_lendable()
             && self.reads() < MAX_READS
+    }
+
+    fn should_copy(&mut self, offer: &IncomingOffer, into: &Cursor) -> bool {
+        offer.len > 0
+            && into.is_contiguous()
+            && !self.is_closing
+            && self.choice.copies(offer.source, offer.len, self.pulls.is_empty())
+    }
+
+    /// Gives the offers that are being copied a turn. It pulls those that can't be.
+    pub(super) fn copy(&mut self, link: &Link, ifaces: &mut Ifaces, requests: &mut Requests) {
+        let mut spent = 0;
+        while let Some(oldest) = self.copies.front_mut() {
+            let copied = oldest.go_on(&mut spent, link, ifaces);
+            let Some(ended) = self.copies.pop_front_if(|_| copied != Copied::Some) else {
+                return ifaces.retry(link.conn());
+            };
+            if copied == Copied::All {
+                self.answers.push_back((ended.id, Answer::Done(0)));
+                ended.receive.finish(Ok(()), requests);
+            } else {
+                self.choice.on_failure();
+                self.pull(ended.id, 0, ended.len, ended.receive);
+            }
+        }
     }
 
     fn pull(&mut self, id: u64, from: usize, len: usize, receive: Receive) {
@@ -393,6 +465,7 @@ impl Inbound {
         held: Option<&mut Vec<u8>>,
         requests: &mut Requests,
     ) -> Result<()> {
+        self.choice.on_pulled_data();
         let is_whole = match (self.pulls.front_mut(), held) {
             (Some(Target::Receive(receive)), _) if payload.len() <= receive.left() => {
                 receive.take(payload, requests)
@@ -416,13 +489,21 @@ impl Inbound {
                 receive.recall(request, error, requests);
             }
         }
+        let at = self.copies.iter().position(|it| it.receive.request == request);
+        if let Some(Copying { id, receive, .. }) = at.and_then(|at| self.copies.remove(at)) {
+            self.answers.push_back((id, Answer::Done(0)));
+            receive.finish(Err(error.clone()), requests);
+        }
     }
 
     /// No more data will come.
     pub(super) fn void(&mut self, error: &Error, requests: &mut Requests) {
-        let Self { reads, pulls, .. } =
+        let Self { reads, copies, pulls, .. } =
             std::mem::replace(self, Self { is_void: true, ..Self::default() });
-        reads.0.into_iter().for_each(|read| read.receive.finish(Err(error.clone()), requests));
+        let copies = copies.into_iter().map(|it| it.receive);
+        for receive in reads.0.into_iter().map(|it| it.receive).chain(copies) {
+            receive.finish(Err(error.clone()), requests);
+        }
         for target in pulls {
             if let Target::Receive(mut receive) = target {
                 receive.end(Err(error.clone()), requests);

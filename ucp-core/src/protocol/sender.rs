@@ -405,7 +405,7 @@ impl Sender {
             head.flags |= flag::OFFER;
             let data = mem::replace(&mut message.data, Local::EMPTY.into());
             let description =
-                self.offers.insert(request, data, res.ifaces.list(), &mut res.requests);
+                self.offers.insert(request, data, (link, res.ifaces.list()), &mut res.requests);
             message.data = Cursor::owning(description);
         }
         let (flags, word) = match message.exchange {

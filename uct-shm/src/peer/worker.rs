@@ -1,5 +1,8 @@
 //! A worker, as those who ring its doorbell see it.
-#![expect(unsafe_code, reason = "maps a slot of a file that is no longer open")]
+#![expect(
+    unsafe_code,
+    reason = "maps a slot of a file that is no longer open, and reads a peer's memory"
+)]
 
 use std::sync::{
     Arc, OnceLock, Weak,
@@ -9,7 +12,7 @@ use std::sync::{
     },
 };
 
-use uct_core::{Error, ErrorKind, InboundId, Result};
+use uct_core::{Error, ErrorKind, InboundId, Result, ViewMut};
 
 use super::{Fate, Opened, PeerDomain, Peers, Watched};
 use crate::{
@@ -72,6 +75,21 @@ impl Peer {
     /// Whether it is a worker of this process.
     pub(crate) fn is_in_process(&self) -> bool {
         self.way != Way::Socket && self.pid() == std::process::id()
+    }
+
+    /// Fills `into` from its process's memory, unless the system refuses. Yama and sandboxes often do.
+    pub(crate) fn read(&self, from: u64, into: ViewMut<'_>) -> bool {
+        // In another namespace, or after its end, the id may be a stranger's.
+        if self.way == Way::Socket || self.fate().is_some() {
+            return false;
+        }
+        let (thread, iov_len) = (self.info.locator.domain.thread().cast_signed(), into.len());
+        let local = libc::iovec { iov_base: into.as_ptr().cast(), iov_len };
+        let remote =
+            libc::iovec { iov_base: std::ptr::without_provenance_mut(from as usize), iov_len };
+        // SAFETY: the view is writable during the call, and the kernel checks the other address.
+        let read = unsafe { libc::process_vm_readv(thread, &local, 1, &remote, 1, 0) };
+        usize::try_from(read) == Ok(iov_len)
     }
 
     /// Maps one of its [`slots`](Self::slots), for the worker whose file is `own`. An error of kind

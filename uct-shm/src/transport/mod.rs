@@ -16,7 +16,7 @@ use std::{
 use uct_core::{
     Alarm, Arm, Capabilities, ConnId, Connect, Disconnect, Error, ErrorKind, Events, Feed, Flush,
     FlushScope, Header, InboundId, Lookout, PeerWaker, PendingAdd, Post, Result, Route, Token,
-    Transport, View, Window,
+    Transport, View, ViewMut, Window,
 };
 
 use self::{
@@ -264,6 +264,7 @@ unsafe impl Transport for ShmTransport {
         capabilities.max_record = MAX_RECORD;
         capabilities.min_piece = 8 << 10;
         capabilities.carries_acknowledgements = true;
+        capabilities.reads_peers = self.local.home().reads_peers;
         capabilities
     }
 
@@ -388,6 +389,11 @@ unsafe impl Transport for ShmTransport {
 
     fn shelve(&mut self, route: Route, first: View<'_>, second: View<'_>) -> Option<u32> {
         self.links.all.get_mut(route)?.shelve(Parts(first, second))
+    }
+
+    fn read_peer(&mut self, route: Route, from: u64, into: ViewMut<'_>) -> bool {
+        let peer = self.links.all.get(route).and_then(|link| link.peer());
+        self.local.home().reads_peers && peer.is_some_and(|peer| peer.read(from, into))
     }
 
     fn watch_acknowledgement(&mut self, conn: ConnId, seen: u64, lookout: &mut Lookout) -> bool {

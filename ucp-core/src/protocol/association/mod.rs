@@ -300,6 +300,11 @@ impl Association {
         self.receiver.offers.refuse_call(number);
     }
 
+    /// The buffers of this side's offers may be reused before those are withdrawn.
+    pub(crate) fn break_seal(&mut self) {
+        self.sender.offers.break_seal();
+    }
+
     /// Forgets the memory of a get or fetch, and says whether an offer still needs the request's.
     pub(crate) fn recall(&mut self, request: RequestId) -> bool {
         self.requester.recall(request);

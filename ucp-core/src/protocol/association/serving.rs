@@ -27,6 +27,7 @@ impl Association {
     #[inline(always)]
     pub(crate) fn owes(&self, store: &Store) -> bool {
         self.responder.owed() | self.receiver.offers.answers() | self.sender.offers.pulled() > 0
+            || self.receiver.offers.copies() > 0
             || self.owes_ack | self.owes_hello
             || self.receiver.active.is_due(store)
             || self.receiver.stored.is_due(store)
@@ -80,6 +81,11 @@ impl Association {
                 ifaces.retry(link.conn());
                 break;
             }
+        }
+        // Last, so that the peer has what it is owed meanwhile.
+        if self.receiver.offers.copies() > 0 {
+            self.receiver.offers.copy(link, ifaces, requests);
+            self.receiver.offers.send_answers(link, ifaces)?;
         }
         if let Goodbye::Owed(left) = self.goodbye { self.say_goodbye(left, ifaces) } else { Ok(()) }
     }
