@@ -90,6 +90,8 @@ enum Awaits {
     /// The sender has been told that the store is full.
     Room,
     EndOfPause,
+    /// Its pause is over, and it doesn't wait again.
+    Turn,
 }
 
 impl<const STORED: bool> Debt<STORED> {
@@ -143,7 +145,8 @@ impl<const STORED: bool> Debt<STORED> {
     /// The store has had room. The sender is told again even if it has none by then, since only that
     /// puts it back among the starved.
     pub(super) fn on_store_room(&mut self) {
-        self.awaits = Awaits::Nothing;
+        let has_paused = matches!(self.awaits, Awaits::EndOfPause | Awaits::Turn);
+        self.awaits = if has_paused { Awaits::Turn } else { Awaits::Nothing };
     }
 
     /// Whether there is enough to tell to be worth a record.
@@ -164,7 +167,8 @@ impl<const STORED: bool> Debt<STORED> {
         store: &mut Store,
         ifaces: &mut Ifaces,
     ) -> Result<()> {
-        let may_pause = STORED && store.has_room() && !matches!(self.awaits, Awaits::Room);
+        let may_pause =
+            STORED && store.has_room() && !matches!(self.awaits, Awaits::Room | Awaits::Turn);
         if may_pause && store.pacing.pause(link.conn(), store.used) {
             self.awaits = Awaits::EndOfPause;
             ifaces.watched.dismiss();

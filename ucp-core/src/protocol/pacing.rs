@@ -73,7 +73,7 @@ impl Pacing {
         if !self.has_paused() || self.is_behind(used) {
             return None;
         }
-        if self.last_look.take().is_some() {
+        if self.paused.len() == 1 && self.last_look.take().is_some() {
             // The program has caught up, so it may take more than it had seemed to.
             self.settled = self.settled.saturating_sub(SLACK / 2);
         }

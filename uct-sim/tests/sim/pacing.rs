@@ -105,3 +105,23 @@ fn a_program_that_catches_up_slowly_holds_its_sender_for_20_ms_at_a_time() {
         assert!((20..30).contains(&took.as_millis()), "{took:?}");
     }
 }
+
+#[test]
+fn so_does_one_that_had_left_much_in_the_store() {
+    for lane in [rings(), Model::stream()] {
+        let pair = Pair::new([lane]);
+        let _unmatched = pair.send_tagged(0, 24 * MIB);
+        pair.path.ep.flush(PATIENCE).unwrap();
+        let _sends = pair.send_tagged(0, 64 * MIB);
+        let (mut flush, mut last, mut longest) =
+            (pair.path.start_flush(), (0, pair.network.elapsed()), Duration::ZERO);
+        while flush.test().is_none() {
+            pair.network.run_for(Duration::from_micros(20));
+            let (stored, now) = (pair.stored(), pair.network.elapsed());
+            longest = longest.max(now - last.1);
+            last = (stored, if stored >= last.0 { now } else { last.1 });
+            pair.receive(0);
+        }
+        assert!((1..22).contains(&longest.as_millis()), "{longest:?}");
+    }
+}
