@@ -129,3 +129,15 @@ fn a_receive_that_gives_up_during_its_copy_lets_the_sender_go_on() {
     assert_eq!((into[0], into[HUGE - 1]), (1, 0));
     assert!(!needs_sender(&pair, 3, LEN));
 }
+
+#[test]
+fn nothing_more_is_copied_from_an_evicted_sender() {
+    const TWO_TURNS: usize = 6 << 20;
+    let pair = with_slow_sender("shm");
+    offer(&pair, 2, TWO_TURNS);
+    let mut receive = pair.worker.start_receive(2, vec![0; TWO_TURNS]);
+    assert!(pair.worker.evict(pair.worker.peers()[0].id));
+    assert!(receive.wait(PATIENCE).is_err());
+    let into = receive.into_buffer().unwrap();
+    assert!(into[..LEN] == pattern(2, LEN) && into[5 << 20..].iter().all(|&byte| byte == 0));
+}

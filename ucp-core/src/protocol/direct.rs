@@ -30,14 +30,14 @@ pub(super) struct Seal(Box<AtomicU64>);
 
 impl Seal {
     pub(super) fn new() -> Option<Self> {
-        Some(Self(Box::new(AtomicU64::new(u64::from_ne_bytes(os::random().ok()?) | 1))))
+        Some(Self(Box::new(AtomicU64::new(u64::from_ne_bytes(os::random().ok()?) & !2 | 1))))
     }
 
     pub(super) fn source_of(&self, data: View<'_>) -> Source {
         let [data, seal_at] = [data.as_ptr(), self.0.as_ptr().cast_const().cast()]
             .map(|it| it.expose_provenance() as u64);
         // Relaxed: only its drop changes it.
-        Source { data, seal_at, seal: self.0.load(Ordering::Relaxed) }
+        Source { data, seal_at, seal: !self.0.load(Ordering::Relaxed) }
     }
 }
 
@@ -54,6 +54,7 @@ impl Drop for Seal {
 pub(super) struct Source {
     pub(super) data: u64,
     pub(super) seal_at: u64,
+    /// Inverted, so that no copy of it can pass for the seal by landing where that was. Neither is zero.
     pub(super) seal: u64,
 }
 
@@ -99,7 +100,7 @@ impl Copying {
         fence(Ordering::SeqCst);
         let mut seal = [0; 8];
         let is_sealed = read(self.source.seal_at, seal.as_mut_slice().into())
-            && u64::from_ne_bytes(seal) == self.source.seal;
+            && !u64::from_ne_bytes(seal) == self.source.seal;
         if is_sealed { Copied::All } else { Copied::Failed }
     }
 }

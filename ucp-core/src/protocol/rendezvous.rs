@@ -56,6 +56,18 @@ pub(super) enum Answer {
     Done(i32),
 }
 
+impl Answer {
+    /// Says whether there was room.
+    fn write(self, id: u64, link: &mut Link, ifaces: &mut Ifaces) -> Result<bool> {
+        let (head, word) = match self {
+            Self::Reading => (Head::new(Kind::Pull, flag::READING, 0), 0),
+            Self::Pull(from) => (Head::bare(Kind::Pull), from),
+            Self::Done(code) => (Head::bare(Kind::Done), code as u64),
+        };
+        link.write_words(head, [id, word], ifaces)
+    }
+}
+
 #[cold]
 pub(crate) fn offer_withdrawn() -> Error {
     Error::new(ErrorKind::PeerClosed, "the sender's endpoint ended before its data came")
@@ -181,7 +193,10 @@ impl Outbound {
                 return Ok(());
             }
             Answer::Pull(0) | Answer::Done(_) => {}
-            Answer::Pull(from) if offered.is_being_read && from < offered.data.len() as u64 => {}
+            Answer::Pull(from)
+                if offered.is_being_read
+                    && !offered.exposure.is_empty()
+                    && from < offered.data.len() as u64 => {}
             _ => {
                 return Err(Error::broken_protocol("it read an offer in a way that it can't have"));
             }
@@ -402,22 +417,36 @@ impl Inbound {
             && self.choice.copies(offer.source, offer.len, self.pulls.is_empty())
     }
 
-    /// Gives the offers that are being copied a turn. It pulls those that can't be.
-    pub(super) fn copy(&mut self, link: &Link, ifaces: &mut Ifaces, requests: &mut Requests) {
+    /// Gives the offers that are being copied a turn. It pulls those that can't be. A receive ends only once its
+    /// answer has been written, since the program needn't call again.
+    #[inline(never)]
+    pub(super) fn copy(
+        &mut self,
+        link: &mut Link,
+        ifaces: &mut Ifaces,
+        requests: &mut Requests,
+    ) -> Result<()> {
         let mut spent = 0;
-        while let Some(oldest) = self.copies.front_mut() {
+        while self.answers.is_empty()
+            && let Some(oldest) = self.copies.front_mut()
+        {
             let copied = oldest.go_on(&mut spent, link, ifaces);
-            let Some(ended) = self.copies.pop_front_if(|_| copied != Copied::Some) else {
-                return ifaces.retry(link.conn());
-            };
+            if copied == Copied::Some {
+                ifaces.retry(link.conn());
+            }
+            let has_ended = copied == Copied::Failed
+                || (copied == Copied::All && Answer::Done(0).write(oldest.id, link, ifaces)?);
+            let Some(ended) = self.copies.pop_front_if(|_| has_ended) else { break };
             if copied == Copied::All {
-                self.answers.push_back((ended.id, Answer::Done(0)));
+                self.open -= 1;
                 ended.receive.finish(Ok(()), requests);
             } else {
                 self.choice.on_failure();
                 self.pull(ended.id, 0, ended.len, ended.receive);
+                self.send_answers(link, ifaces)?;
             }
         }
+        Ok(())
     }
 
     fn pull(&mut self, id: u64, from: usize, len: usize, receive: Receive) {
@@ -444,12 +473,7 @@ impl Inbound {
 
     pub(super) fn send_answers(&mut self, link: &mut Link, ifaces: &mut Ifaces) -> Result<()> {
         while let Some(&(id, answer)) = self.answers.front() {
-            let (head, word) = match answer {
-                Answer::Reading => (Head::new(Kind::Pull, flag::READING, 0), 0),
-                Answer::Pull(from) => (Head::bare(Kind::Pull), from),
-                Answer::Done(code) => (Head::bare(Kind::Done), code as u64),
-            };
-            if !link.write_words(head, [id, word], ifaces)? {
+            if !answer.write(id, link, ifaces)? {
                 break;
             }
             self.answers.pop_front();

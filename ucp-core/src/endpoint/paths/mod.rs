@@ -187,7 +187,10 @@ impl Paths {
     #[inline(always)]
     pub(super) fn serve(&mut self, res: &mut Resources) -> Result<()> {
         let Some(association) = &mut self.association else { return Ok(()) };
-        let served = if association.owes(&res.store) { association.serve(res) } else { Ok(()) };
+        let served = match association.owes(&res.store) {
+            true => association.serve(res).and_then(|()| association.copy(res)),
+            false => Ok(()),
+        };
         let outcome = served.and_then(|()| {
             association.link.push_unless_gathering(&mut res.ifaces, &mut res.requests)
         });

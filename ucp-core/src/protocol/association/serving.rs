@@ -23,7 +23,7 @@ pub(super) enum Goodbye {
 }
 
 impl Association {
-    /// Whether [`serve`](Self::serve) has anything to send.
+    /// Whether [`serve`](Self::serve) has anything to send, or [`copy`](Self::copy) to do.
     #[inline(always)]
     pub(crate) fn owes(&self, store: &Store) -> bool {
         self.responder.owed() | self.receiver.offers.answers() | self.sender.offers.pulled() > 0
@@ -82,12 +82,18 @@ impl Association {
                 break;
             }
         }
-        // Last, so that the peer has what it is owed meanwhile.
-        if self.receiver.offers.copies() > 0 {
-            self.receiver.offers.copy(link, ifaces, requests);
-            self.receiver.offers.send_answers(link, ifaces)?;
-        }
         if let Goodbye::Owed(left) = self.goodbye { self.say_goodbye(left, ifaces) } else { Ok(()) }
+    }
+
+    /// Gives the offers that are being copied a turn. It follows [`serve`](Self::serve), so that the peer has what
+    /// it is owed meanwhile.
+    #[inline]
+    pub(crate) fn copy(&mut self, res: &mut Resources) -> Result<()> {
+        // Once the link has failed, a blocking receive may have given up its memory.
+        if self.receiver.offers.copies() == 0 || self.link.error().is_some() {
+            return Ok(());
+        }
+        self.receiver.offers.copy(&mut self.link, &mut res.ifaces, &mut res.requests)
     }
 
     fn say_goodbye(&mut self, left: Left, ifaces: &mut Ifaces) -> Result<()> {
