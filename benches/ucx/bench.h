@@ -38,6 +38,8 @@ struct scene {
     bool both_ways;
     /* Both processes call `prepare` before they connect. Then the origin calls `drive`, and the target serves. */
     void (*prepare)(void), (*drive)(void);
+    /* Whether the target keeps its CPU busy, and polls only ten times a second. */
+    bool computes;
 };
 
 struct region {

@@ -9,6 +9,7 @@
  *   floor                      The same work with no library
  *   work                       Access patterns of real programs, on heap memory (rma.c, keys.c, messages.c)
  *   tag                        Tagged messages and matching (messages.c, matching.c)
+ *   computing                  Gets and puts whose target hardly polls; only when named (rma.c)
  *   sweep                      Every size, at aligned and odd addresses; only when named (basic.c)
  *   growth                     Costs as endpoints, regions and flushes multiply; only when named (growth.c)
  */

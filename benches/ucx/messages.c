@@ -229,7 +229,7 @@ void message_cases(void) {
             chosen = it, tagged = tags, thread_count = it->threads ? it->threads : 1;
             uint64_t features = (tags ? UCP_FEATURE_TAG : UCP_FEATURE_AM) | (it->sleeps ? UCP_FEATURE_WAKEUP : 0);
             if (!wanted(name) || (it->singly && !tags)) continue;
-            play((struct scene){name, features, it->peers, it->threads, true, prepare, drive});
+            play((struct scene){name, features, it->peers, it->threads, .both_ways = true, .prepare = prepare, .drive = drive});
         }
     }
 }

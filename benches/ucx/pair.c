@@ -171,8 +171,9 @@ static void connect_all(void) {
 }
 
 static void serve(void) {
-    for (;;) {
-        progress();
+    for (double polled = 0;;) {
+        if (!scene.computes) progress();
+        else if (now() - polled > 1e8) progress(), polled = now();
         void (*job)(long) = board->job;
         if (job == NULL) continue;
         job(board->argument);

@@ -26,6 +26,7 @@ static const struct rma_case {
     /* Blocks are scattered over 16 MiB at both ends. Other operations aim at 1 MiB, or at a table
      * that no cache holds. */
     bool blocks, table;
+    bool computes;
 } cases[] = {
     {"work.atomics.add", ADDS, .batch = 512},
     {"work.atomics.mixed", ATOMICS, .batch = 256},
@@ -73,6 +74,10 @@ static const struct rma_case {
     {"work.blocks.read_8_peers", GETS, 16 * KIB, .batch = 256, .peers = 8, .regions = 4, .waits = true, .blocks = true},
     {"work.blocks.write", PUTS, 16 * KIB, .batch = 256, .blocks = true},
     {"work.blocks.write_8_peers", PUTS, 8 * KIB, 24 * KIB, .batch = 256, .peers = 8, .regions = 4, .blocks = true},
+
+    {"computing.one_get", GETS, 8, .batch = 1, .waits = true, .computes = true},
+    {"computing.few_puts", PUTS, 8, 256, .batch = 4, .computes = true},
+    {"computing.blocks", GETS | PUTS, 32 * KIB, .batch = 1, .blocks = true, .computes = true},
 }, *chosen;
 
 static struct operation {
@@ -206,7 +211,9 @@ static void prepare(void) {
 }
 
 static void drive(void) {
-    measure(chosen->name, (struct timing){run, check_landings, chosen->batch * thread_count, 4e6 * thread_count});
+    /* Threads that share a CPU need rounds of several time slices. */
+    double round_ns = chosen->computes ? 40e6 : 4e6 * thread_count;
+    measure(chosen->name, (struct timing){run, check_landings, chosen->batch * thread_count, round_ns});
     for (long i = 0; i < script_length; i++) {
         long times = thread_count * ((runners[0].done + script_length - 1 - i) / script_length);
         if (times) apply(&script[i], times);
@@ -218,7 +225,7 @@ static void drive(void) {
 void rma_cases(void) {
     model = shared_memory(TABLE);
     EACH(it, cases) {
-        if (!wanted(it->name)) continue;
+        if (!wanted(it->name) || (it->computes && !named("computing"))) continue;
         chosen = it;
         span = it->table ? TABLE : it->blocks ? WIDEST : MIB;
         script_length = it->table ? TABLE_SCRIPT : SCRIPT;
@@ -226,6 +233,7 @@ void rma_cases(void) {
         region_length = span / region_count;
         thread_count = it->threads ? it->threads : 1;
         uint64_t features = UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64;
-        play((struct scene){it->name, features, it->peers, it->threads, .prepare = prepare, .drive = drive});
+        play((struct scene){it->name, features, it->peers, it->threads, .computes = it->computes,
+                            .prepare = prepare, .drive = drive});
     }
 }

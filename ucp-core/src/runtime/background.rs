@@ -19,6 +19,7 @@ use super::{
     Shared,
     shared::Sleeping,
     sleep::{Duties, Woken},
+    spin::Idling,
 };
 use crate::{
     error::{Error, Result},
@@ -164,14 +165,14 @@ impl Helper {
 
     fn run(self, worker: &Arc<Shared>, is_stopped: &dyn Fn() -> bool) -> Result<()> {
         let duties = if self == Self::Progress { Duties::Callbacks } else { Duties::Serving };
-        let (mut seen, mut last_work) = (worker.polls(), None);
+        let (mut seen, mut idling, mut was_busy) = (worker.polls(), Idling::default(), false);
         while !is_stopped() {
             if seen != worker.polls() {
                 // It may have stopped just after the last look, and peers can't wait for two more.
                 if self == Self::Serving && !is_polling(worker) {
                     seen = worker.polls();
                     if self.poll(worker) > 0 {
-                        last_work = Some(Instant::now());
+                        idling.on_work();
                         continue;
                     }
                     worker.rearm();
@@ -179,13 +180,17 @@ impl Helper {
                 seen = worker.polls();
                 thread::park_timeout(self.pause());
             } else if self.poll(worker) > 0 {
-                last_work = Some(Instant::now());
-            } else if last_work.is_some_and(|it| it.elapsed() < worker.spin) {
-                thread::yield_now();
-            } else if worker.sleep(None, self.pause(), duties, &mut &is_stopped)?
-                == Woken::ForAnother
-            {
-                thread::park_timeout(self.pause());
+                idling.on_work();
+                was_busy = false;
+            } else if !idling.spins(worker.spin) {
+                let woken = worker.sleep(None, self.pause(), duties, &mut &is_stopped)?;
+                match woken {
+                    Woken::ForAnother => thread::park_timeout(self.pause()),
+                    // What kept it awake the last time was no work, and may need this processor.
+                    Woken::Busy if was_busy => thread::yield_now(),
+                    _ => {}
+                }
+                was_busy = woken == Woken::Busy;
             }
         }
         Ok(())

@@ -82,6 +82,8 @@ impl Sleepers {
 pub(super) enum Woken {
     /// Another thread used the engine, or the program was asleep too and will see to it.
     ForAnother,
+    /// It didn't begin, since there is work.
+    Busy,
     Otherwise,
 }
 
@@ -146,18 +148,20 @@ impl Shared {
         let is_second = duties == Duties::Serving && !state.sleepers.is_empty();
         let armed = self.arm(&mut state, &sleeper, duties)?;
         drop(state);
-        if armed == Armed::Busy {
-            std::thread::yield_now();
-        } else if !is_over() {
+        if armed != Armed::Busy && !is_over() {
             os::sleep(
                 [sleeper.poller.as_fd()],
                 if armed == Armed::Ready { limit } else { Some(brief) },
             );
         }
         let sleepers = &mut self.lock()?.sleepers;
-        let undisturbed = sleepers.remove(&sleeper) || armed == Armed::Busy;
+        let undisturbed = sleepers.remove(&sleeper);
         sleepers.spare.push(sleeper);
-        Ok(if undisturbed && !is_second { Woken::Otherwise } else { Woken::ForAnother })
+        Ok(match armed {
+            Armed::Busy if !is_second => Woken::Busy,
+            _ if undisturbed && !is_second => Woken::Otherwise,
+            _ => Woken::ForAnother,
+        })
     }
 
     fn external_sleeper(&self) -> Result<&Arc<Sleeper>> {

@@ -1,10 +1,13 @@
-//! Polling for a moment on behalf of a program that is about to sleep.
+//! Polling for a moment before a sleep: on behalf of a program, or in a thread that serves peers.
 //!
 //! A sleep and its wake-up cost as much as a hundred exchanges over shared memory, and two peers that
 //! sleep between messages keep each other doing so. But a spin that finds nothing delays whatever else the
 //! program waits for, and a peer on the same processor. So after each of those, more sleeps go without one.
 
-use std::time::{Duration, Instant};
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
 
 use super::{Shared, Sleeping};
 
@@ -31,6 +34,35 @@ impl Spins {
         } else {
             (self.skips_left, self.pause) = (self.pause, MOST_SKIPPED.min(2 * self.pause + 1));
         }
+    }
+}
+
+/// What a thread that serves peers does after their work. It never yields: to a program that computes on its
+/// processor, that would lose it a whole time slice, while a thread that sleeps takes over when it is woken.
+#[derive(Default)]
+pub(super) struct Idling {
+    spins: Spins,
+    has_worked: bool,
+    spinning_since: Option<Instant>,
+}
+
+impl Idling {
+    pub(super) fn on_work(&mut self) {
+        self.has_worked = true;
+        if self.spinning_since.take().is_some() {
+            self.spins.judge(true);
+        }
+    }
+
+    /// After a poll that found nothing: whether to make another before a sleep.
+    pub(super) fn spins(&mut self, limit: Duration) -> bool {
+        if mem::take(&mut self.has_worked) && self.spins.is_due() {
+            self.spinning_since = Some(Instant::now());
+        }
+        if self.spinning_since.take_if(|it| it.elapsed() >= limit.min(LONGEST)).is_some() {
+            self.spins.judge(false);
+        }
+        self.spinning_since.is_some()
     }
 }
 
@@ -77,5 +109,18 @@ mod tests {
         assert_eq!(count(6400, false), 100);
         assert_eq!(count(100, true), 100);
         assert_eq!(count(2, false), 2);
+    }
+
+    #[test]
+    fn a_thread_spins_only_after_work_and_seldom_while_that_finds_none() {
+        let mut idling = Idling::default();
+        assert!(!idling.spins(LONGEST));
+        let tries = (0..127).filter(|_| {
+            idling.on_work();
+            let is_due = idling.spins.skips_left == 0;
+            assert!(!idling.spins(Duration::ZERO) && !idling.spins(LONGEST));
+            is_due
+        });
+        assert_eq!(tries.count(), 7);
     }
 }

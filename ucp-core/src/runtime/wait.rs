@@ -9,7 +9,7 @@ use std::{
 use super::{
     Deadline, Shared,
     shared::{Polled, Sleeping},
-    sleep::Duties,
+    sleep::{Duties, Woken},
 };
 use crate::{
     engine::nap_after,
@@ -196,7 +196,9 @@ impl Pace<'_> {
                 Wakeup::Announced => left,
                 Wakeup::Unannounced => Some(left.map_or(nap, |left| left.min(nap))),
             };
-            self.worker.sleep(limit, nap, Duties::Program, is_over)?;
+            if self.worker.sleep(limit, nap, Duties::Program, is_over)? == Woken::Busy {
+                std::thread::yield_now();
+            }
         } else if idle > YIELD_AFTER {
             std::thread::yield_now();
         } else {
