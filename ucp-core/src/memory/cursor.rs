@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 
 /// The most that a packer is asked for at once, unless a single element is longer.
 const MOST_PACKED: usize = 64 << 10;
+/// A shorter entry of a list costs less to copy than to send by itself.
+const JOINED_BELOW: usize = 2 << 10;
 
 #[cold]
 fn stopped_packing(offset: usize, left: usize) -> Error {
@@ -54,6 +56,8 @@ struct Rest {
     /// What the piece points to, while it is a copy or packed bytes. For a receive with a packer,
     /// bytes that have yet to be unpacked.
     bytes: Vec<u8>,
+    /// What follows joined entries, and comes before the source's next.
+    after_joined: Local,
     source: Source,
 }
 
@@ -72,7 +76,10 @@ impl From<Local> for Cursor {
 impl Cursor {
     /// In line, as its callers are: a cursor that passes through memory stalls the loads that follow.
     fn with(len: usize, source: Source) -> Self {
-        let rest = Box::write(Box::new_uninit(), Rest { len, bytes: Vec::new(), source });
+        let rest = Box::write(
+            Box::new_uninit(),
+            Rest { len, bytes: Vec::new(), after_joined: Local::EMPTY, source },
+        );
         Self { rest: Some(rest), ..Local::EMPTY.into() }
     }
 
@@ -96,7 +103,7 @@ impl Cursor {
     /// Bytes to send that the cursor keeps itself.
     pub(crate) fn owning(bytes: Vec<u8>) -> Self {
         let source = Source::Pieces(Box::new(std::iter::empty()));
-        let mut rest = Box::new(Rest { len: 0, bytes, source });
+        let mut rest = Box::new(Rest { len: 0, bytes, after_joined: Local::EMPTY, source });
         Self { piece: rest.own_bytes(), lending: Lending::Never, rest: Some(rest) }
     }
 
@@ -183,6 +190,35 @@ impl Cursor {
         Ok(self.piece.view().chunk(0, most))
     }
 
+    /// Makes one piece of the short entries that come next in a list to send, up to `most` bytes.
+    #[inline]
+    pub(crate) fn join(&mut self, most: usize) {
+        if self.rest.is_some() && self.piece.len() < JOINED_BELOW.min(most) {
+            self.join_entries(most);
+        }
+    }
+
+    #[inline(never)]
+    fn join_entries(&mut self, most: usize) {
+        // With bytes, the piece is a copy already.
+        let is_list = |it: &&mut Rest| {
+            matches!(it.source, Source::Pieces(_)) && it.len > 0 && it.bytes.is_empty()
+        };
+        let Some(rest) = self.rest.as_deref_mut().filter(is_list) else { return };
+        let mut joined = mem::take(&mut rest.bytes);
+        joined.reserve(most.min(self.len()));
+        while joined.len() < most && (1..JOINED_BELOW).contains(&self.piece.len()) {
+            let taken = self.piece.view().chunk(0, most - joined.len());
+            taken.append_to(&mut joined);
+            self.advance(taken.len());
+        }
+        let after = self.local();
+        if let Some(rest) = self.rest.as_deref_mut() {
+            (rest.bytes, rest.after_joined, rest.len) = (joined, after, rest.len + after.len());
+            (self.piece, self.lending) = (rest.own_bytes(), Lending::Never);
+        }
+    }
+
     /// Packs no more than is wanted, so that a piece ends with an element, and the peer unpacks it while this
     /// packs the next.
     #[inline(never)]
@@ -221,8 +257,12 @@ impl Cursor {
 
     #[inline(never)]
     fn next_piece(&mut self) {
-        if let Some(Rest { len, source: Source::Pieces(pieces), .. }) = self.rest.as_deref_mut() {
-            let next = pieces.next().unwrap_or(Local::EMPTY).chunk(0, *len);
+        if let Some(Rest { len, bytes, after_joined, source: Source::Pieces(pieces) }) =
+            self.rest.as_deref_mut()
+        {
+            bytes.clear();
+            let next = Some(mem::replace(after_joined, Local::EMPTY)).filter(|it| it.len() > 0);
+            let next = next.or_else(|| pieces.next()).unwrap_or(Local::EMPTY).chunk(0, *len);
             *len = if next.len() == 0 { 0 } else { *len - next.len() };
             (self.piece, self.lending) = (next.memory, next.lending);
         }
@@ -384,6 +424,38 @@ mod tests {
         let piece = |bytes: &'static [u8]| unsafe { Local::lent(bytes.as_ptr(), bytes.len()) };
         let too_few = [piece(b"ab"), piece(b""), piece(b"c")];
         assert_eq!(gathered(Cursor::over(6, too_few.into_iter())), Ok(b"abc".to_vec()));
+    }
+
+    #[test]
+    fn short_entries_are_joined_and_long_ones_stay_where_they_are() {
+        const MOST: usize = 8 << 10;
+        let mut random = fastrand::Rng::with_seed(1);
+        let data: Vec<_> = (0..1 << 20).map(|_| random.u8(..)).collect();
+        for longest in [1, 100, JOINED_BELOW - 1, 3 * MOST] {
+            let (mut entries, mut rest) = (Vec::new(), &data[..]);
+            while let Some(entry) = rest.split_off(..random.usize(..=longest)) {
+                // SAFETY: the data outlive the cursor.
+                entries.push(unsafe { Local::lent(entry.as_ptr(), entry.len()) });
+            }
+            let len = data.len() - rest.len();
+            let (mut cursor, mut sent) = (Cursor::over(len, entries.into_iter()), Vec::new());
+            while cursor.len() > 0 {
+                // A piece that found no room is asked for again.
+                (0..2).for_each(|_| cursor.join(MOST));
+                let left = cursor.len();
+                let piece = cursor.peek(MOST, true).unwrap();
+                let is_copy = !data.as_ptr_range().contains(&piece.as_ptr());
+                match longest < JOINED_BELOW {
+                    true => assert_eq!(piece.len(), MOST.min(left)),
+                    false => assert!(!is_copy || piece.len() < MOST),
+                }
+                let taken = piece.len();
+                piece.append_to(&mut sent);
+                cursor.advance(taken);
+                assert_eq!(cursor.len(), len - sent.len());
+            }
+            assert!(sent == data[..len]);
+        }
     }
 
     #[test]

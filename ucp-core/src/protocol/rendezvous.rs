@@ -232,6 +232,7 @@ impl Outbound {
         let Some((Offered { request, data, .. }, piece_len)) = self.pulled.front_mut() else {
             return Ok(None);
         };
+        data.join(*piece_len);
         let piece = requests.next_bytes(data, *piece_len)?;
         let len = piece.len();
         if len == 0 || !link.write(Head::bare(Kind::Bulk), piece, ifaces)? {

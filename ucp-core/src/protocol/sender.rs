@@ -323,6 +323,7 @@ impl Sender {
         let Resources { ifaces, requests, .. } = res;
         let head = Head::bare(if is_stream { Kind::Bytes } else { Kind::More });
         while message.len() > 0 && (!is_stream || self.stream.has_room()) {
+            message.data.join(message.piece_len);
             let piece = match message.header.len() {
                 0 => requests.next_bytes(&mut message.data, message.piece_len)?,
                 _ => View::from(&message.header[..]).chunk(0, link.max_payload()),
