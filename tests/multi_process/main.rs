@@ -32,6 +32,7 @@ mod peers;
 mod privileged;
 mod resources;
 mod rma;
+mod serving;
 mod signals;
 mod sleeping;
 mod stalls;

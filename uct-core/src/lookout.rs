@@ -126,6 +126,12 @@ impl Lookout {
         self.spared = 0;
     }
 
+    /// Goes off duty after this many polls at the latest.
+    #[inline]
+    pub fn limit(&mut self, polls: u32) {
+        self.limit = self.limit.min(polls);
+    }
+
     /// Says whose the next words are.
     #[inline]
     pub fn of(&mut self, source: usize) -> &mut Self {

@@ -5,7 +5,7 @@ use std::{os::fd::BorrowedFd, time::Instant};
 
 use crate::{
     Atomic, Capabilities, ConnId, DeviceKey, Error, ErrorKind, Events, Feed, InboundId, Loan,
-    Lookout, PeerWaker, Result, Route, Token, View, ViewMut, Window,
+    Lookout, PeerWaker, Result, Route, Token, View, ViewMut, Window, os::SummonsWord,
 };
 
 /// The fixed part of a message. Both words are the core's; a transport carries them unchanged.
@@ -298,6 +298,18 @@ pub unsafe trait Transport: Send {
     fn shelve(&mut self, route: Route, first: View<'_>, second: View<'_>) -> Option<u32> {
         let _ = (route, first, second);
         None
+    }
+
+    /// The word by which peers [`summon`](Self::summon) this worker's serving thread.
+    #[doc(hidden)]
+    fn summons_word(&self) -> Option<SummonsWord> {
+        None
+    }
+
+    /// Wakes the serving thread of the worker at the other end of a route, if that listens.
+    #[doc(hidden)]
+    fn summon(&self, route: Route) {
+        let _ = route;
     }
 
     /// Fills `into` from the address `from` in the process at the other end of a route, and says whether it has.

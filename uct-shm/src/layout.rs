@@ -7,7 +7,7 @@
 use std::{
     mem::offset_of,
     sync::atomic::{
-        AtomicU64,
+        AtomicU32, AtomicU64,
         Ordering::{Acquire, Relaxed, Release},
     },
 };
@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The version of addresses, keys and shared files.
-pub(crate) const VERSION: u8 = 6;
+pub(crate) const VERSION: u8 = 7;
 
 /// The most connections with rings that can come in to one worker.
 pub(crate) const MAX_SLOTS: u32 = 1 << 16;
@@ -58,6 +58,8 @@ pub(crate) struct Inbox {
     pub(crate) refusals: AtomicU64,
     /// Not zero if the worker wants a call after the next put-with-signal to its mapped memory.
     pub(crate) awaits_signal: AtomicU64,
+    /// What its serving thread sleeps on, while that leaves the worker to the program.
+    pub(crate) summons: AtomicU32,
     pub(crate) pool: Pool,
     /// A word for each slot, which an origin sets and the owner clears. It names the origin's domain
     /// from the first moment, so that the slot of one that dies can always be taken back.

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -28,6 +28,12 @@ pub(crate) struct Notifier {
     /// Each side writes one of these two and then reads the other, so a reminder is never lost.
     wants_reminder: AtomicBool,
     has_timer: AtomicBool,
+}
+
+impl AsRef<AtomicU32> for Notifier {
+    fn as_ref(&self) -> &AtomicU32 {
+        &self.inbox.summons
+    }
 }
 
 impl Notifier {

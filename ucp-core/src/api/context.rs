@@ -8,6 +8,7 @@ use super::{Region, RegionBuilder, Worker, WorkerBuilder};
 use crate::{
     error::{Error, Result},
     memory::{Buffer, Domains, RemoteKey, label},
+    runtime::Siblings,
 };
 
 /// A set of transports and the memory registered with them. Clones are handles to the same context,
@@ -15,6 +16,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Context {
     pub(super) domains: Arc<Domains>,
+    pub(super) siblings: Siblings,
     worker_defaults: WorkerDefaults,
 }
 
@@ -146,6 +148,10 @@ impl ContextBuilder {
                 "a transport's name passes 255 bytes",
             ));
         }
-        Ok(Context { domains: Arc::new(Domains::new(domains, clock)?), worker_defaults })
+        Ok(Context {
+            domains: Arc::new(Domains::new(domains, clock)?),
+            siblings: Siblings::default(),
+            worker_defaults,
+        })
     }
 }

@@ -6,7 +6,7 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use super::{Ep, Life, order::Path};
 use crate::{
-    link::{Lane, LaneState},
+    link::{Lane, LaneState, Link},
     protocol::Resources,
 };
 
@@ -68,6 +68,18 @@ impl Ep {
         self.queue.operations().any(|(op, _)| op.request.is_some())
             || self.paths.association().is_some_and(|it| it.requester.awaited() > 0)
             || self.paths.lanes.iter().any(|lane| lane.in_flight() > 0)
+    }
+
+    /// Its link, if that waits for work of the peer's that needs none of its program: a reply, a flush, or room for
+    /// RMA. With it comes a count that changes whenever the link moves.
+    pub(crate) fn awaited_link(&self) -> Option<(&Link, u64)> {
+        let association = self.paths.association()?;
+        let (link, requester) = (&association.link, &association.requester);
+        let is_awaited = requester.awaited() > 0
+            || (self.flushes.have_started() && link.last_ordered() > link.acknowledged())
+            || (link.lacks_room() && link.has_selected());
+        is_awaited
+            .then(|| (link, link.position() + link.acknowledged() + requester.received() as u64))
     }
 
     pub(crate) fn status(&self, res: &Resources) -> Status {

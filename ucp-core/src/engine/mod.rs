@@ -17,6 +17,7 @@ mod readers;
 mod receive;
 mod signals;
 mod snapshot;
+mod summons;
 
 use std::{mem, os::fd::BorrowedFd, sync::Arc, time::Instant};
 
@@ -34,7 +35,7 @@ pub use self::{
     peers::PeerInfo,
     snapshot::{EndpointSnapshot, Snapshot},
 };
-use self::{peers::Peers, signals::SignalWait};
+use self::{peers::Peers, signals::SignalWait, summons::Stalls};
 use crate::{
     endpoint::{Env, Ep, WorkerFlushes},
     error::{Error, Result},
@@ -77,6 +78,7 @@ pub(crate) struct Engine {
     peers: Peers,
     /// Oldest first.
     signal_waits: Vec<SignalWait>,
+    stalls: Stalls,
     endpoints_made: u64,
     /// Connections whose counts the interface that is reporting is owed.
     counts_owed: Vec<InboundId>,
@@ -107,6 +109,7 @@ impl Engine {
         let (flags, regions) =
             (Arc::new(WorkerFlags::new()), Arc::new(Regions::new(domains.clone())));
         let incoming = ifaces.list().iter().map(|_| Table::default()).collect();
+        let stalls = Stalls::new(&ifaces);
         let res = Resources {
             ifaces,
             requests: Requests::new(flags.clone()),
@@ -133,6 +136,7 @@ impl Engine {
             incoming,
             peers: Peers::default(),
             signal_waits: Vec::new(),
+            stalls,
             endpoints_made: 0,
             counts_owed: Vec::new(),
             alarm: setup.alarm.clone(),

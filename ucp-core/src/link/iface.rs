@@ -4,7 +4,7 @@ use std::{mem, sync::Arc};
 
 use uct_core::{
     AtomicKind, Capabilities, ConnId, Domain, ErrorKind, MIN_MESSAGE, PendingAdd, RECORD_ALIGN,
-    Route, Setup, Transport, View, ViewMut, Width,
+    Route, Setup, Transport, View, ViewMut, Width, os::SummonsWord,
 };
 
 use super::{prefetch::Prefetcher, room::Gathered, timer::Timer, watch::Watched};
@@ -136,6 +136,14 @@ impl Ifaces {
 
     pub(crate) fn each(&self) -> impl Iterator<Item = (&Iface, &dyn Transport)> {
         self.list.iter().zip(self.watched.list().iter().map(|transport| &**transport))
+    }
+
+    pub(crate) fn summons_word(&self) -> Option<SummonsWord> {
+        self.watched.list().iter().find_map(|transport| transport.summons_word())
+    }
+
+    pub(crate) fn summon(&self, (iface, route): (usize, Route)) {
+        self.watched.list().get(iface).inspect(|transport| transport.summon(route));
     }
 
     pub(crate) fn transport(&mut self, iface: usize) -> Option<&mut (dyn Transport + 'static)> {

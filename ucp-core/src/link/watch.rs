@@ -34,6 +34,8 @@ pub(crate) struct Watched {
     /// worker has shut down.
     transports: Vec<Box<dyn Transport>>,
     lookout: Lookout,
+    /// For how many polls it is posted.
+    duty: u32,
     /// Some feed has been read further than its transport knows.
     has_taken: bool,
     /// The records that are being run have taken much from their shelf. Their sender, who may be waiting for
@@ -62,6 +64,7 @@ impl Watched {
         Self {
             transports,
             lookout: Lookout::default(),
+            duty: Lookout::MAX_SPARED,
             has_taken: false,
             has_read_long: false,
             resting: None,
@@ -143,6 +146,11 @@ impl Watched {
         // Of records that a transport handed over itself.
         self.has_read_long = false;
         self.lookout.post(|lookout| transports.all(|(iface, it)| it.watch(lookout.of(iface))));
+        self.lookout.limit(self.duty);
+    }
+
+    pub(crate) fn limit_duty(&mut self, polls: u32) {
+        self.duty = polls;
     }
 
     /// The next poll has work that no sign announces.

@@ -92,6 +92,11 @@ impl Requester {
         self.awaited.len() < REPLY_WINDOW
     }
 
+    /// How much of the oldest reply has come.
+    pub(crate) fn received(&self) -> usize {
+        self.received
+    }
+
     pub(crate) fn last_open_get(&self) -> u64 {
         self.last_open_get
     }

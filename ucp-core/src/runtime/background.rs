@@ -13,13 +13,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use uct_core::os;
+use uct_core::os::{self, SummonsWord};
 
 use super::{
     Shared,
     shared::Sleeping,
     sleep::{Duties, Woken},
     spin::Idling,
+    standby::{Siblings, Standby},
 };
 use crate::{
     error::{Error, Result},
@@ -61,9 +62,15 @@ impl PanicBackoff {
     }
 }
 
+/// What a thread may be waiting on, besides the worker's alarm and its own parking.
+enum WaitsOn {
+    Timer(Arc<HoldTimer>),
+    Summons(SummonsWord),
+}
+
 pub(super) struct Thread {
     stop: Arc<AtomicBool>,
-    timer: Option<Arc<HoldTimer>>,
+    waits_on: Option<WaitsOn>,
     handle: JoinHandle<()>,
 }
 
@@ -71,7 +78,7 @@ impl Thread {
     fn start(
         worker: &Arc<Shared>,
         name: &str,
-        timer: Option<Arc<HoldTimer>>,
+        waits_on: Option<WaitsOn>,
         run: impl Fn(&Arc<Shared>, &dyn Fn() -> bool) + Send + 'static,
     ) -> Result<()> {
         let stop = Arc::new(AtomicBool::new(false));
@@ -87,7 +94,7 @@ impl Thread {
             }
         };
         let handle = os::spawn(name, body)?;
-        worker.threads.lock().push(Self { stop, timer, handle });
+        worker.threads.lock().push(Self { stop, waits_on, handle });
         Ok(())
     }
 
@@ -95,7 +102,11 @@ impl Thread {
         self.stop.store(true, Ordering::SeqCst);
         worker.alarm.raise();
         self.handle.thread().unpark();
-        self.timer.inspect(|timer| timer.ring_after(Duration::from_nanos(1)));
+        match &self.waits_on {
+            Some(WaitsOn::Timer(timer)) => timer.ring_after(Duration::from_nanos(1)),
+            Some(WaitsOn::Summons(word)) => os::summon((**word).as_ref()),
+            None => {}
+        }
         // A callback on the thread itself may drop the last handle.
         if self.handle.thread().id() != thread::current().id() {
             let _ = self.handle.join();
@@ -106,9 +117,14 @@ impl Thread {
 pub(super) fn timer_of(worker: Weak<Shared>) -> StartTimer {
     Box::new(move |timer| {
         let worker = worker.upgrade().ok_or_else(Error::worker_dropped)?;
-        Thread::start(&worker, "rucx-timer", Some(timer.clone()), move |worker, is_stopped| {
-            keep_time(worker, &timer, is_stopped);
-        })
+        Thread::start(
+            &worker,
+            "rucx-timer",
+            Some(WaitsOn::Timer(timer.clone())),
+            move |worker, is_stopped| {
+                keep_time(worker, &timer, is_stopped);
+            },
+        )
     })
 }
 
@@ -138,11 +154,21 @@ fn keep_time(worker: &Arc<Shared>, timer: &HoldTimer, is_stopped: &dyn Fn() -> b
 }
 
 impl Helper {
-    pub(crate) fn start(self, worker: &Arc<Shared>) -> Result<()> {
+    pub(crate) fn start(self, worker: &Arc<Shared>, siblings: Siblings) -> Result<()> {
         let name = if self == Self::Progress { "rucx-progress" } else { "rucx-serve" };
-        Thread::start(worker, name, None, move |worker, is_stopped| {
-            _ = self.run(worker, is_stopped)
-        })?;
+        let word = worker.peek()?.summons_word().filter(|_| self == Self::Serving);
+        Thread::start(
+            worker,
+            name,
+            word.clone().map(WaitsOn::Summons),
+            move |worker, is_stopped| {
+                _ = self.run(
+                    worker,
+                    Standby::new(worker, word.clone(), siblings.clone()),
+                    is_stopped,
+                )
+            },
+        )?;
         if self == Self::Progress {
             worker.promise_progress();
         }
@@ -163,9 +189,19 @@ impl Helper {
         worker.signal_work(worker.serve(Sleeping::Leave))
     }
 
-    fn run(self, worker: &Arc<Shared>, is_stopped: &dyn Fn() -> bool) -> Result<()> {
+    fn run(
+        self,
+        worker: &Arc<Shared>,
+        mut standby: Standby,
+        is_stopped: &dyn Fn() -> bool,
+    ) -> Result<()> {
         let duties = if self == Self::Progress { Duties::Callbacks } else { Duties::Serving };
         let (mut seen, mut idling, mut was_busy) = (worker.polls(), Idling::default(), false);
+        let mut stand_by = |seen: &mut usize| {
+            if standby.pause(self.pause(), is_stopped) {
+                *seen = worker.polls();
+            }
+        };
         while !is_stopped() {
             if seen != worker.polls() {
                 // It may have stopped just after the last look, and peers can't wait for two more.
@@ -178,14 +214,14 @@ impl Helper {
                     worker.rearm();
                 }
                 seen = worker.polls();
-                thread::park_timeout(self.pause());
+                stand_by(&mut seen);
             } else if self.poll(worker) > 0 {
                 idling.on_work();
                 was_busy = false;
             } else if !idling.spins(worker.spin) {
                 let woken = worker.sleep(None, self.pause(), duties, &mut &is_stopped)?;
                 match woken {
-                    Woken::ForAnother => thread::park_timeout(self.pause()),
+                    Woken::ForAnother => stand_by(&mut seen),
                     // What kept it awake the last time was no work, and may need this processor.
                     Woken::Busy if was_busy => thread::yield_now(),
                     _ => {}

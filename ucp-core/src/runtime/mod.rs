@@ -7,6 +7,7 @@ mod dispatch;
 mod shared;
 mod sleep;
 mod spin;
+mod standby;
 mod wait;
 
 pub use deadline::Deadline;
@@ -14,5 +15,6 @@ pub(crate) use {
     background::Helper,
     dispatch::{Arrived, Handler},
     shared::{BegunProgress, Shared, Sleeping, State},
+    standby::Siblings,
     wait::Wakeup,
 };

@@ -49,6 +49,7 @@ pub(crate) struct Shared {
     pub(super) handlers_changed: AtomicBool,
     /// The sleeper behind `Worker::descriptor`.
     pub(super) external: OnceLock<Arc<Sleeper>>,
+    pub(super) spare_sleepers: Mutex<Vec<Arc<Sleeper>>>,
     pub(super) threads: Mutex<Vec<Thread>>,
     pub(super) around_polls: Mutex<AroundPolls>,
 }
@@ -140,6 +141,7 @@ impl Shared {
                 signalled: AtomicBool::new(false),
                 handlers_changed: AtomicBool::new(false),
                 external: OnceLock::new(),
+                spare_sleepers: Mutex::default(),
                 threads: Mutex::default(),
                 around_polls: Mutex::new(Box::new(|poll| poll())),
             }
@@ -220,6 +222,11 @@ impl Shared {
     #[inline]
     pub(super) fn polls(&self) -> usize {
         self.polls.load(Ordering::Relaxed)
+    }
+
+    /// Whether a thread seems to be in the engine.
+    pub(super) fn is_entered(&self) -> bool {
+        self.state.is_entered()
     }
 
     /// Whether a poll would find nothing. If so, this counts as one.
@@ -347,6 +354,7 @@ impl Shared {
         }
         if work == 0 {
             state.expire_buffers();
+            state.count_idle_poll();
             if !state.has_chores() && state.sleepers.is_empty() {
                 state.post_lookout();
             }

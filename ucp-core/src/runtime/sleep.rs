@@ -6,7 +6,10 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, OnceLock, atomic::Ordering},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -29,6 +32,8 @@ pub(super) enum Duties {
 pub(super) struct Sleeper {
     poller: Poller,
     bell: Bell,
+    /// Another thread has taken it off the list.
+    was_rung: AtomicBool,
     /// Made for the first sleep that has to end at a time.
     countdown: OnceLock<Countdown>,
 }
@@ -49,7 +54,6 @@ impl Sleeper {
 #[derive(Default)]
 pub(super) struct Sleepers {
     asleep: Vec<Arc<Sleeper>>,
-    spare: Vec<Arc<Sleeper>>,
 }
 
 impl Sleepers {
@@ -66,7 +70,11 @@ impl Sleepers {
 
     #[cold]
     fn ring_all(&mut self) {
-        self.asleep.drain(..).for_each(|sleeper| sleeper.bell.ring());
+        for sleeper in self.asleep.drain(..) {
+            // Relaxed: a sleeper that misses it asks the list. It is next used with the engine's lock.
+            sleeper.was_rung.store(true, Ordering::Relaxed);
+            sleeper.bell.ring();
+        }
     }
 
     /// Takes a sleeper off the list, and says whether it was on it.
@@ -89,8 +97,8 @@ pub(super) enum Woken {
 
 impl Shared {
     fn new_sleeper(&self, state: &State) -> Result<Arc<Sleeper>> {
-        let sleeper =
-            Sleeper { poller: Poller::new()?, bell: Bell::new()?, countdown: OnceLock::new() };
+        let (was_rung, countdown) = Default::default();
+        let sleeper = Sleeper { poller: Poller::new()?, bell: Bell::new()?, was_rung, countdown };
         for fd in [sleeper.bell.as_fd(), self.alarm.bell()?.as_fd()]
             .into_iter()
             .chain(state.descriptors())
@@ -102,6 +110,7 @@ impl Shared {
 
     fn arm(&self, state: &mut State, sleeper: &Arc<Sleeper>, duties: Duties) -> Result<Armed> {
         state.sleepers.remove(sleeper);
+        sleeper.was_rung.store(false, Ordering::Relaxed);
         // First, because sending what is held can end requests, and make callbacks due.
         if duties != Duties::Serving && (state.send_off() > 0 || state.owes_progress()) {
             return Ok(Armed::Busy);
@@ -135,8 +144,8 @@ impl Shared {
     ) -> Result<Woken> {
         let brief = limit.map_or(nap, |limit| limit.min(nap));
         let mut state = self.lock()?;
-        let sleeper = match state.sleepers.spare.pop().map_or_else(|| self.new_sleeper(&state), Ok)
-        {
+        let spare = self.spare_sleepers.lock().pop();
+        let sleeper = match spare.map_or_else(|| self.new_sleeper(&state), Ok) {
             Ok(sleeper) => sleeper,
             Err(error) => {
                 drop(state);
@@ -154,9 +163,10 @@ impl Shared {
                 if armed == Armed::Ready { limit } else { Some(brief) },
             );
         }
-        let sleepers = &mut self.lock()?.sleepers;
-        let undisturbed = sleepers.remove(&sleeper);
-        sleepers.spare.push(sleeper);
+        // Whoever has rung it is still in the engine, and may have just lost its processor to this thread.
+        let undisturbed =
+            !sleeper.was_rung.load(Ordering::Relaxed) && self.lock()?.sleepers.remove(&sleeper);
+        self.spare_sleepers.lock().push(sleeper);
         Ok(match armed {
             Armed::Busy if !is_second => Woken::Busy,
             _ if undisturbed && !is_second => Woken::Otherwise,

@@ -13,23 +13,25 @@ use super::{Shared, Sleeping};
 
 /// Long enough for a peer that was asleep to wake and answer.
 const LONGEST: Duration = Duration::from_micros(50);
-/// So spins that all fail add less than a microsecond to each sleep.
-const MOST_SKIPPED: u8 = 63;
 
+/// So those that all fail add less than a microsecond to each sleep.
+pub(super) type Spins = Tries<63>;
+
+/// Something that is tried less often while it fails.
 #[derive(Default)]
-pub(super) struct Spins {
-    /// How many sleeps go without one after the next that fails, and how many still do.
+pub(super) struct Tries<const MOST_SKIPPED: u8> {
+    /// How many chances go unused after the next try that fails, and how many still do.
     pause: u8,
     skips_left: u8,
 }
 
-impl Spins {
-    fn is_due(&mut self) -> bool {
+impl<const MOST_SKIPPED: u8> Tries<MOST_SKIPPED> {
+    pub(super) fn is_due(&mut self) -> bool {
         self.skips_left.checked_sub(1).inspect(|&left| self.skips_left = left).is_none()
     }
 
-    fn judge(&mut self, has_found_work: bool) {
-        if has_found_work {
+    pub(super) fn judge(&mut self, has_paid: bool) {
+        if has_paid {
             self.pause /= 2;
         } else {
             (self.skips_left, self.pause) = (self.pause, MOST_SKIPPED.min(2 * self.pause + 1));

@@ -200,6 +200,7 @@ impl Pace<'_> {
                 std::thread::yield_now();
             }
         } else if idle > YIELD_AFTER {
+            self.worker.peek()?.summon_late_peers(Instant::now());
             std::thread::yield_now();
         } else {
             self.stride = POLLS_PER_LOOK.min(2 * self.stride);

@@ -103,6 +103,14 @@ impl<T> Biased<T> {
         Some(guard)
     }
 
+    /// Whether a thread is inside, or just was.
+    pub(crate) fn is_entered(&self) -> bool {
+        let slot = self.owners_slot();
+        // Relaxed: only a hint.
+        self.holder.load(Ordering::Relaxed) != 0
+            || slot.outside.load(Ordering::Relaxed) != slot.thread
+    }
+
     fn owners_slot(&self) -> &ThreadSlot {
         // SAFETY: it points to a slot that is kept as long as `self`.
         // Acquire pairs with the store that grants the bias, which publishes the slot.

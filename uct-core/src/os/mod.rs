@@ -3,11 +3,14 @@
 mod alarm;
 mod fork;
 mod sleep;
+mod summons;
 mod thread;
 
 pub use alarm::Alarm;
 pub use fork::{Lineage, Private};
 pub use sleep::{Bell, Poller, sleep};
+#[doc(hidden)]
+pub use summons::{SummonsWord, await_summons, summon};
 pub use thread::spawn;
 
 use crate::{Error, Result};

@@ -17,6 +17,7 @@ use uct_core::{
     Alarm, Arm, Capabilities, ConnId, Connect, Disconnect, Error, ErrorKind, Events, Feed, Flush,
     FlushScope, Header, InboundId, Lookout, PeerWaker, PendingAdd, Post, Result, Route, Token,
     Transport, View, ViewMut, Window,
+    os::{self, SummonsWord},
 };
 
 use self::{
@@ -389,6 +390,15 @@ unsafe impl Transport for ShmTransport {
 
     fn shelve(&mut self, route: Route, first: View<'_>, second: View<'_>) -> Option<u32> {
         self.links.all.get_mut(route)?.shelve(Parts(first, second))
+    }
+
+    fn summons_word(&self) -> Option<SummonsWord> {
+        Some(self.local.notifier.clone())
+    }
+
+    fn summon(&self, route: Route) {
+        let peer = self.links.all.get(route).and_then(|link| link.peer());
+        peer.inspect(|peer| os::summon(&peer.inbox.summons));
     }
 
     fn read_peer(&mut self, route: Route, from: u64, into: ViewMut<'_>) -> bool {

@@ -7,7 +7,7 @@ use crate::{
     api::Context,
     error::Result,
     protocol::Settings,
-    runtime::{Helper, Shared},
+    runtime::{Helper, Shared, Siblings},
 };
 
 /// Settings for a [`Worker`].
@@ -104,9 +104,9 @@ impl WorkerBuilder {
         let shared = Shared::new(self.context.domains.clone(), self.spin, self.settings)?;
         let worker = Worker::new(&shared, &self.context);
         if self.progress_thread {
-            Helper::Progress.start(&shared)?;
+            Helper::Progress.start(&shared, Siblings::default())?;
         } else if self.serving_thread {
-            Helper::Serving.start(&shared)?;
+            Helper::Serving.start(&shared, self.context.siblings.clone())?;
         }
         Ok(worker)
     }
