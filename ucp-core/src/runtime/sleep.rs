@@ -156,6 +156,10 @@ impl Shared {
         };
         let is_second = duties == Duties::Serving && !state.sleepers.is_empty();
         let armed = self.arm(&mut state, &sleeper, duties)?;
+        if is_second && armed == Armed::Busy {
+            // It may have taken their wake-up, and leaves the work to them.
+            state.sleepers.wake_all();
+        }
         drop(state);
         if armed != Armed::Busy && !is_over() {
             os::sleep(
