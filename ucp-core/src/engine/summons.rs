@@ -44,7 +44,7 @@ impl Engine {
         self.env.res.ifaces.summons_word()
     }
 
-    /// After a poll of the transports that found nothing.
+    /// After a poll of the transports that found nothing, and before the lookout is posted again.
     #[inline]
     pub(crate) fn count_idle_poll(&mut self) {
         self.stalls.idle_polls += 1 + self.env.res.ifaces.watched.spared();

@@ -2,6 +2,7 @@
 //! callbacks, and the threads that work while the program doesn't.
 
 mod background;
+mod crowding;
 mod deadline;
 mod dispatch;
 mod shared;

@@ -18,6 +18,7 @@ use uct_core::{Alarm, Setup};
 
 use super::{
     background::{self, AroundPolls, Thread},
+    crowding::Crowding,
     dispatch::Dispatch,
     sleep::{Sleeper, Sleepers},
     spin::Spins,
@@ -60,6 +61,7 @@ pub(crate) struct State {
     pub(super) sleepers: Sleepers,
     pub(super) dispatch: Dispatch,
     pub(super) spins: Spins,
+    pub(super) crowding: Crowding,
     /// Everything that polls have done so far.
     pub(super) work_done: usize,
 }
@@ -130,6 +132,7 @@ impl Shared {
                     sleepers: Sleepers::default(),
                     dispatch,
                     spins: Spins::default(),
+                    crowding: Crowding::default(),
                     work_done: 0,
                 }),
                 domains,
@@ -354,8 +357,8 @@ impl Shared {
         }
         if work == 0 {
             state.expire_buffers();
-            state.count_idle_poll();
             if !state.has_chores() && state.sleepers.is_empty() {
+                state.count_idle_poll();
                 state.post_lookout();
             }
         }

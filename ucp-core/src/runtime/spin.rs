@@ -12,7 +12,7 @@ use std::{
 use super::{Shared, Sleeping};
 
 /// Long enough for a peer that was asleep to wake and answer.
-const LONGEST: Duration = Duration::from_micros(50);
+pub(super) const LONGEST: Duration = Duration::from_micros(50);
 
 /// So those that all fail add less than a microsecond to each sleep.
 pub(super) type Spins = Tries<63>;

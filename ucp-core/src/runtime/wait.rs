@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     Deadline, Shared,
+    crowding::Plan,
     shared::{Polled, Sleeping},
     sleep::{Duties, Woken},
 };
@@ -24,7 +25,7 @@ const BUSY_TURNS: u32 = FIRST_TURNS / 4;
 /// The most idle polls between looks at the clock, which costs more than one. The first looks come sooner, since a
 /// caller's condition may be slow.
 const POLLS_PER_LOOK: u32 = 16;
-/// After this long with nothing to do, the peer may be waiting for this very processor.
+/// After this long with nothing to do, a wait [makes room](super::crowding) for other threads.
 const YIELD_AFTER: Duration = Duration::from_micros(5);
 /// How far a virtual clock may move while a transport is being retried.
 const RETRY_STEP: Duration = Duration::from_micros(1);
@@ -106,6 +107,8 @@ impl Shared {
             until: None,
             overdue: false,
             idle_since: None,
+            plan: None,
+            woken: Woken::Otherwise,
             polls_left: 1,
             stride: 1,
         };
@@ -152,6 +155,9 @@ struct Pace<'a> {
     /// A virtual clock has reached it.
     overdue: bool,
     idle_since: Option<Instant>,
+    plan: Option<Plan>,
+    /// How the last sleep of this stretch of idle polls ended.
+    woken: Woken,
     polls_left: u32,
     stride: u32,
 }
@@ -163,7 +169,7 @@ impl Pace<'_> {
         let clock = &*self.worker.domains.clock;
         let until = *self.until.get_or_insert_with(|| self.deadline.instant(|| clock.now()));
         if polled.work > 0 {
-            self.idle_since = None;
+            (self.idle_since, self.plan, self.woken) = (None, None, Woken::Otherwise);
         } else if self.skip_idle_time(polled, until) {
             // One more poll follows the skip that reaches the deadline.
             return Ok(!mem::replace(
@@ -189,19 +195,32 @@ impl Pace<'_> {
             return Ok(false);
         }
         let idle = now - *self.idle_since.get_or_insert(now);
-        if idle > self.worker.spin {
+        if idle > YIELD_AFTER && self.plan.is_none() {
+            self.plan = Some(self.worker.peek()?.crowding.plan(Instant::now()));
+        }
+        let spin = match self.plan {
+            Some(Plan::SleepAfter(spin)) => spin.min(self.worker.spin),
+            _ => self.worker.spin,
+        };
+        if idle > spin {
+            self.worker.peek()?.crowding.on_sleep();
             let nap = nap_after(idle);
             let left = until.map(|until| until - now);
             let limit = match self.wakeup {
                 Wakeup::Announced => left,
                 Wakeup::Unannounced => Some(left.map_or(nap, |left| left.min(nap))),
             };
-            if self.worker.sleep(limit, nap, Duties::Program, is_over)? == Woken::Busy {
+            let woken = self.worker.sleep(limit, nap, Duties::Program, is_over)?;
+            if mem::replace(&mut self.woken, woken) == Woken::Busy && woken == Woken::Busy {
                 std::thread::yield_now();
             }
-        } else if idle > YIELD_AFTER {
-            self.worker.peek()?.summon_late_peers(Instant::now());
-            std::thread::yield_now();
+        } else if let Some(plan) = self.plan {
+            let began = Instant::now();
+            self.worker.peek()?.summon_late_peers(began);
+            if plan == Plan::Yield {
+                std::thread::yield_now();
+                self.worker.peek()?.crowding.on_yield(began, Instant::now());
+            }
         } else {
             self.stride = POLLS_PER_LOOK.min(2 * self.stride);
             self.polls_left = self.stride;

@@ -48,9 +48,10 @@ pub(super) fn barrier_in_every_thread() {
 }
 
 /// Waits for another thread, after `round` such waits. A [`Lock`](crate::raw::Lock) may be held for long.
+/// A yield would leave a thread that shares this processor its whole time slice, however soon it is done.
 pub(super) fn back_off(round: u64) {
-    match round.checked_sub(100) {
-        None => std::thread::yield_now(),
+    match round.checked_sub(1000) {
+        None => std::hint::spin_loop(),
         Some(late) => std::thread::sleep(Duration::from_micros(late.min(100) * 10)),
     }
 }
