@@ -1,4 +1,4 @@
-//! The thread that serves a worker's peers while its program doesn't poll.
+//! Serving peers when the program seldom polls: by its few polls, and by a thread.
 
 use std::{
     thread,
@@ -39,5 +39,39 @@ fn a_peer_that_waits_ends_the_threads_pause() {
             let is_quick = began.elapsed() < Duration::from_millis(8);
             quick_in_a_row = if is_quick { quick_in_a_row + 1 } else { 0 };
         }
+    }
+}
+
+#[test]
+fn one_poll_takes_all_that_goes_straight_to_its_place_and_little_that_waits() {
+    const PIECE: usize = 16 << 10;
+    const PIECES: usize = 32;
+    let context = Path::Heap.context();
+    let [origin, target] = [(); 2].map(|()| context.worker().unwrap());
+    let endpoint = origin.connect(target.address()).unwrap();
+    let send = || (0..PIECES).for_each(|_| endpoint.send_tagged(0, &[1; PIECE], PATIENCE).unwrap());
+    let receive =
+        || (0..PIECES).map(|_| target.start_receive(0, vec![0; PIECE])).collect::<Vec<_>>();
+    let settle = || while origin.progress() + target.progress() > 0 {};
+    drop(endpoint.start_send_tagged(1, Vec::new()).unwrap());
+    settle();
+    // With a lookout on duty, and then without.
+    for arms in [false, true] {
+        let prepare = || {
+            settle();
+            arms.then(|| target.arm().unwrap());
+        };
+        let mut receives = receive();
+        prepare();
+        send();
+        target.progress();
+        assert_eq!(target.snapshot().unwrap().posted_receives, 0);
+        receives.iter_mut().for_each(|it| drop(it.wait(PATIENCE).unwrap()));
+
+        prepare();
+        send();
+        target.progress();
+        assert!((2..PIECES / 2).contains(&target.snapshot().unwrap().unexpected_messages));
+        receive().iter_mut().for_each(|it| drop(it.wait(PATIENCE).unwrap()));
     }
 }

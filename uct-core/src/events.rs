@@ -98,6 +98,13 @@ pub trait Events {
         Consumed::default()
     }
 
+    /// Whether some of what this poll has brought waits for the program, which should then have its turn while
+    /// that is in the cache.
+    #[doc(hidden)]
+    fn has_kept(&self) -> bool {
+        true
+    }
+
     /// A reply arrived.
     fn reply(&mut self, conn: ConnId, header: Header, payload: View<'_>);
 

@@ -63,6 +63,4 @@ pub struct Consumed {
     pub len: usize,
     /// A count other than zero stands for a call of [`acknowledge`](crate::Transport::acknowledge).
     pub applied: u64,
-    /// Some of them wait for the program, which should have its turn while they are in the cache.
-    pub has_kept: bool,
 }

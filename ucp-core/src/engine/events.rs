@@ -22,6 +22,8 @@ struct Sink<'a> {
     engine: &'a mut Engine,
     /// The interface that is reporting.
     iface: usize,
+    /// What the store held before the poll.
+    stored: u64,
 }
 
 /// The transports, given back also when one panics.
@@ -39,7 +41,9 @@ impl Engine {
     pub(super) fn gather(&mut self, ifaces: Range<usize>) -> usize {
         self.dismiss_lookout();
         let transports = ManuallyDrop::new(self.env.res.ifaces.watched.take_transports());
-        let Polling(sink, transports) = &mut Polling(Sink { engine: self, iface: 0 }, transports);
+        let stored = self.env.res.store.used();
+        let Polling(sink, transports) =
+            &mut Polling(Sink { engine: self, iface: 0, stored }, transports);
         let mut work = 0;
         for iface in ifaces {
             let Some(transport) = transports.get_mut(iface) else { break };
@@ -122,10 +126,8 @@ impl Engine {
             conn,
             #[inline(always)]
             |association, regions, res| {
-                let stored = res.store.used();
                 let (len, has_changed) = association.on_records(records, regions, res);
-                let has_kept = res.store.used() > stored || !res.inbox.arrivals().is_empty();
-                (Consumed { len, applied: association.count(), has_kept }, has_changed)
+                (Consumed { len, applied: association.count() }, has_changed)
             },
         );
         consumed.unwrap_or_default()
@@ -334,6 +336,10 @@ impl Events for Sink<'_> {
     fn records(&mut self, route: Route, records: View<'_>) -> Consumed {
         let conn = self.engine.link_owner(self.iface, route);
         conn.map_or_else(Consumed::default, |conn| self.engine.on_records(conn, records))
+    }
+
+    fn has_kept(&self) -> bool {
+        self.engine.env.res.has_kept_since(self.stored)
     }
 
     fn reply(&mut self, conn: ConnId, header: Header, payload: View<'_>) {

@@ -17,6 +17,8 @@ use crate::link::Ifaces;
 const BETWEEN_LOOKS: Duration = Duration::from_micros(40);
 /// The fewest idle polls that share a reading of the clock.
 const POLLS_PER_READING: u32 = 128;
+/// For this long after a peer was late, looks come on time even in a slow loop of polls.
+const WATCHFUL_FOR: Duration = Duration::from_secs(1);
 const ENDPOINTS_PER_LOOK: usize = 64;
 
 /// It is about processors, so a test's clock has no say.
@@ -26,6 +28,7 @@ pub(super) struct Stalls {
     /// `None` if no transport can summon.
     read_at: Option<Instant>,
     next_look: Instant,
+    watchful_until: Instant,
     next_endpoint: usize,
     /// Those that waited at the last look, and how far each had got.
     suspects: Vec<(ConnId, u64)>,
@@ -35,7 +38,14 @@ impl Stalls {
     pub(super) fn new(ifaces: &Ifaces) -> Self {
         let now = Instant::now();
         let read_at = ifaces.summons_word().map(|_| now);
-        Self { idle_polls: 0, read_at, next_look: now, next_endpoint: 0, suspects: Vec::new() }
+        Self {
+            idle_polls: 0,
+            read_at,
+            next_look: now,
+            watchful_until: now,
+            next_endpoint: 0,
+            suspects: Vec::new(),
+        }
     }
 }
 
@@ -53,19 +63,18 @@ impl Engine {
         }
     }
 
-    /// A program's loop may take a hundred times as long as its poll. The lookout then stands in for fewer.
+    /// A program's loop may take a hundred times as long as its poll. The lookout must then stand in for fewer.
     #[inline(never)]
     fn time_idle_polls(&mut self) {
         let polls = mem::take(&mut self.stalls.idle_polls);
         let Some(read_at) = &mut self.stalls.read_at else { return };
         let now = Instant::now();
-        let share = BETWEEN_LOOKS.div_duration_f32(now - mem::replace(read_at, now));
-        self.env
-            .res
-            .ifaces
-            .watched
-            .limit_duty(POLLS_PER_READING.max((polls as f32 * share) as u32));
+        let per_look =
+            polls as f32 * BETWEEN_LOOKS.div_duration_f32(now - mem::replace(read_at, now));
         self.summon_late_peers(now);
+        let is_watchful = now < self.stalls.watchful_until;
+        let duty = if is_watchful { POLLS_PER_READING.max(per_look as u32) } else { u32::MAX };
+        self.env.res.ifaces.watched.limit_duty(duty);
     }
 
     pub(crate) fn summon_late_peers(&mut self, now: Instant) {
@@ -79,6 +88,7 @@ impl Engine {
             let waiting = endpoints.get(conn.into()).and_then(|ep| ep.awaited_link());
             if let Some((link, _)) = waiting.filter(|&(_, reached)| reached == then) {
                 env.res.ifaces.summon((link.iface(), link.route()));
+                stalls.watchful_until = now + WATCHFUL_FOR;
             }
         }
         let start =

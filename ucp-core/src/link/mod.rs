@@ -20,7 +20,7 @@ pub(crate) use lane::{Effect, InFlight, Lane, LaneFlush, LaneState, MAX_LANES};
 pub(crate) use prefetch::Prefetcher;
 pub(crate) use timer::{HoldTimer, StartTimer};
 pub(crate) use tx::{Class, Link, MAX_RUN};
-pub(crate) use watch::News;
+pub(crate) use watch::{LongRead, News};
 pub(crate) use wireup::{Lanes, Parting, check_reachable, rails_to};
 
 /// The size of a cache line.

@@ -38,11 +38,19 @@ pub(crate) struct Watched {
     duty: u32,
     /// Some feed has been read further than its transport knows.
     has_taken: bool,
-    /// The records that are being run have taken much from their shelf. Their sender, who may be waiting for
-    /// the room, is told soon.
-    has_read_long: bool,
+    /// What the records that are being run have taken from their shelf, if it was much.
+    long_read: Option<LongRead>,
     /// A feed that is not to be read before then. This is about the processor, so a test's clock has no say.
     resting: Option<(usize, Instant)>,
+}
+
+/// Much from a shelf. Its sender, who may be waiting for the room, is told soon.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LongRead {
+    /// All has gone straight to its place.
+    Placed,
+    /// Some waits for the program, which ends the feed's turn. By its next one, there may be more receives.
+    Kept,
 }
 
 /// What a lookout has seen, at one of its signs.
@@ -66,7 +74,7 @@ impl Watched {
             lookout: Lookout::default(),
             duty: Lookout::MAX_SPARED,
             has_taken: false,
-            has_read_long: false,
+            long_read: None,
             resting: None,
         }
     }
@@ -144,7 +152,7 @@ impl Watched {
         let mut transports = self.transports.iter_mut().enumerate();
         debug_assert!(!self.has_taken);
         // Of records that a transport handed over itself.
-        self.has_read_long = false;
+        self.long_read = None;
         self.lookout.post(|lookout| transports.all(|(iface, it)| it.watch(lookout.of(iface))));
         self.lookout.limit(self.duty);
     }
@@ -227,8 +235,8 @@ impl Watched {
         self.lookout.await_record(at, len);
     }
 
-    pub(crate) fn note_long_read(&mut self) {
-        self.has_read_long = true;
+    pub(crate) fn note_long_read(&mut self, long_read: LongRead) {
+        self.long_read = Some(long_read);
     }
 
     /// Moves a feed past records of its last news, which an endpoint has run. It says whether there
@@ -247,8 +255,8 @@ impl Watched {
         let next = sign.word.wrapping_byte_add(consumed.len);
         debug_assert!(next.addr() <= feed.bounds().1.addr());
         (sign.word, *known, self.has_taken) = (next, Some(conn), true);
-        let has_read_long = mem::take(&mut self.has_read_long);
-        if has_read_long || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
+        let long_read = self.long_read.take();
+        if long_read.is_some() || next.addr() - feed.bounds().0.addr() >= TELL_AFTER {
             sign.calm = NEVER_CALM;
         }
         // SAFETY: since the news, no transport has been polled or has ended a connection.
@@ -275,8 +283,7 @@ impl Watched {
             const { assert!(LONG_RUN >= TELL_AFTER) };
             self.resting = Some((at, Instant::now() + HEAD_START));
         }
-        // By the feed's next turn, the program may have posted more receives.
-        has_more && !(has_read_long && consumed.has_kept)
+        has_more && long_read != Some(LongRead::Kept)
     }
 }
 

@@ -152,10 +152,20 @@ impl<const STORED: bool> Debt<STORED> {
     /// Whether there is enough to tell to be worth a record.
     #[inline]
     pub(super) fn is_due(&self, store: &Store) -> bool {
+        let is_enough = self.payable() - self.told >= window(STORED) / 4;
+        if STORED && !matches!(self.awaits, Awaits::Nothing) {
+            self.has_waited(store, is_enough)
+        } else {
+            is_enough
+        }
+    }
+
+    #[cold]
+    fn has_waited(&self, store: &Store, is_enough: bool) -> bool {
         match self.awaits {
-            Awaits::Room if STORED => store.has_room(),
-            Awaits::EndOfPause if STORED => !store.pacing.is_behind(store.used),
-            _ => self.payable() - self.told >= window(STORED) / 4,
+            Awaits::Room => store.has_room(),
+            Awaits::EndOfPause => !store.pacing.is_behind(store.used),
+            Awaits::Nothing | Awaits::Turn => is_enough,
         }
     }
 

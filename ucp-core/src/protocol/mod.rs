@@ -77,3 +77,10 @@ pub(crate) struct Resources {
     pub(crate) settings: Settings,
     pub(crate) identity: Identity,
 }
+
+impl Resources {
+    /// Whether messages wait for their handlers, or the store holds more than it did.
+    pub(crate) fn has_kept_since(&self, stored: u64) -> bool {
+        self.store.used() > stored || !self.inbox.arrivals().is_empty()
+    }
+}

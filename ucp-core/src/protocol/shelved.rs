@@ -4,7 +4,7 @@ use uct_core::{Lookout, Pinned, View};
 
 use super::{Association, Payload, Resources, responder::order_records};
 use crate::{
-    link::LINE,
+    link::{LINE, LongRead},
     memory::Regions,
     wire::{Head, Kind, Shelved, skip, word_at},
 };
@@ -27,6 +27,7 @@ impl Association {
     ) -> (View<'a>, bool) {
         let Some(shelf) = self.shelf.take() else { return (rest, false) };
         let (memory, mut total, mut has_changed) = (shelf.memory(), 0, false);
+        let stored = res.store.used();
         while total < AT_ONCE
             && let Some(first) = word_at(rest, 0).filter(|&word| Head::is(word, Kind::Shelved))
             && let () = order_records()
@@ -44,7 +45,9 @@ impl Association {
         }
         self.shelf = Some(shelf);
         if total >= AT_ONCE / 2 {
-            res.ifaces.watched.note_long_read();
+            let long_read =
+                if res.has_kept_since(stored) { LongRead::Kept } else { LongRead::Placed };
+            res.ifaces.watched.note_long_read(long_read);
         }
         (rest, has_changed || self.receiver.stored.is_due(&res.store))
     }

@@ -240,7 +240,7 @@ impl Events for Recorder {
             self.deliver(route, header, record.chunk(8, len).to_vec());
             done += record.len();
         }
-        Consumed { len: done, applied: self.applied, has_kept: true }
+        Consumed { len: done, applied: self.applied }
     }
 
     fn part(

@@ -12,8 +12,8 @@ use crate::{
     shared::MAX_PAYLOAD,
 };
 
-/// A poll stops after this many bytes of payloads that wait for the program, so that it finds them still in the
-/// cache. Those that go straight to their places don't count: the program may not poll again soon.
+/// A poll stops after this many bytes of payloads if some wait for the program, so that it finds them still in the
+/// cache. Otherwise it goes on, since the program may not poll again soon.
 const BULK_PER_POLL: u64 = 64 << 10;
 
 pub(super) struct Receiver {
@@ -60,8 +60,6 @@ pub(super) struct Delivery<'a> {
     pub(super) receiver: &'a mut Receiver,
     /// The count of bulk bytes at the start.
     pub(super) bulk_start: u64,
-    /// How many since then have gone straight to their places.
-    pub(super) placed: u64,
     /// The peer has left its end, so this poll delivers all that can have been there at its start.
     pub(super) is_last: bool,
     pub(super) events: &'a mut dyn Events,
@@ -73,19 +71,14 @@ impl Sink for Delivery<'_> {
     fn wants_more(&self) -> bool {
         let delivered = self.receiver.bulk().received() - self.bulk_start;
         let has_gone = || self.sender.peer.as_ref().is_none_or(|it| it.fate().is_some());
-        let is_last = || self.is_last || has_gone();
+        let goes_on = || self.is_last || !self.events.has_kept() || has_gone();
         !Stage::Abandoned.is_on(self.channels.inward())
-            && delivered <= pool::MAX_IN_FLIGHT
-            && (delivered - self.placed < BULK_PER_POLL || is_last())
+            && (delivered < BULK_PER_POLL || (delivered <= pool::MAX_IN_FLIGHT && goes_on()))
     }
 
     #[inline]
     fn records(&mut self, records: View<'_>) -> usize {
-        let received = self.receiver.bulk().received();
         let consumed = self.events.records(self.route, records);
-        if !consumed.has_kept {
-            self.placed += self.receiver.bulk().received() - received;
-        }
         self.applied = self.applied.max(consumed.applied);
         if self.receiver.has_freed_chunk() {
             self.returned_space();

@@ -351,17 +351,8 @@ impl Link {
             *has_shown_shelf = true;
         }
         let bulk_start = receiver.bulk().received();
-        let mut delivery = Delivery {
-            route,
-            channels,
-            sender,
-            receiver,
-            bulk_start,
-            placed: 0,
-            is_last,
-            events,
-            applied: 0,
-        };
+        let mut delivery =
+            Delivery { route, channels, sender, receiver, bulk_start, is_last, events, applied: 0 };
         let drained = consumer.drain(&channels.inward().ring, &mut delivery);
         let applied = delivery.applied;
         if let Route::Incoming(_) = route {
