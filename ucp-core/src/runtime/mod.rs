@@ -16,6 +16,7 @@ pub(crate) use {
     background::Helper,
     dispatch::{Arrived, Handler},
     shared::{BegunProgress, Shared, Sleeping, State},
+    spin::DEFAULT_SPIN,
     standby::Siblings,
     wait::Wakeup,
 };

@@ -11,6 +11,8 @@ use std::{
 
 use super::{Shared, Sleeping};
 
+/// A program that sets more has processors to spare, and gets all that it asked for.
+pub(crate) const DEFAULT_SPIN: Duration = Duration::from_micros(200);
 /// Long enough for a peer that was asleep to wake and answer.
 pub(super) const LONGEST: Duration = Duration::from_micros(50);
 
@@ -39,7 +41,7 @@ impl<const MOST_SKIPPED: u8> Tries<MOST_SKIPPED> {
     }
 }
 
-/// What a thread that serves peers does after their work. It never yields: to a program that computes on its
+/// What a thread that serves peers does after their work. By default it never yields: to a program that computes on its
 /// processor, that would lose it a whole time slice, while a thread that sleeps takes over when it is woken.
 #[derive(Default)]
 pub(super) struct Idling {
@@ -58,11 +60,15 @@ impl Idling {
 
     /// After a poll that found nothing: whether to make another before a sleep.
     pub(super) fn spins(&mut self, limit: Duration) -> bool {
-        if mem::take(&mut self.has_worked) && self.spins.is_due() {
+        let is_raised = limit > DEFAULT_SPIN;
+        if mem::take(&mut self.has_worked) && (is_raised || self.spins.is_due()) {
             self.spinning_since = Some(Instant::now());
         }
-        if self.spinning_since.take_if(|it| it.elapsed() >= limit.min(LONGEST)).is_some() {
+        let limit = if is_raised { limit } else { limit.min(LONGEST) };
+        if self.spinning_since.take_if(|it| it.elapsed() >= limit).is_some() {
             self.spins.judge(false);
+        } else if is_raised {
+            std::thread::yield_now();
         }
         self.spinning_since.is_some()
     }
@@ -124,5 +130,10 @@ mod tests {
             is_due
         });
         assert_eq!(tries.count(), 7);
+
+        idling.on_work();
+        assert!(idling.spins(Duration::MAX));
+        std::thread::sleep(DEFAULT_SPIN);
+        assert!(idling.spins(Duration::MAX));
     }
 }

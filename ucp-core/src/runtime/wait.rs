@@ -11,6 +11,7 @@ use super::{
     crowding::Plan,
     shared::{Polled, Sleeping},
     sleep::{Duties, Woken},
+    spin::DEFAULT_SPIN,
 };
 use crate::{
     engine::nap_after,
@@ -196,7 +197,10 @@ impl Pace<'_> {
         }
         let idle = now - *self.idle_since.get_or_insert(now);
         if idle > YIELD_AFTER && self.plan.is_none() {
-            self.plan = Some(self.worker.peek()?.crowding.plan(Instant::now()));
+            self.plan = Some(match self.worker.spin > DEFAULT_SPIN {
+                true => Plan::Yield,
+                false => self.worker.peek()?.crowding.plan(Instant::now()),
+            });
         }
         let spin = match self.plan {
             Some(Plan::SleepAfter(spin)) => spin.min(self.worker.spin),

@@ -7,7 +7,7 @@ use crate::{
     api::Context,
     error::Result,
     protocol::Settings,
-    runtime::{Helper, Shared, Siblings},
+    runtime::{DEFAULT_SPIN, Helper, Shared, Siblings},
 };
 
 /// Settings for a [`Worker`].
@@ -25,7 +25,7 @@ impl WorkerBuilder {
     pub(crate) fn new(context: Context) -> Self {
         Self {
             context,
-            spin: Duration::from_micros(200),
+            spin: DEFAULT_SPIN,
             settings: Settings {
                 max_message: 1 << 30,
                 unexpected_budget: 1 << 30,
@@ -39,7 +39,8 @@ impl WorkerBuilder {
     }
 
     /// How long a blocking call polls, with nothing happening, before it sleeps. The default is 200 µs.
-    /// Past the first 5 µs it yields the processor between polls.
+    /// Past the first 5 µs it yields the processor between polls. Unless this is raised, it sleeps sooner
+    /// where another thread computes on its processor.
     pub fn spin(mut self, duration: Duration) -> Self {
         self.spin = duration;
         self
