@@ -29,6 +29,7 @@ fn needs_sender(pair: &Pair, tag: usize, len: usize) -> bool {
     pair.target.set_serving(false);
     offer(pair, tag, len);
     let mut receive = pair.worker.start_receive(tag as u64, vec![0; len + 1]);
+    assert!(!receive.has_ended(), "a rendezvous never ends within its call");
     for _ in 0..100 {
         pair.worker.progress();
     }
@@ -136,6 +137,7 @@ fn nothing_more_is_copied_from_an_evicted_sender() {
     let pair = with_slow_sender("shm");
     offer(&pair, 2, TWO_TURNS);
     let mut receive = pair.worker.start_receive(2, vec![0; TWO_TURNS]);
+    pair.worker.progress();
     assert!(pair.worker.evict(pair.worker.peers()[0].id));
     assert!(receive.wait(PATIENCE).is_err());
     let into = receive.into_buffer().unwrap();

@@ -149,10 +149,7 @@ impl Engine {
     fn take_offer(&mut self, offer: &IncomingOffer, tag: u64, receive: Receive) {
         let mut receive = Some(receive);
         self.with_association(offer.conn, offer.peer, |association, res| {
-            receive
-                .take()
-                .into_iter()
-                .for_each(|it| association.take_offer(offer, tag, it, &mut res.requests));
+            receive.take().into_iter().for_each(|it| association.take_offer(offer, tag, it, res));
         });
         let requests = &mut self.env.res.requests;
         if let Some(receive) = receive.and_then(|it| it.matched(offer.len, tag, requests)) {

@@ -162,7 +162,7 @@ impl Ifaces {
         self.posts
     }
 
-    pub(super) fn polls(&self) -> u64 {
+    pub(crate) fn polls(&self) -> u64 {
         self.polls
     }
 

@@ -283,6 +283,9 @@ pub(super) struct Inbound {
     answers: VecDeque<(u64, Answer)>,
     pub(super) reads: Reads,
     copies: VecDeque<Copying>,
+    /// The count of polls when a call last took an offer. A copy never ends within that call: programs rely on a
+    /// rendezvous to end later, and on the call to be quick.
+    pub(super) copy_after_poll: u64,
     choice: Choice,
     pulls: VecDeque<Target>,
     /// A close waits, so no other read or copy starts.
@@ -427,6 +430,10 @@ impl Inbound {
         ifaces: &mut Ifaces,
         requests: &mut Requests,
     ) -> Result<()> {
+        if ifaces.polls() == self.copy_after_poll {
+            ifaces.retry(link.conn());
+            return Ok(());
+        }
         let mut spent = 0;
         while self.answers.is_empty()
             && let Some(oldest) = self.copies.front_mut()

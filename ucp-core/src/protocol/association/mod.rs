@@ -282,14 +282,16 @@ impl Association {
         self.receiver.active.hold_back(cost);
     }
 
+    /// For a call of the program's.
     pub(crate) fn take_offer(
         &mut self,
         offer: &IncomingOffer,
         tag: u64,
         receive: Receive,
-        requests: &mut Requests,
+        res: &mut Resources,
     ) {
-        self.receiver.offers.take(offer, tag, receive, requests);
+        self.receiver.offers.take(offer, tag, receive, &mut res.requests);
+        self.receiver.offers.copy_after_poll = res.ifaces.polls();
     }
 
     pub(crate) fn decline_offer(&mut self, offer: &IncomingOffer, code: i32) {
