@@ -1,6 +1,8 @@
 //! Long messages that their receiver copies from a sender on its host, which is slow to answer.
 
-use rucx::{CloseMode, ErrorKind, Worker};
+use std::sync::OnceLock;
+
+use rucx::{Buffer, CloseMode, ErrorKind, Worker};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::{
@@ -82,6 +84,8 @@ fn a_copy_that_the_system_refuses_becomes_a_pull() {
 /// The receiver has heard nothing of it when it starts to copy.
 #[test]
 fn a_buffer_that_its_sender_has_taken_back_is_never_received() {
+    /// Keeps the buffer mapped: a freed one would fail the copy by itself.
+    static TAKEN_BACK: OnceLock<Buffer> = OnceLock::new();
     let pair = with_slow_sender("shm");
     let sending = pair.target.begin((), |host, ()| {
         let sending = host.endpoint().start_send_tagged(2, pattern(2, LEN)).unwrap();
@@ -89,7 +93,7 @@ fn a_buffer_that_its_sender_has_taken_back_is_never_received() {
         drop(host.endpoint.take().unwrap().start_close(CloseMode::Force).unwrap());
         let mut data = sending.wait(PATIENCE).unwrap_err().into_buffer().unwrap();
         data.fill(0);
-        std::mem::forget(data);
+        TAKEN_BACK.set(data).unwrap();
     });
     await_offer(&pair.worker, 2);
     let claimed = pair.worker.claim(2).unwrap();
