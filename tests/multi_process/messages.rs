@@ -59,6 +59,10 @@ impl Echoes {
         Self(receiver)
     }
 
+    pub(crate) fn comes_with_no_poll(&self) -> bool {
+        self.0.recv_timeout(PATIENCE).is_ok()
+    }
+
     /// The next header and data, if they have come.
     pub(crate) fn poll(&self) -> Option<(Vec<u8>, Vec<u8>)> {
         self.0.try_recv().ok()

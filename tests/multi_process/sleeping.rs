@@ -2,7 +2,7 @@
 
 use std::{
     env, fs,
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     thread,
     time::{Duration, Instant},
 };
@@ -23,6 +23,7 @@ on_paths! {
     every: [no_signal_is_lost_on_its_way_to_a_sleeper],
     remote: [
         no_message_is_lost_between_two_sleepers,
+        no_message_is_lost_to_a_sleeper_while_another_thread_polls_now_and_then,
         a_sleeper_wakes_when_its_peer_dies,
         a_sleeper_wakes_when_its_messages_get_credit,
         a_sleeper_uses_under_a_hundredth_of_a_core_after_peers_have_gone,
@@ -97,6 +98,29 @@ fn no_message_is_lost_between_two_sleepers(path: Path) {
         }
         assert_eq!(reply.unwrap().1, round.to_ne_bytes());
     }
+}
+
+fn no_message_is_lost_to_a_sleeper_while_another_thread_polls_now_and_then(path: Path) {
+    let (pair, mut random) = (Pair::connected(path, 8), fastrand::Rng::with_seed(3));
+    let (echoes, is_over) = (Echoes::new(&pair), AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(SeqCst) {
+                turn(&pair.worker);
+            }
+        });
+        let are_all_answered = (0..path.scale(600)).all(|_| {
+            pair.endpoint.try_send(ECHO, &[], &[]).unwrap();
+            for _ in 0..random.u8(..8) {
+                dither(&mut random);
+                pair.worker.progress();
+            }
+            echoes.comes_with_no_poll()
+        });
+        is_over.store(true, SeqCst);
+        pair.worker.signal();
+        assert!(are_all_answered);
+    });
 }
 
 fn a_sleeper_wakes_when_its_peer_dies(path: Path) {

@@ -55,6 +55,21 @@ fn the_descriptor_is_readable_from_the_time_until_the_work_is_done() {
     assert!(!is_readable(Duration::ZERO));
 }
 
+/// Each polls before it arms, so several would otherwise keep each other awake.
+#[test]
+fn an_event_loop_sleeps_through_the_idle_polls_of_others_but_not_through_a_thread_that_keeps_polling()
+ {
+    let worker = worker_with_work_in(60 * PATIENCE, Arc::new(SystemClock));
+    let is_woken_by = |polls| {
+        assert_eq!(worker.arm(), Ok(Armed::Ready));
+        std::thread::scope(|scope| {
+            scope.spawn(|| assert!((0..polls).all(|_| worker.progress() == 0)));
+        });
+        os::sleep([worker.descriptor().unwrap()], Some(Duration::ZERO))
+    };
+    assert_eq!([1, 16, 1000, 16].map(is_woken_by), [false, false, true, false]);
+}
+
 #[test]
 fn a_virtual_clock_stops_at_the_time() {
     let (start, hour) = (Instant::now(), Duration::from_secs(3600));

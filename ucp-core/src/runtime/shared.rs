@@ -348,8 +348,10 @@ impl Shared {
     ) -> (Polled, Option<Guard<'a, State>>) {
         work += state.poll() + usize::from(state.take_untold_work());
         state.work_done += work;
-        if work > 0 || sleeping == Sleeping::Wake {
+        if work > 0 {
             state.sleepers.wake_all();
+        } else if sleeping == Sleeping::Wake {
+            state.after_idle_poll();
         }
         let retrying = state.is_retrying();
         if state.has_callbacks_due() {
@@ -474,8 +476,10 @@ impl State {
             (work, was_alarmed) = engine.poll_apart_from_alarm();
             work
         });
-        if was_alarmed || sleeping == Sleeping::Wake {
+        if was_alarmed || (sleeping == Sleeping::Wake && work > 0) {
             self.sleepers.wake_all();
+        } else if sleeping == Sleeping::Wake {
+            self.after_idle_poll();
         }
         work
     }

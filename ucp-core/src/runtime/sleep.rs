@@ -2,7 +2,8 @@
 //!
 //! A sleeper arms the transports, enters itself in the list, looks once more at what it waits for,
 //! and only then sleeps. The transports and the alarm wake it for what happens outside. Any thread
-//! that gives the engine work, or does work in it, wakes the whole list.
+//! that gives the engine work, or does work in it, wakes the whole list. So does an idle poll, which may have
+//! taken a wake-up; or it arms the transports again.
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
@@ -16,7 +17,10 @@ use std::{
 use uct_core::os::{self, Bell, Poller};
 
 use super::{Shared, Sleeping, State};
-use crate::{engine::Armed, error::Result, link::Countdown};
+use crate::{engine::Armed, error::Result, link::Countdown, sync::this_thread};
+
+/// After so many idle polls with no arm between them, a thread is taken to keep polling.
+const MAX_REARMS: u8 = 64;
 
 /// What a thread will do when it wakes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,6 +58,14 @@ impl Sleeper {
 #[derive(Default)]
 pub(super) struct Sleepers {
     asleep: Vec<Arc<Sleeper>>,
+    event_loop: Option<EventLoop>,
+}
+
+/// The last to have armed the worker's descriptor, unless it has been woken since.
+struct EventLoop {
+    thread: usize,
+    wakes_at: Option<Instant>,
+    rearms_left: u8,
 }
 
 impl Sleepers {
@@ -70,6 +82,7 @@ impl Sleepers {
 
     #[cold]
     fn ring_all(&mut self) {
+        self.event_loop = None;
         for sleeper in self.asleep.drain(..) {
             // Relaxed: a sleeper that misses it asks the list. It is next used with the engine's lock.
             sleeper.was_rung.store(true, Ordering::Relaxed);
@@ -82,6 +95,29 @@ impl Sleepers {
         let before = self.asleep.len();
         self.asleep.retain(|other| !Arc::ptr_eq(other, sleeper));
         self.asleep.len() < before
+    }
+}
+
+impl State {
+    /// Makes up for a wake-up that an idle poll may have taken.
+    #[inline]
+    pub(super) fn after_idle_poll(&mut self) {
+        if !self.sleepers.is_empty() && !self.rearm_event_loop() {
+            self.sleepers.ring_all();
+        }
+    }
+
+    /// Says whether another thread's event loop can sleep on. Each loop polls before it arms, so several that
+    /// were woken by that would never all sleep.
+    #[cold]
+    fn rearm_event_loop(&mut self) -> bool {
+        let is_anothers = |it: &&mut EventLoop| it.thread != this_thread() && it.rearms_left > 0;
+        let Some(it) = self.sleepers.event_loop.as_mut().filter(is_anothers) else { return false };
+        it.rearms_left -= 1;
+        let wakes_at = it.wakes_at;
+        !self.owes_progress()
+            && self.arm() == Armed::Ready
+            && self.wake_at().is_none_or(|due| wakes_at.is_some_and(|at| at <= due))
     }
 }
 
@@ -125,8 +161,13 @@ impl Shared {
         let mut armed = state.arm();
         if armed != Armed::Busy {
             let from_now = |at: Instant| at.saturating_duration_since(self.domains.clock.now());
-            if sleeper.wake_after(state.wake_at().map(from_now)).is_err() {
+            let wakes_at = state.wake_at();
+            if sleeper.wake_after(wakes_at.map(from_now)).is_err() {
                 armed = Armed::Briefly;
+            }
+            if self.external.get().is_some_and(|it| Arc::ptr_eq(it, sleeper)) {
+                let it = EventLoop { thread: this_thread(), wakes_at, rearms_left: MAX_REARMS };
+                state.sleepers.event_loop = Some(it);
             }
             state.sleepers.asleep.push(sleeper.clone());
         }
