@@ -1,33 +1,42 @@
 //! Vectors for data that wait for the program, kept for reuse. Steady traffic then allocates nothing, and
 //! the allocator doesn't give a burst's pages back only to fault them in again.
 
-use std::{
-    mem,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-/// The most memory that is kept for later messages, but for one long vector.
+/// The most memory that is kept for later messages, unless bursts recur.
 pub(super) const MAX_SPARE_BYTES: usize = 4 << 20;
 /// No vector is made with less room.
 const LEAST: usize = 64;
 /// The most room that is made for a length alone, before its bytes have come.
 const MOST_CLAIMED: usize = 1 << 20;
-/// A vector with more room than that is kept for this long, if another had come as recently.
-const LONG_KEPT_FOR: Duration = Duration::from_secs(1);
+/// While more is kept, a vector is freed once it has lain unused for a whole period.
+const PERIOD: Duration = Duration::from_secs(1);
 
 /// Empty vectors, by the logarithm of their room. So data get less than twice the room that they need.
-#[derive(Default)]
+///
+/// A lone burst's memory goes back at once. Room that has to be made again within a period raises the limit.
 pub(crate) struct Buffers {
-    spare: [Vec<Vec<u8>>; MOST_CLAIMED.ilog2() as usize + 1],
+    classes: [Class; usize::BITS as usize],
     bytes: usize,
-    /// It is there from the first of a row of long messages on.
-    long: Option<Long>,
+    limit: usize,
+    /// What has been freed in this period because of the limit, and hasn't been made again.
+    freed: usize,
+    /// The worker sets it when it is idle, so that no message has to read the clock.
+    period_ends: Option<Instant>,
 }
 
-struct Long {
-    spare: Vec<u8>,
-    /// The worker sets it when it is next idle, so that no message has to read the clock.
-    until: Option<Instant>,
+#[derive(Default)]
+struct Class {
+    spare: Vec<Vec<u8>>,
+    /// How many, from the first on, have lain there since the period began.
+    unused: usize,
+}
+
+impl Default for Buffers {
+    fn default() -> Self {
+        let classes = std::array::from_fn(|_| Class::default());
+        Self { classes, bytes: 0, limit: MAX_SPARE_BYTES, freed: 0, period_ends: None }
+    }
 }
 
 impl Buffers {
@@ -35,50 +44,82 @@ impl Buffers {
     #[inline]
     pub(super) fn take(&mut self, len: usize) -> Vec<u8> {
         let len = len.max(LEAST);
-        let spare = self.spare.get_mut(len.ilog2() as usize).and_then(Vec::pop);
-        let spare = spare.inspect(|it| self.bytes -= it.capacity());
-        spare.filter(|it| it.capacity() >= len).unwrap_or_else(|| self.take_long_or_new(len))
+        let spare = self.pop(len.ilog2());
+        spare.filter(|it| it.capacity() >= len).unwrap_or_else(|| self.take_grown_or_new(len))
+    }
+
+    #[inline]
+    fn pop(&mut self, class: u32) -> Option<Vec<u8>> {
+        let class = self.classes.get_mut(class as usize)?;
+        let bytes = class.spare.pop()?;
+        class.unused = class.unused.min(class.spare.len());
+        self.bytes -= bytes.capacity();
+        Some(bytes)
     }
 
     #[inline(always)]
     pub(crate) fn give(&mut self, mut bytes: Vec<u8>) {
         let room = bytes.capacity();
-        if room > MOST_CLAIMED {
-            self.give_long(bytes);
-        } else if room >= LEAST && self.bytes + room <= MAX_SPARE_BYTES {
+        if self.bytes + room > self.limit {
+            self.freed = self.freed.saturating_add(room);
+        } else if room >= LEAST {
             bytes.clear();
             self.bytes += room;
-            self.spare[room.ilog2() as usize].push(bytes);
+            self.classes[room.ilog2() as usize].spare.push(bytes);
         }
     }
 
     #[inline(never)]
-    fn take_long_or_new(&mut self, len: usize) -> Vec<u8> {
-        let fits = |it: &&mut Long| (len..len.saturating_mul(2)).contains(&it.spare.capacity());
-        if let Some(long) = self.long.as_mut().filter(fits) {
-            return mem::take(&mut long.spare);
+    fn take_grown_or_new(&mut self, len: usize) -> Vec<u8> {
+        // A long one has doubled as its bytes came.
+        let grown = (len > MOST_CLAIMED).then(|| self.pop(len.ilog2() + 1)).flatten();
+        if let Some(bytes) = grown.filter(|it| it.capacity() / 2 < len) {
+            return bytes;
         }
+        let earned = self.freed.min(len.saturating_mul(2));
+        (self.freed, self.limit) = (self.freed - earned, self.limit.saturating_add(earned));
         let mut bytes = Vec::new();
         // Whoever fills it meets the same failure.
         let _ = bytes.try_reserve_exact(len.min(MOST_CLAIMED));
         bytes
     }
 
+    fn needs_period(&self) -> bool {
+        self.freed > 0 || self.bytes > MAX_SPARE_BYTES
+    }
+
+    /// For a worker that is idle: ends the period if its time is up, and begins the next.
+    #[inline]
+    pub(crate) fn expire(&mut self, now: impl FnOnce() -> Instant) {
+        if self.needs_period() {
+            self.look_at_period(now());
+        }
+    }
+
     #[cold]
-    fn give_long(&mut self, mut bytes: Vec<u8>) {
-        bytes.clear();
-        let spare = if self.long.is_some() { bytes } else { Vec::new() };
-        self.long = Some(Long { spare, until: None });
+    fn look_at_period(&mut self, now: Instant) {
+        if self.period_ends.take_if(|end| *end <= now).is_some() {
+            self.free_unused();
+        }
+        if self.period_ends.is_none() && self.needs_period() {
+            self.period_ends = Some(now + PERIOD);
+            self.classes.iter_mut().for_each(|class| class.unused = class.spare.len());
+        }
     }
 
-    /// For a worker that is idle: ends a row of long messages, if its time is up.
-    pub(crate) fn expire(&mut self, now: impl Fn() -> Instant) {
-        self.long.take_if(|long| *long.until.get_or_insert_with(|| now() + LONG_KEPT_FOR) <= now());
+    fn free_unused(&mut self) {
+        let mut room = 0;
+        for Class { spare, unused } in self.classes.iter_mut().filter(|it| it.unused > 0) {
+            room += spare.drain(..std::mem::take(unused)).map(|it| it.capacity()).sum::<usize>();
+            spare.shrink_to_fit();
+        }
+        (self.bytes, self.freed) = (self.bytes - room, 0);
+        self.limit = MAX_SPARE_BYTES.max(self.limit - room);
     }
 
-    /// When that would free memory.
+    /// When that may free memory.
     pub(crate) fn expires_at(&self) -> Option<Instant> {
-        self.long.as_ref().filter(|long| long.spare.capacity() > 0)?.until
+        self.period_ends.filter(|_| self.bytes > MAX_SPARE_BYTES)
     }
 }
 
@@ -86,50 +127,59 @@ impl Buffers {
 mod tests {
     use super::*;
 
-    #[test]
-    fn room_fits_its_data_and_little_is_kept() {
-        let (mut buffers, mut random) = (Buffers::default(), fastrand::Rng::with_seed(1));
-        for _ in 0..50 {
-            let lens = (0..40).map(|_| random.usize(..=MOST_CLAIMED) >> random.u8(..20));
-            let taken: Vec<_> = lens.map(|len| (len, buffers.take(len))).collect();
-            for (len, mut bytes) in taken {
-                assert!(bytes.is_empty() && (len..2 * len.max(LEAST)).contains(&bytes.capacity()));
-                bytes.push(1);
-                buffers.give(bytes);
+    /// Stores messages of these lengths, and then receives them all. It says how many found their room.
+    fn burst(buffers: &mut Buffers, lens: &[usize], now: Instant) -> usize {
+        buffers.expire(|| now);
+        let (mut reused, mut stored) = (0, Vec::new());
+        for &len in lens {
+            let (kept, mut bytes) = (buffers.bytes, buffers.take(len));
+            assert!(bytes.is_empty());
+            assert!((len.min(MOST_CLAIMED)..2 * len.max(LEAST)).contains(&bytes.capacity()));
+            reused += usize::from(buffers.bytes + bytes.capacity() == kept);
+            if bytes.capacity() < len {
+                bytes.reserve(len.next_power_of_two());
             }
-            let kept: usize = buffers.spare.iter().flatten().map(Vec::capacity).sum();
-            assert!(kept == buffers.bytes && (1..=MAX_SPARE_BYTES).contains(&kept));
+            bytes.push(1);
+            stored.push(bytes);
+        }
+        stored.into_iter().for_each(|it| buffers.give(it));
+        buffers.expire(|| now);
+        let kept = buffers.classes.iter().flat_map(|it| &it.spare).map(Vec::capacity);
+        assert_eq!(kept.sum::<usize>(), buffers.bytes);
+        reused
+    }
+
+    #[test]
+    fn little_is_kept_of_bursts_that_are_far_apart() {
+        let (mut buffers, mut random) = (Buffers::default(), fastrand::Rng::with_seed(1));
+        let start = Instant::now();
+        for round in 0..50 {
+            let lens = [(); 80].map(|()| random.usize(..=4 * MOST_CLAIMED) >> random.u8(..20));
+            burst(&mut buffers, &lens, start + round * PERIOD);
+            assert!((1..=MAX_SPARE_BYTES).contains(&buffers.bytes));
+            assert_eq!(buffers.expires_at(), None);
         }
         assert_eq!(buffers.take(usize::MAX).capacity(), MOST_CLAIMED);
     }
 
     #[test]
-    fn a_long_vector_is_kept_only_within_a_row_of_them() {
-        const LEN: usize = 5 << 20;
-        let (mut buffers, start) = (Buffers::default(), Instant::now());
-        let mut reuses_at = |tenths: u32| {
-            let now = start + tenths * LONG_KEPT_FOR / 10;
-            buffers.expire(|| now);
-            assert_eq!(
-                [LEN / 2, LEN + 1].map(|len| buffers.take(len).capacity()),
-                [MOST_CLAIMED; 2]
-            );
-            let is_reused = buffers.take(LEN).capacity() == LEN;
-            buffers.give(Vec::with_capacity(LEN));
-            buffers.expire(|| now);
-            (is_reused, buffers.expires_at().map(|at| at - now))
-        };
-        let kept = Some(LONG_KEPT_FOR);
-        assert_eq!(
-            [0, 9, 18, 27, 37, 47].map(&mut reuses_at),
-            [
-                (false, None),
-                (false, kept),
-                (true, kept),
-                (true, kept),
-                (false, None),
-                (false, None)
-            ]
-        );
+    fn bursts_that_recur_keep_their_room_until_it_lies_unused() {
+        let kinds = [vec![30_000; 500], vec![5 << 20], vec![16 << 20; 3], vec![3000; 3000]];
+        let (mut buffers, mut now) = (Buffers::default(), Instant::now());
+        for lens in kinds {
+            let reused = [(); 12].map(|()| {
+                now += PERIOD * 4 / 10;
+                burst(&mut buffers, &lens, now)
+            });
+            assert!(reused[0] == 0 && reused[3..].iter().all(|&it| it == lens.len()), "{reused:?}");
+            // So nothing is left of the kind before.
+            assert!(buffers.bytes <= lens.iter().map(|it| it.next_power_of_two()).sum());
+        }
+        while let Some(due) = buffers.expires_at() {
+            assert!(due <= now + 2 * PERIOD);
+            burst(&mut buffers, &[3000], due - PERIOD / 2);
+            buffers.expire(|| due);
+        }
+        assert_eq!(buffers.bytes, 3000);
     }
 }
