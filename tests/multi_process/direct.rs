@@ -63,6 +63,28 @@ fn after_a_late_answer_a_receive_ends_without_its_sender() {
     sending.end_serving(&pair.worker);
 }
 
+/// A program may make no call after its receive has ended, and the sender would then wait for ever.
+#[test]
+fn a_receive_ends_only_once_there_is_room_to_tell_its_sender() {
+    /// Their answers are more than a ring takes.
+    const SYNCHRONOUS: usize = 10_000;
+    let pair = with_slow_sender("shm");
+    pair.target.run((), |host, ()| {
+        (0..SYNCHRONOUS)
+            .for_each(|_| drop(host.endpoint().start_send_tagged_sync(3, vec![]).unwrap()));
+        drop(host.endpoint().start_send_tagged(2, pattern(2, LEN)).unwrap());
+    });
+    await_offer(&pair.worker, 2);
+    pair.target.set_serving(false);
+    let mut receive = pair.worker.start_receive(2, vec![0; LEN]);
+    (0..SYNCHRONOUS).for_each(|_| assert!(pair.worker.start_receive(3, vec![]).has_ended()));
+    (0..100).for_each(|_| _ = pair.worker.progress());
+    assert!(!receive.has_ended());
+    pair.target.set_serving(true);
+    assert!(*receive.wait(PATIENCE).unwrap().1 == pattern(2, LEN));
+    assert!(!needs_sender(&pair, 4, LEN), "it was a copy that waited");
+}
+
 #[test]
 fn nothing_is_copied_without_cma() {
     assert!(needs_sender(&with_slow_sender("posix"), 2, LEN));
