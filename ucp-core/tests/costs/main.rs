@@ -58,7 +58,7 @@ fn a_thousand_stalled_endpoints_cost_a_healthy_one_no_work() {
 /// the instructions of one close at the start, and of one half way.
 fn costs_of_a_close(count: usize, make: fn(&Worker) -> Endpoint) -> [u64; 2] {
     let context =
-        Context::builder().domain(Arc::new(stand_in::StandIn { work_due: None })).build().unwrap();
+        Context::builder().domain(Arc::new(stand_in::StandIn::default())).build().unwrap();
     let worker = context.worker().unwrap();
     let mut endpoints: Vec<_> = (0..count).map(|_| make(&worker)).collect();
     for ep in &endpoints {

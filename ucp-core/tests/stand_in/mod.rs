@@ -1,20 +1,23 @@
 //! A transport that connects at once and takes nothing. It can have one piece of work, which is due at a time.
 #![expect(unsafe_code, reason = "implements `Domain` and `Transport`")]
 
-use std::{sync::Arc, time::Instant};
+use std::{sync::Arc, thread, time::Instant};
 
 use uct_core::{
     Arm, Capabilities, Clock, ConnId, Connect, Disconnect, Domain, Events, Flush, FlushScope,
     Header, PendingAdd, Post, Result, Route, Setup, Token, Transport, View, Window,
 };
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct StandIn {
     pub(crate) work_due: Option<Instant>,
+    /// The name of a thread that finds it busy at every arm.
+    pub(crate) busy_for: Option<&'static str>,
 }
 
 struct Interface {
     work_due: Option<Instant>,
+    busy_for: Option<&'static str>,
     clock: Arc<dyn Clock>,
 }
 
@@ -29,7 +32,8 @@ unsafe impl Domain for StandIn {
     }
 
     fn open(&self, setup: &Setup) -> Result<Box<dyn Transport>> {
-        Ok(Box::new(Interface { work_due: self.work_due, clock: setup.clock.clone() }))
+        let Self { work_due, busy_for } = *self;
+        Ok(Box::new(Interface { work_due, busy_for, clock: setup.clock.clone() }))
     }
 }
 
@@ -82,7 +86,8 @@ unsafe impl Transport for Interface {
     }
 
     fn arm(&mut self) -> Arm {
-        Arm::Armed
+        let is_busy = self.busy_for.is_some_and(|name| thread::current().name() == Some(name));
+        if is_busy { Arm::Busy } else { Arm::Armed }
     }
 
     fn wake_at(&self) -> Option<Instant> {

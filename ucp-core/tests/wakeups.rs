@@ -1,4 +1,4 @@
-//! A transport that asks to be woken at a time, in real time and in virtual time.
+//! What ends a sleep: a time that a transport asks for, real or virtual, and other threads that may have taken a wake-up.
 
 mod stand_in;
 
@@ -28,7 +28,7 @@ impl Clock for VirtualClock {
 }
 
 fn worker_with_work_in(delay: Duration, clock: Arc<dyn Clock>) -> Worker {
-    let domain = stand_in::StandIn { work_due: Some(clock.now() + delay) };
+    let domain = stand_in::StandIn { work_due: Some(clock.now() + delay), busy_for: None };
     Context::builder().domain(Arc::new(domain)).clock(clock).build().unwrap().worker().unwrap()
 }
 
@@ -68,6 +68,27 @@ fn an_event_loop_sleeps_through_the_idle_polls_of_others_but_not_through_a_threa
         os::sleep([worker.descriptor().unwrap()], Some(Duration::ZERO))
     };
     assert_eq!([1, 16, 1000, 16].map(is_woken_by), [false, false, true, false]);
+}
+
+#[test]
+fn an_event_loop_is_woken_for_work_that_another_thread_finds_as_it_arms() {
+    let worker_busy_for = |name| {
+        let domain = stand_in::StandIn { work_due: None, busy_for: Some(name) };
+        Context::builder().domain(Arc::new(domain)).build().unwrap().worker_builder()
+    };
+    let is_woken = |worker: &Worker| os::sleep([worker.descriptor().unwrap()], Some(PATIENCE));
+
+    let worker = worker_busy_for("rucx-serve").serving_thread(true).build().unwrap();
+    assert_eq!(worker.arm(), Ok(Armed::Ready));
+    assert!(is_woken(&worker));
+
+    let worker = worker_busy_for("another loop").build().unwrap();
+    assert_eq!(worker.arm(), Ok(Armed::Ready));
+    std::thread::scope(|scope| {
+        let other = std::thread::Builder::new().name("another loop".into());
+        other.spawn_scoped(scope, || assert_eq!(worker.progress(), 0)).unwrap();
+    });
+    assert!(is_woken(&worker));
 }
 
 #[test]
