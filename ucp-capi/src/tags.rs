@@ -22,6 +22,12 @@ use crate::{
 /// What a probe returns for a message that it leaves in its place.
 const SEEN: *mut Claimed = ptr::dangling_mut();
 
+/// Whether it is the mask of MPICH's `MPI_ANY_SOURCE`, with one tag or any. Version 5.0.2 never hears of such a
+/// receive if its callback runs inside the call.
+fn is_mpichs_any_source(mask: u64) -> bool {
+    mask | 0x1fff_ffff == 0xffff_0000_ffff_ffff
+}
+
 #[inline(always)]
 unsafe fn send(
     endpoint: Option<&Endpoint>,
@@ -142,6 +148,10 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
         // SAFETY: the caller's promise.
         pointer("ucp_tag_recv_nbx", move || unsafe {
             let tags = Tags::masked(tag, mask);
+            if is_mpichs_any_source(mask) {
+                // A receive ends only after the callbacks that are owed.
+                given(worker, "the worker")?.core.raw().defer(|| ());
+            }
             receive_now::<true>(worker, (buffer, count), tags, param)
                 .map_or_else(|| receive(worker, (buffer, count), tags, param), Ok)
         })
@@ -149,6 +159,9 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
 
     // SAFETY: the caller's promise.
     unsafe {
+        if is_mpichs_any_source(mask) {
+            return rest(worker, buffer, count, tag, mask, param);
+        }
         attempt(
             "ucp_tag_recv_nbx",
             #[inline(always)]

@@ -9,6 +9,7 @@ tests! {
     served: [
         every_form_of_send_meets_every_form_of_receive,
         a_message_that_has_arrived_ends_its_receive_within_the_call,
+        mpichs_receive_from_any_source_ends_only_at_the_next_progress,
         masks_match_oldest_first_and_nothing_overtakes,
         every_length_near_a_records_keeps_its_bytes_and_its_whole_tag,
         a_probe_sees_the_whole_length_and_may_claim_the_message,
@@ -193,6 +194,22 @@ unsafe fn a_message_that_has_arrived_ends_its_receive_within_the_call(path: Path
         c!(RequestParam { op_attr_mask: UCP_OP_ATTR_FIELD_REQUEST, request: own.request() });
     assert!(pair.receive(3, &mut room, &param).is_null());
     assert_eq!(pair.outcome(own.request()), (UCS_OK, 3, 5));
+}
+
+unsafe fn mpichs_receive_from_any_source_ends_only_at_the_next_progress(path: Path) {
+    let (pair, param) = (Pair::new(path.serving(), 8), receiving(UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+    for (mask, len) in [(0xffff_0000_ffff_ffff, 5), (0xffff_0000_e000_0000, 9)] {
+        let mut room = [0; 5];
+        ok(pair.wait(pair.send(1, &pattern(len, 0))));
+        pair.until_arrived(1);
+        let request = ucp_tag_recv_nbx(pair.target.worker, room.as_mut_ptr(), 5, 1, mask, &param);
+        assert_eq!((ucp_request_check_status(request), received()), (UCS_INPROGRESS, vec![]));
+        assert!(ucp_worker_progress(pair.target.worker) > 0);
+        let status = if len == room.len() { UCS_OK } else { UCS_ERR_MESSAGE_TRUNCATED };
+        assert_eq!(received(), [(status, 1, len)]);
+        assert_eq!(room[..] == pattern(len, 0), status == UCS_OK);
+        ucp_request_free(request);
+    }
 }
 
 unsafe fn a_message_to_the_own_worker_ends_its_receive_within_the_send() {

@@ -34,6 +34,20 @@ static void posted_first(int length) {
     expect(&status, length);
 }
 
+static int is_preloaded(void) { return getenv("LD_PRELOAD") && *getenv("LD_PRELOAD"); }
+
+static void arrived_first(int length) {
+    MPI_Request request;
+    MPI_Status status;
+    /* On UCX, MPICH 5.0.2 hangs here with any source. */
+    const int source = is_preloaded() ? MPI_ANY_SOURCE : left;
+    MPI_Isend(sent, length, WORD, right, salt, WORLD, &request);
+    MPI_Probe(left, salt, WORLD, &status);
+    MPI_Recv(received, MOST, WORD, source, length % 2 ? salt : MPI_ANY_TAG, WORLD, &status);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    expect(&status, length);
+}
+
 static void probed_and_claimed(int length) {
     MPI_Request request;
     MPI_Message message;
@@ -124,7 +138,8 @@ static void reduced(int length) {
 }
 
 int main(int argc, char **argv) {
-    void (*steps[])(int) = {posted_first, probed_and_claimed, synchronous, strided, truncated, cancelled, in_order, reduced};
+    void (*steps[])(int) = {
+        posted_first, arrived_first, probed_and_claimed, synchronous, strided, truncated, cancelled, in_order, reduced};
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
@@ -139,7 +154,7 @@ int main(int argc, char **argv) {
             MPI_Barrier(WORLD);
         }
     }
-    if (getenv("LD_PRELOAD") && *getenv("LD_PRELOAD")) check_library();
+    if (is_preloaded()) check_library();
     printf("rank %d passed\n", rank);
     fflush(stdout);
     return MPI_Finalize();
