@@ -258,7 +258,7 @@ impl Worker {
 
     /// A descriptor for your own event loop, the same for the worker's life. Call
     /// [`progress`](Self::progress) until it returns zero, then [`arm`](Self::arm), then wait until
-    /// this is readable. It is for one sleeper at a time.
+    /// this is readable. If several threads wait for it, an event may wake only one.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         self.shared.descriptor()
     }
