@@ -44,14 +44,13 @@ impl Buffers {
     #[inline]
     pub(super) fn take(&mut self, len: usize) -> Vec<u8> {
         let len = len.max(LEAST);
-        let spare = self.pop(len.ilog2());
-        spare.filter(|it| it.capacity() >= len).unwrap_or_else(|| self.take_grown_or_new(len))
+        self.pop_if(len.ilog2(), |room| room >= len).unwrap_or_else(|| self.take_grown_or_new(len))
     }
 
     #[inline]
-    fn pop(&mut self, class: u32) -> Option<Vec<u8>> {
+    fn pop_if(&mut self, class: u32, fits: impl FnOnce(usize) -> bool) -> Option<Vec<u8>> {
         let class = self.classes.get_mut(class as usize)?;
-        let bytes = class.spare.pop()?;
+        let bytes = class.spare.pop_if(|it| fits(it.capacity()))?;
         class.unused = class.unused.min(class.spare.len());
         self.bytes -= bytes.capacity();
         Some(bytes)
@@ -71,10 +70,11 @@ impl Buffers {
 
     #[inline(never)]
     fn take_grown_or_new(&mut self, len: usize) -> Vec<u8> {
-        // A long one has doubled as its bytes came.
-        let grown = (len > MOST_CLAIMED).then(|| self.pop(len.ilog2() + 1)).flatten();
-        if let Some(bytes) = grown.filter(|it| it.capacity() / 2 < len) {
-            return bytes;
+        if len <= MOST_CLAIMED {
+            // The new one replaces one that is too short, so a class's room settles at its longest.
+            self.pop_if(len.ilog2(), |_| true);
+        } else if let Some(doubled) = self.pop_if(len.ilog2() + 1, |room| room / 2 < len) {
+            return doubled;
         }
         let earned = self.freed.min(len.saturating_mul(2));
         (self.freed, self.limit) = (self.freed - earned, self.limit.saturating_add(earned));
@@ -160,6 +160,13 @@ mod tests {
             assert_eq!(buffers.expires_at(), None);
         }
         assert_eq!(buffers.take(usize::MAX).capacity(), MOST_CLAIMED);
+    }
+
+    #[test]
+    fn long_messages_of_several_lengths_leave_each_others_room_alone() {
+        let (mut buffers, now) = (Buffers::default(), Instant::now());
+        let mut round = || [3, 4, 6, 8].map(|halves| burst(&mut buffers, &[halves << 19], now));
+        assert_eq!([(); 3].map(|()| round())[2], [1; 4]);
     }
 
     #[test]
