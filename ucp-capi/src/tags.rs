@@ -148,10 +148,12 @@ pub(crate) unsafe extern "C" fn ucp_tag_recv_nbx(
         // SAFETY: the caller's promise.
         pointer("ucp_tag_recv_nbx", move || unsafe {
             let tags = Tags::masked(tag, mask);
-            if is_mpichs_any_source(mask) {
-                // A receive ends only after the callbacks that are owed.
-                given(worker, "the worker")?.core.raw().defer(|| ());
-            }
+            // A receive ends only after the callbacks that are owed, and no other thread runs those during the turn.
+            let _turn = worker.filter(|_| is_mpichs_any_source(mask)).map(|worker| {
+                let turn = worker.serial.turn();
+                worker.core.raw().defer(|| ());
+                turn
+            });
             receive_now::<true>(worker, (buffer, count), tags, param)
                 .map_or_else(|| receive(worker, (buffer, count), tags, param), Ok)
         })
