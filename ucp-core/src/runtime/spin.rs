@@ -11,10 +11,14 @@ use std::{
 
 use super::{Shared, Sleeping};
 
-/// A program that sets more has processors to spare, and gets all that it asked for.
 pub(crate) const DEFAULT_SPIN: Duration = Duration::from_micros(200);
 /// Long enough for a peer that was asleep to wake and answer.
 pub(super) const LONGEST: Duration = Duration::from_micros(50);
+
+/// A program that has raised its spin has processors to spare, and gets all that it asked for.
+pub(super) fn is_raised(spin: Duration) -> bool {
+    spin > DEFAULT_SPIN
+}
 
 /// So those that all fail add less than a microsecond to each sleep.
 pub(super) type Spins = Tries<63>;
@@ -60,7 +64,7 @@ impl Idling {
 
     /// After a poll that found nothing: whether to make another before a sleep.
     pub(super) fn spins(&mut self, limit: Duration) -> bool {
-        let is_raised = limit > DEFAULT_SPIN;
+        let is_raised = is_raised(limit);
         if mem::take(&mut self.has_worked) && (is_raised || self.spins.is_due()) {
             self.spinning_since = Some(Instant::now());
         }

@@ -11,7 +11,7 @@ use super::{
     crowding::Plan,
     shared::{Polled, Sleeping},
     sleep::{Duties, Woken},
-    spin::DEFAULT_SPIN,
+    spin,
 };
 use crate::{
     engine::nap_after,
@@ -197,7 +197,7 @@ impl Pace<'_> {
         }
         let idle = now - *self.idle_since.get_or_insert(now);
         if idle > YIELD_AFTER && self.plan.is_none() {
-            self.plan = Some(match self.worker.spin > DEFAULT_SPIN {
+            self.plan = Some(match spin::is_raised(self.worker.spin) {
                 true => Plan::Yield,
                 false => self.worker.peek()?.crowding.plan(Instant::now()),
             });
