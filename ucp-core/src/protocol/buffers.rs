@@ -15,6 +15,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// Empty vectors, by the logarithm of their room. So data get less than twice the room that they need.
 ///
 /// A lone burst's memory goes back at once. Room that has to be made again within a period raises the limit.
+/// Only a worker that is awake ends a period, so after a long sleep a second burst may be kept as if it recurred.
 pub(crate) struct Buffers {
     classes: [Class; usize::BITS as usize],
     bytes: usize,
