@@ -19,6 +19,10 @@ use crate::link::{Ifaces, Link};
 /// A pull is late if its first data take longer than this and a copy of all that has been pulled.
 const LATE: Duration = Duration::from_micros(20);
 const BYTES_PER_NANOSECOND: u64 = 8;
+/// A connection's first pulls get longer: a sender that answers at once still has to fault in the memory that
+/// they go through.
+const FIRST_BYTES: usize = 8 << 20;
+const LATE_AT_FIRST: Duration = Duration::from_micros(150);
 /// How many offers are copied after a late pull: at least, and once many have been late.
 const SHORTEST_RUN: u32 = 4;
 const LONGEST_RUN: u32 = 128;
@@ -113,6 +117,7 @@ pub(super) struct Choice {
     run: u32,
     /// When pulls that have brought nothing yet will be late.
     late_at: Option<Instant>,
+    pulled: usize,
     has_failed: bool,
 }
 
@@ -127,7 +132,9 @@ impl Choice {
             self.left = left;
             return true;
         }
-        let since = if is_first { Some(Instant::now() + LATE) } else { self.late_at };
+        let patience = if self.pulled < FIRST_BYTES { LATE_AT_FIRST } else { LATE };
+        self.pulled = self.pulled.saturating_add(len);
+        let since = if is_first { Some(Instant::now() + patience) } else { self.late_at };
         self.late_at = since.map(|it| it + Duration::from_nanos(len as u64 / BYTES_PER_NANOSECOND));
         false
     }
