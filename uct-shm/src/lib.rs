@@ -44,6 +44,7 @@ mod published;
 mod reactor;
 mod region;
 mod ring;
+mod rotation;
 mod server;
 mod shared;
 mod socket;

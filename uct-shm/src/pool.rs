@@ -13,18 +13,16 @@
 //! When the pool is empty a sender uses the spare chunk of its connection, which has memory only
 //! while it is in use. So nobody ever waits for another connection's traffic.
 
-use std::{
-    cell::Cell,
-    sync::atomic::{
-        self,
-        Ordering::{AcqRel, Acquire, Relaxed, Release},
-    },
+use std::sync::atomic::{
+    self,
+    Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
 use uct_core::{RECORD_ALIGN, Result, View};
 
 use crate::{
     ring::{Returned, corrupt},
+    rotation,
     shared::{AtomicU64, BulkWriter, Bytes, CHUNKS, LINE, MAX_PAYLOAD},
 };
 
@@ -35,7 +33,7 @@ const FREE: u64 = 0;
 /// The receiver is giving the spare chunk's memory back.
 const TRIMMING: u64 = 1;
 /// A sender keeps to the lowest chunks until it has sent this much. After that it takes them in
-/// turn, so that their lines have left the receiver's private cache when they are written again.
+/// turn, where [that is quicker](rotation).
 const ROTATE_AFTER: u64 = 2 * POOL_BYTES;
 /// It goes back to the lowest once its thread has sought this many leases, of any pool. So a sender to
 /// many peers doesn't spread over more memory than the shared cache holds.
@@ -300,8 +298,7 @@ impl Writer {
 
     /// The chunk from which to look for a free one.
     fn first_choice(&mut self) -> usize {
-        thread_local!(static LEASES: Cell<u64> = const { Cell::new(0) });
-        let leases = LEASES.replace(LEASES.get() + 1);
+        let Some(leases) = rotation::count_lease() else { return 0 };
         if self.sent >= ROTATE_AFTER && leases.wrapping_sub(self.lap_began) < LAP {
             return self.chunk + 1;
         }

@@ -164,6 +164,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_a_connections_first_pulls_get_time_for_page_faults() {
+        let (mut choice, source) = (Choice::default(), Source { seal: 1, ..Source::default() });
+        let len = FIRST_BYTES / 2;
+        for patience in [LATE_AT_FIRST, LATE_AT_FIRST, LATE] {
+            let before = Instant::now();
+            assert!(!choice.copies(source, len, true));
+            let copy = Duration::from_nanos(len as u64 / BYTES_PER_NANOSECOND);
+            let began = choice.late_at.unwrap() - copy - patience;
+            assert!((before..=Instant::now()).contains(&began));
+        }
+    }
+
+    #[test]
     fn offers_are_copied_nearly_always_while_pulls_are_late_and_seldom_otherwise() {
         let (mut choice, source) = (Choice::default(), Source { seal: 1, ..Source::default() });
         // Of a thousand offers, if one pull in `period` is late.

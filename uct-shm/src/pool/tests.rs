@@ -127,8 +127,11 @@ fn many_senders_pin_half_of_the_pool_however_their_pins_come_and_go() {
 }
 
 #[test]
-fn a_sender_takes_all_chunks_in_turn_unless_it_has_many_peers() {
-    for (peers, chunks_each) in [(1, CHUNKS), (8, 8), (2 * CHUNKS, 1)] {
+fn a_sender_that_rotates_takes_all_chunks_in_turn_unless_it_has_many_peers() {
+    for (rotates, peers, chunks_each) in
+        [(true, 1, CHUNKS), (true, 8, 8), (true, 2 * CHUNKS, 1), (false, 1, 1)]
+    {
+        rotation::settle(rotates);
         let new = |_| {
             let writer = Writer { sent: ROTATE_AFTER, ..Writer::default() };
             let reader = Reader { received: ROTATE_AFTER.into(), ..Reader::new(Tag(1)) };

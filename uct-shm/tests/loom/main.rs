@@ -11,6 +11,8 @@ mod poll_state;
 mod pool;
 #[path = "../../src/ring.rs"]
 mod ring;
+#[path = "../../src/rotation.rs"]
+mod rotation;
 mod shared;
 
 use std::sync::{
