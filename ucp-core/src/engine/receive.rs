@@ -205,6 +205,13 @@ impl Engine {
     /// Gives credit to the senders that were told to wait, if there is room to store more.
     #[inline]
     pub(super) fn resume_senders(&mut self) {
+        if self.env.res.store.withholds_credit() {
+            self.resume_those_due();
+        }
+    }
+
+    #[inline(never)]
+    fn resume_those_due(&mut self) {
         while let Some(conn) = self.env.res.store.next_to_resume() {
             self.dismiss_lookout();
             if let Some(ep) = self.endpoints.get_mut(conn.into()) {

@@ -247,8 +247,11 @@ impl Store {
         self.pacing.next_look(now)
     }
 
+    pub(crate) fn withholds_credit(&self) -> bool {
+        self.has_paused() || !self.starved.is_empty()
+    }
+
     /// A connection that can be given credit again.
-    #[inline]
     pub(crate) fn next_to_resume(&mut self) -> Option<ConnId> {
         if let conn @ Some(_) = self.pacing.next_to_resume(self.used) {
             return conn;
