@@ -11,10 +11,11 @@ use std::{
 
 /// How many leases are timed in each way. Their median leaves out pauses and interrupts.
 const TIMED: usize = 15;
-/// The leases at the start of a trial that aren't timed. Going round takes more than a pool has chunks.
-const SETTLING_IN_TURN: u32 = 40;
+/// The leases at the start of a trial that aren't timed. The first laps of a pool are slower than later ones.
+const SETTLING_IN_TURN: u32 = 104;
 const SETTLING_AT_LOWEST: u32 = 8;
-/// The leases between trials: after a change, and once many have lost.
+/// The leases before a trial: the first, one after a change, and one after many have lost.
+const FIRST_PAUSE: u32 = 256;
 const LEAST_PAUSE: u32 = 64;
 const MOST_PAUSE: u32 = 2048;
 
@@ -47,9 +48,9 @@ struct Rotation {
 
 impl Rotation {
     const NEW: Self = Self {
-        is_on: false,
+        is_on: true,
         leases: 0,
-        untimed: LEAST_PAUSE,
+        untimed: FIRST_PAUSE,
         pause: LEAST_PAUSE,
         since: None,
         times: [Duration::ZERO; TIMED],
@@ -102,12 +103,14 @@ mod tests {
     #[test]
     fn nearly_all_leases_take_the_quicker_way_as_that_changes_and_the_program_pauses() {
         let (mut rotation, mut random) = (Rotation::NEW, fastrand::Rng::with_seed(1));
-        let mut now = Instant::now();
+        let (mut now, mut run_in_turn) = (Instant::now(), 0);
         for (lowest, in_turn) in [(1800, 1250), (2600, 4400), (1400, 1300), (1300, 1400)] {
             let mut right = 0;
             for _ in 0..50_000 {
                 let is_on = rotation.count_lease(|| now).is_some();
                 right += usize::from(is_on == (in_turn < lowest));
+                run_in_turn = if is_on { run_in_turn + 1 } else { 0 };
+                let in_turn = if run_in_turn <= 64 { in_turn * 3 / 2 } else { in_turn };
                 let cost = if is_on { in_turn } else { lowest } * random.u64(97..=103) / 100;
                 now += Duration::from_nanos(cost + if random.u8(..8) == 0 { 1_000_000 } else { 0 });
             }
