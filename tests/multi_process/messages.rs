@@ -219,3 +219,32 @@ fn flushed_messages_are_handled_after_their_endpoint_has_closed(path: Path) {
     pair.endpoint.close(PATIENCE).unwrap();
     (0..50).for_each(|number| assert_eq!(echoes.next(&pair.worker).1, [number]));
 }
+
+#[test]
+fn a_workers_messages_to_itself_keep_their_order_and_push_back() {
+    const LENS: [usize; 6] = [0, 8, 1024, 1025, 9000, 300_000];
+    let (pair, mut random) = (Pair::connected(Path::Loopback, 8), fastrand::Rng::with_seed(1));
+    let (endpoint, echoes) = (&pair.endpoint, Echoes::listen(&pair.worker));
+    for count in [1, 3, 10, 300] {
+        let message =
+            |at| (pattern(at, random.usize(..40)), pattern(at, *random.choice(&LENS).unwrap()));
+        let sent: Vec<_> = (0..count).map(message).collect();
+        for (header, data) in &sent {
+            // An offer's data come later, and those behind it have to wait for that.
+            match random.u8(..8) {
+                0 => _ = endpoint.start_offer(REPLY, header, data.clone()).unwrap(),
+                _ => _ = endpoint.start_send(REPLY, header, data.clone()).unwrap(),
+            }
+        }
+        for (index, message) in sent.iter().enumerate() {
+            assert!(echoes.next(&pair.worker) == *message, "message {index} of {count}");
+        }
+    }
+    let is_taken = |_: &usize| endpoint.try_send(REPLY, &[], &[7; 1000]).is_ok();
+    let taken = (0..OVERFLOW).take_while(is_taken).count();
+    // A MiB of credit, and a queue of 256.
+    assert!((256..1300).contains(&taken), "{taken} messages with no poll");
+    (0..taken).for_each(|_| assert_eq!(echoes.next(&pair.worker).1, [7; 1000]));
+    endpoint.send(REPLY, &[], &[8], PATIENCE).unwrap();
+    assert_eq!(echoes.next(&pair.worker).1, [8]);
+}

@@ -53,7 +53,7 @@ pub struct Capabilities {
     pub costly_connections: bool,
     /// The peer is this very worker, so the core delivers each message before its call returns.
     pub loopback: bool,
-    /// With `loopback`: the core may run a put, get, atomic or tagged send itself, with no message.
+    /// With `loopback`: the core may run a put, get, atomic or send itself, and not call the transport.
     pub bypassable: bool,
     /// It may be able to [`read_peer`](crate::Transport::read_peer).
     #[doc(hidden)]

@@ -171,6 +171,13 @@ impl Model {
         model
     }
 
+    /// Whether the core may [bypass](Capabilities::bypassable) it, if it is a loopback.
+    #[doc(hidden)]
+    pub fn bypassable(mut self, is: bool) -> Self {
+        self.capabilities.bypassable = is && self.capabilities.loopback;
+        self
+    }
+
     /// Names the transport. Lanes of one name are devices of one transport.
     pub fn named(mut self, name: &str) -> Self {
         name.clone_into(&mut self.name);

@@ -210,9 +210,7 @@ impl Engine {
         departure: Departure,
     ) -> Option<Appended> {
         self.failing_on_panic(conn, |engine| {
-            if let Envelope::Tagged(tag) = envelope
-                && let done @ Some(_) = engine.tagged_own(conn, tag, parts.1)
-            {
+            if let done @ Some(_) = engine.message_own(conn, envelope, parts) {
                 return done;
             }
             let (class, lens) = (envelope.class(), (parts.0.len(), parts.1.len()));

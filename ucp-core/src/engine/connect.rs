@@ -164,7 +164,9 @@ impl Engine {
         let (id, conn, identity, pair) = (peer.id, peer.conn, peer.identity.clone(), peer.pair);
         self.peers.add(id, identity.worker, conn);
         if conn == stranger {
-            return ep.paths.meet(identity, pair);
+            ep.paths.meet(identity, pair);
+            self.introduce_own_end(conn);
+            return;
         }
         if let (Some((iface, Route::Incoming(inbound))), Some(association)) =
             (ep.inbound(), ep.paths.detach())

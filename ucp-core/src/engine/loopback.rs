@@ -1,4 +1,4 @@
-//! Puts, gets, atomics and tagged messages of an endpoint to its own worker, which need no record.
+//! Puts, gets, atomics and messages of an endpoint to its own worker, which need no record.
 //!
 //! As with an append, each does all of its operation or nothing, and leaves every error to the general way.
 
@@ -8,6 +8,7 @@ use uct_core::{Atomic, ConnId, Rights, View, ViewMut};
 
 use super::{Appended, Engine};
 use crate::{
+    link::Class,
     memory::{Key, Local},
     protocol::{Association, Envelope, Resources},
     request::Fragment,
@@ -94,30 +95,61 @@ impl Engine {
         Some(Appended { request, note: None })
     }
 
-    /// Copies a message to its receive; or stores it, if a record would be.
+    /// Takes a message to where its record would have left it.
     #[inline]
-    pub(super) fn tagged_own(
+    pub(super) fn message_own(
         &mut self,
         conn: ConnId,
-        tag: u64,
-        data: View<'_>,
+        envelope: Envelope,
+        parts: (View<'_>, View<'_>),
     ) -> Option<Appended> {
-        let it = self.endpoints[conn.into()].appendable(None, false)?.association;
-        if !may_bypass(it, data.len()) {
+        let is_ordered = envelope.class() == Class::Ordered;
+        let it = self.endpoints[conn.into()].appendable(None, is_ordered)?.association;
+        let len = parts.0.len().saturating_add(parts.1.len());
+        if !may_bypass(it, len) {
             return None;
         }
-        let Resources { matcher, store, requests, .. } = &mut self.env.res;
-        match matcher.take_receive(tag) {
-            Some(receive) => receive.deliver(data, tag, requests),
-            None if it.admits(Envelope::Tagged(tag), data.len()) && store.has_room() => {
-                matcher.keep_data((tag, data), || None, store)
+        match envelope {
+            Envelope::Tagged(tag) => tagged_own(it, tag, parts.1, &mut self.env.res)?,
+            Envelope::Active { .. } => {
+                let (end, id) = it.other_end?;
+                let (ep, end) = self.endpoints.get2_mut(conn.into(), end.into())?;
+                let end = end.paths.association_mut().filter(|it| it.id() == id)?;
+                ep.paths.association_mut()?.hand_over(envelope, parts, end, &mut self.env.res)?;
             }
-            None => return None,
+            Envelope::Bytes { .. } => return None,
         }
-        it.link.count_bytes(data.len());
         if self.has_callbacks() {
             self.dismiss_lookout();
         }
         Some(DONE)
     }
+
+    /// After its hello: tells the endpoint that has dialled this connection where that ends, if it is this
+    /// worker's own and pairs with itself.
+    pub(super) fn introduce_own_end(&mut self, end: ConnId) -> Option<()> {
+        let it =
+            self.endpoints[end.into()].paths.association().filter(|it| it.link.is_bypassable())?;
+        let (iface, peer) = (it.link.iface(), it.peer()?);
+        let (id, pairing) = (peer.id, peer.pairing);
+        let dialler = self.env.res.streams.pairs.endpoint_of(peer.pair)?;
+        let it = self.endpoints[dialler.into()].paths.association_mut()?;
+        (it.is_dialled() && it.link.iface() == iface && it.peer()?.pairing == pairing)
+            .then(|| it.other_end = Some((end, id)))
+    }
+}
+
+/// Copies a message to its receive; or stores it, if a record would be.
+#[inline]
+fn tagged_own(it: &mut Association, tag: u64, data: View<'_>, res: &mut Resources) -> Option<()> {
+    let Resources { matcher, store, requests, .. } = res;
+    match matcher.take_receive(tag) {
+        Some(receive) => receive.deliver(data, tag, requests),
+        None if it.admits(Envelope::Tagged(tag), data.len()) && store.has_room() => {
+            matcher.keep_data((tag, data), || None, store)
+        }
+        None => return None,
+    }
+    it.link.count_bytes(data.len());
+    Some(())
 }

@@ -199,6 +199,22 @@ impl Arrivals {
     }
 
     #[inline]
+    pub(super) fn push_record(
+        &mut self,
+        from: &Arc<Peer>,
+        head: Head,
+        header: View<'_>,
+        data: View<'_>,
+    ) {
+        let at = MessageHeader::room_for(header.len());
+        let (word, payload) =
+            self.extend(from, record_size(at + data.len())).split_at_mut(HEAD_LEN);
+        word.copy_from_slice(&head.word(at + data.len()).to_le_bytes());
+        header.copy_to(&mut payload[..header.len()]);
+        data.copy_to(&mut payload[at..][..data.len()]);
+    }
+
+    #[inline]
     pub(super) fn push(
         &mut self,
         from: &Arc<Peer>,

@@ -83,6 +83,21 @@ impl Inbox {
         self.arrivals.push_records(from, records);
     }
 
+    /// The same for one that is no record yet, if its header and data together are that short.
+    #[inline]
+    pub(super) fn push_if_short(
+        &mut self,
+        from: &Arc<Peer>,
+        head: Head,
+        (header, data): (View<'_>, View<'_>),
+    ) -> bool {
+        let is_short = header.len() + data.len() <= MAX_SHARED;
+        if is_short {
+            self.arrivals.push_record(from, head, header, data);
+        }
+        is_short
+    }
+
     /// Leaves a message's payload where it is, if that is allowed and `pin` can keep it there.
     #[inline]
     pub(super) fn push_in_place(

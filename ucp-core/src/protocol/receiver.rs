@@ -10,7 +10,7 @@ use super::{
     Takes, Unexpected,
     calls::Calls,
     credit::{BILL_FROM, Debt, cost},
-    inbox::MAX_SHARED,
+    inbox::{Inbox, MAX_SHARED},
     payload::PartialReceive,
     rendezvous::Inbound,
     responder::order_records,
@@ -172,16 +172,42 @@ impl Receiver {
         res: &mut Resources,
     ) -> Result<(), Refusal> {
         let (header_len, len) = check_record(head, payload.len(), res)?;
+        let parts = (payload.chunk(0, header_len), payload.chunk(payload.len() - len, len));
+        let push = |inbox: &mut Inbox| inbox.push_in_place(from, head, payload, pin);
+        self.take_whole(head, parts, push, from, res)
+    }
+
+    /// The same from this worker's own endpoint, as its header and data. An error changes nothing.
+    pub(super) fn on_own_message(
+        &mut self,
+        head: Head,
+        parts: (View<'_>, View<'_>),
+        from: &Arc<Peer>,
+        res: &mut Resources,
+    ) -> Result<(), Refusal> {
+        check_message(head, parts.0.len() + parts.1.len(), res.settings.max_message, res)?;
+        self.take_whole(head, parts, |inbox| inbox.push_if_short(from, head, parts), from, res)
+    }
+
+    /// Its data get storage of their own, unless `push` can take it without.
+    #[inline]
+    fn take_whole(
+        &mut self,
+        head: Head,
+        (header, data): (View<'_>, View<'_>),
+        push: impl FnOnce(&mut Inbox) -> bool,
+        from: &Arc<Peer>,
+        res: &mut Resources,
+    ) -> Result<(), Refusal> {
         self.active.admit()?;
-        let (header, data) =
-            (payload.chunk(0, header_len), payload.chunk(payload.len() - len, len));
+        let (header_len, len) = (header.len(), data.len());
         if !self.held.is_empty() {
             self.active.charge(header_len + len);
             let (header, body) = (header.to_vec(), Body::Own(data.to_vec()));
             self.held.push_back(Held { head, header, body, len });
             return Ok(());
         }
-        if !res.inbox.push_in_place(from, head, payload, pin) {
+        if !push(&mut res.inbox) {
             let mut bytes = res.store.buffers.take(len);
             data.append_to(&mut bytes);
             res.inbox.push(from, MessageInfo::of(head), header, Body::Own(bytes));

@@ -38,7 +38,7 @@ impl Envelope {
 
     /// The head of the one record that carries a message.
     #[inline]
-    fn head(self, header_len: usize) -> Head {
+    pub(super) fn head(self, header_len: usize) -> Head {
         match self {
             Self::Active { id, wants_reply } => {
                 let arg = MessageHeader { id, header_len: header_len as u16 }.arg();
@@ -266,6 +266,11 @@ impl Sender {
     #[inline]
     fn count(&mut self, envelope: Envelope, len: usize, link: &mut Link) {
         link.mark(envelope.class(), len);
+        self.charge(envelope, len);
+    }
+
+    #[inline]
+    pub(super) fn charge(&mut self, envelope: Envelope, len: usize) {
         match envelope {
             Envelope::Active { wants_reply, .. } => {
                 self.wants_replies |= wants_reply;

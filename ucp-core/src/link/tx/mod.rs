@@ -164,7 +164,7 @@ impl Link {
         self.has_windows
     }
 
-    /// Whether the peer is this worker, and RMA and tagged messages need no record.
+    /// Whether the peer is this worker, and RMA and messages need no record.
     pub(crate) fn is_bypassable(&self) -> bool {
         self.is_bypassable
     }

@@ -68,6 +68,8 @@ pub(crate) struct Association {
     pub(super) id: PeerId,
     /// `None` until the side that dialled has said hello.
     pub(super) peer: Option<Arc<Peer>>,
+    /// Where a connection that this worker has dialled to itself comes in, if that is known.
+    pub(crate) other_end: Option<(ConnId, PeerId)>,
     /// What is left to send of this side's hello, or has come of the other's.
     pub(super) hello: Vec<u8>,
     /// A message that can't be run in parts, as far as it has come.
@@ -98,6 +100,7 @@ impl Association {
             shelf: None,
             id,
             peer: None,
+            other_end: None,
             hello: Vec::new(),
             assembled: Vec::new(),
             messages: 0,

@@ -7,7 +7,9 @@ use crate::{
     error::Result,
     link::{Class, Ifaces, Link},
     memory::Key,
-    protocol::{Action, Envelope, Exchange, Op, Resources, read::READ_FROM},
+    protocol::{
+        Action, Envelope, Exchange, Op, Resources, read::READ_FROM, responder::order_records,
+    },
     request::RequestId,
     wire::{Head, Kind},
 };
@@ -105,6 +107,26 @@ impl Association {
             });
         }
         request
+    }
+
+    /// Gives an active message to the [other end](Self::other_end), as its record would; if that would take it.
+    pub(crate) fn hand_over(
+        &mut self,
+        envelope: Envelope,
+        parts: (View<'_>, View<'_>),
+        to: &mut Self,
+        res: &mut Resources,
+    ) -> Option<()> {
+        let (head, len) = (envelope.head(parts.0.len()), parts.0.len() + parts.1.len());
+        let from = to.peer.as_ref().filter(|_| self.admits(envelope, len))?;
+        if to.responder.is_refusing() || to.has_news() {
+            return None;
+        }
+        order_records();
+        to.receiver.on_own_message(head, parts, from, res).ok()?;
+        self.sender.charge(envelope, len);
+        self.link.count_bytes(len);
+        Some(())
     }
 
     /// Whether a message of `len` bytes may go whole, now.

@@ -38,6 +38,8 @@ impl Program {
         if one_in(rng, 3) {
             self.call_as_c_does(rng);
         }
+        let is_bypassed = rng.bool();
+        self.lanes = self.lanes.into_iter().map(|lane| lane.bypassable(is_bypassed)).collect();
         self
     }
 
