@@ -3,6 +3,8 @@
 mod support;
 
 use std::{
+    fs,
+    net::{Ipv4Addr, Ipv6Addr},
     process::Command,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
@@ -47,7 +49,21 @@ impl Fabric {
         Rig::on([0, 1].map(|number| self.try_port(number).unwrap()), len)
     }
 
+    /// Gives the second port one more address, and returns its GID index.
+    fn add_address(&self, address: Ipv4Addr) -> u8 {
+        self.run(&format!("ip addr add {address}/24 dev roce1"));
+        let holds_it = |index: &u8| {
+            let gid =
+                fs::read_to_string(format!("/sys/class/infiniband/rxe1/ports/1/gids/{index}"));
+            gid.is_ok_and(|gid| gid.trim().parse::<Ipv6Addr>() == Ok(address.to_ipv6_mapped()))
+        };
+        let find = || (0..16).find(holds_it);
+        eventually(|| find().is_some());
+        find().unwrap()
+    }
+
     fn repair(&self) {
+        self.run("ip -4 addr flush dev roce1 secondary");
         self.run("for n in 0 1; do tc qdisc del dev roce$n root 2>/dev/null || true; ip link set roce$n up; done");
         eventually(|| self.try_port(0).and(self.try_port(1)).is_ok());
     }
@@ -178,6 +194,31 @@ fn a_port_that_goes_down_is_named_and_takes_connections_again_when_it_is_back() 
     }
     fabric.repair();
     rig.conn = rig.origin.connect(&address).unwrap();
+    rig.assert_works();
+}
+
+#[test]
+#[ignore = "needs the guest of scripts/rdma-vm"]
+fn a_port_that_loses_its_address_says_so_and_accepts_again_when_it_is_back_at_another_index() {
+    let fabric = Fabric::take();
+    let [ours, other] = [3, 4].map(|host| Ipv4Addr::new(192, 0, 2, host));
+    let index = fabric.add_address(ours);
+    let config = Config::default().devices(["rxe1"]).timeout(TIMEOUT).gid_index(index);
+    let there = uct_verbs::domains(&config).unwrap().remove(0);
+    let mut rig = Rig::on([fabric.try_port(0).unwrap(), there], 8);
+
+    fabric.run(&format!("ip addr del {ours}/24 dev roce1"));
+    // The kernel updates the GID table a moment later.
+    eventually(|| {
+        let error = rig.target.connect(&rig.origin.address()).unwrap_err();
+        error.kind() == ErrorKind::Unreachable
+            && error.to_string().starts_with("port rxe1:1 lost its address, 192.0.2.3")
+    });
+
+    // The target dials no more, so only the port's event can have it look again.
+    fabric.add_address(other);
+    assert_ne!(fabric.add_address(ours), index);
+    rig.conn = rig.origin.connect(&rig.target.address()).unwrap();
     rig.assert_works();
 }
 

@@ -11,7 +11,7 @@ use uct_core::{ErrorKind, Header, Lend, Post, Rights, Token, conformance::Event}
 use uct_verbs::Config;
 
 use crate::support::{
-    MIB, Memory, Rig, Twin, Way, Worker, domain, domains, eventually, pinned_bytes, unpack,
+    MIB, Memory, Rig, Twin, Way, Worker, domain, domains, eventually, pattern, pinned_bytes, unpack,
 };
 
 fn impatient() -> Config {
@@ -196,6 +196,34 @@ fn the_usual_limit_on_locked_memory_is_enough_and_running_into_it_is_named() {
         assert_names_the_limit(&Worker::try_open(&*rig.domains[0]).err().unwrap());
         limit_locked_memory(0);
         assert_names_the_limit(&uct_verbs::domains(&Config::default()).unwrap_err());
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn the_bounce_buffers_grow_again_once_memory_can_be_pinned() {
+    Twin::run(|| {
+        obey_limits();
+        let mut rig = Rig::new(&Config::default(), MIB);
+        let (ballast, bytes) = (Memory::new(&*rig.domains[0], MIB), pattern(MIB));
+        // No buffer comes back without progress, so each of these puts has its own.
+        let mut burst = || {
+            let mut sent = 0;
+            for piece in bytes.chunks(8192) {
+                let to = rig.key.at(sent as u64);
+                match rig.origin.transport.put_buffered(rig.conn, piece.into(), to).unwrap() {
+                    Post::Accepted => sent += piece.len(),
+                    Post::Full => break,
+                }
+            }
+            rig.origin.flush(rig.conn).unwrap();
+            assert!(rig.memory.bytes()[..sent] == bytes[..sent]);
+            sent
+        };
+        limit_locked_memory(pinned_bytes());
+        let starved = burst();
+        drop(ballast);
+        eventually(|| burst() > starved);
     });
 }
 
