@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The version of addresses, keys and shared files.
-pub(crate) const VERSION: u8 = 7;
+pub(crate) const VERSION: u8 = 8;
 
 /// The most connections with rings that can come in to one worker.
 pub(crate) const MAX_SLOTS: u32 = 1 << 16;

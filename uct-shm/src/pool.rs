@@ -65,6 +65,8 @@ pub(crate) struct Pool {
 pub(crate) struct Usage {
     /// How many bytes the sender has finished writing.
     written: AtomicU64,
+    /// [`FREE`], [`TRIMMING`], or that count with the last payload in the spare chunk. It is the whole count, since
+    /// any number of bytes may pass between two such payloads.
     spare_lease: AtomicU64,
 }
 
@@ -366,7 +368,7 @@ impl Writer {
     fn reserve_spare(&mut self, space: Space<'_>, size: usize) -> Result<Option<usize>> {
         let sent = self.sent + size as u64;
         let Some((lease, at)) = self.find_spare(space, size) else { return Ok(None) };
-        if !exchange(&space.usage.spare_lease, lease, space.tag.lease(sent)) {
+        if !exchange(&space.usage.spare_lease, lease, sent) {
             return Ok(None);
         }
         if lease == FREE {
@@ -427,7 +429,7 @@ impl Reader {
         }
         self.release(space.pool, place, len);
         if chunk == SPARE {
-            self.spare.store(self.tag.lease(self.received()), Relaxed);
+            self.spare.store(self.received(), Relaxed);
         }
         // Pairs with the load in `Writer::find_spare`.
         space.returned.bulk.store(self.received(), Release);

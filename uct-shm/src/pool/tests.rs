@@ -150,3 +150,21 @@ fn a_sender_that_rotates_takes_all_chunks_in_turn_unless_it_has_many_peers() {
         assert!(links.iter().all(|it| it.4.count_ones() as usize == chunks_each), "{peers} peers");
     }
 }
+
+#[test]
+fn a_trim_spares_an_unread_payload_that_ends_4_gib_after_the_last() {
+    let (inbox, slot) = (zeroed::<Inbox>(), zeroed::<Slot>());
+    let space = slot.messages.space(Tag(1), &inbox.pool);
+    (0..CHUNKS).for_each(|chunk| assert!(inbox.pool.try_lease(chunk, Tag(2).lease(0))));
+    let (mut writer, reader) = (Writer::default(), Reader::new(Tag(1)));
+    for byte in [1, 2] {
+        let payload = [byte; 4096];
+        let place = writer.write(space, Parts::whole(&payload[..]), || true).unwrap().unwrap();
+        assert!(!reader.trim(space));
+        reader.read(space, place, payload.len(), |it| assert!(it.to_vec() == payload)).unwrap();
+        // As if the rest had gone through the pool.
+        writer.sent += (1 << 32) - payload.len() as u64;
+        reader.received.store(writer.sent, Relaxed);
+    }
+    assert!(reader.trim(space));
+}
