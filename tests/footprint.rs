@@ -19,7 +19,10 @@ on_paths! {
         an_idle_worker_takes_under_4_mib,
         an_unused_endpoint_takes_under_1_kib,
     ],
-    native: [a_queued_small_operation_takes_at_most_64_bytes_and_gives_them_back],
+    native: [
+        a_queued_small_operation_takes_at_most_64_bytes_and_gives_them_back,
+        a_stream_whose_reader_stays_behind_keeps_little_but_its_unread_bytes,
+    ],
 }
 
 thread_local! {
@@ -154,4 +157,28 @@ fn a_queued_small_operation_takes_at_most_64_bytes_and_gives_them_back(path: Pat
         assert!(kept < 256 << 10, "{kept} bytes are kept");
         drop(sends);
     });
+}
+
+fn a_stream_whose_reader_stays_behind_keeps_little_but_its_unread_bytes(path: Path) {
+    const BEHIND: usize = 1 << 20;
+    let workers = [(); 2].map(|()| path.context().worker().unwrap());
+    let [writer, reader] = [0, 1].map(|at| workers[at].connect(workers[1 - at].address()).unwrap());
+    let (mut random, mut into) = (fastrand::Rng::with_seed(1), vec![0; BEHIND]);
+    let (before, mut unread) = (LIVE_BYTES.get(), 0);
+    for _ in 0..1000 {
+        let len = random.usize(70_000..300_000);
+        drop(writer.start_write_stream(vec![1; len]).unwrap());
+        let mut flush = writer.start_flush(FlushMode::Remote).unwrap();
+        let has_arrived = || {
+            workers[1].progress();
+            flush.test().is_some()
+        };
+        workers[0].wait_until(PATIENCE, has_arrived).unwrap();
+        unread += len;
+        while unread > BEHIND {
+            unread -= reader.read_stream(&mut into[..unread - BEHIND], PATIENCE).unwrap();
+        }
+        let kept = LIVE_BYTES.get() - before;
+        assert!(kept < 16 << 20, "{kept} bytes are kept");
+    }
 }

@@ -97,11 +97,15 @@ impl<'a> Payload<'a> {
         }
     }
 
+    /// The spare room with which [`append_to`](Self::append_to) doesn't grow a vector.
+    #[inline]
+    pub(super) fn least_room(&self) -> usize {
+        if self.view().is_some() { self.len } else { self.len.min(GROWTH_STEP) }
+    }
+
     #[inline]
     pub(super) fn append_to(&mut self, bytes: &mut Vec<u8>) -> Result<usize, Refusal> {
-        let spare = bytes.capacity() - bytes.len();
-        let len =
-            if self.view().is_some() { self.len } else { self.len.min(GROWTH_STEP.max(spare)) };
+        let len = self.len.min(bytes.capacity() - bytes.len()).max(self.least_room());
         bytes.try_reserve(len).map_err(|_| Refusal::NoMemory)?;
         Ok(fill_spare(bytes, len, |place| self.write_to(place, false)))
     }

@@ -10,8 +10,6 @@ use crate::wire::Refusal;
 /// Pieces of up to this length share a chunk with those behind them. A longer one is lent with no copy.
 const MOST_JOINED: usize = 256;
 const JOINED_ROOM: usize = 4 << 10;
-/// A chunk with this much room is filled before another is begun, however slowly its bytes come.
-const MUCH_ROOM: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Unread {
@@ -40,7 +38,8 @@ impl Unread {
         payload: &mut Payload<'_>,
         store: &mut Store,
     ) -> Result<(), Refusal> {
-        let wanted = payload.len().min(MUCH_ROOM);
+        // One that grew would keep what has been received of it, for as long as its reader stays behind.
+        let wanted = payload.least_room();
         let len = match self.chunks.back_mut().filter(|it| it.capacity() - it.len() >= wanted) {
             Some(last) => payload.append_to(last)?,
             None => self.append_chunk(payload, store)?,
