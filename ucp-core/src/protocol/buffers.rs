@@ -1,7 +1,10 @@
 //! Vectors for data that wait for the program, kept for reuse. Steady traffic then allocates nothing, and
 //! the allocator doesn't give a burst's pages back only to fault them in again.
 
-use std::time::{Duration, Instant};
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
 
 /// The most memory that is kept for later messages, unless bursts recur.
 pub(super) const MAX_SPARE_BYTES: usize = 4 << 20;
@@ -14,14 +17,13 @@ const PERIOD: Duration = Duration::from_secs(1);
 
 /// Empty vectors, by the logarithm of their room. So data get less than twice the room that they need.
 ///
-/// A lone burst's memory goes back at once. Room that has to be made again within a period raises the limit.
+/// A lone burst's memory goes back at once. A class that runs out within a period of freeing a vector may keep one more.
 /// Only a worker that is awake ends a period, so after a long sleep a second burst may be kept as if it recurred.
 pub(crate) struct Buffers {
     classes: [Class; usize::BITS as usize],
     bytes: usize,
-    limit: usize,
-    /// What has been freed in this period because of the limit, and hasn't been made again.
-    freed: usize,
+    /// Some class has freed a vector in this period, for lack of room.
+    has_freed: bool,
     /// The worker sets it when it is idle, so that no message has to read the clock.
     period_ends: Option<Instant>,
 }
@@ -31,12 +33,16 @@ struct Class {
     spare: Vec<Vec<u8>>,
     /// How many, from the first on, have lain there since the period began.
     unused: usize,
+    /// How many it may keep, even past [`MAX_SPARE_BYTES`].
+    earned: usize,
+    /// How many it has freed in this period for lack of room, and hasn't made again.
+    freed: usize,
 }
 
 impl Default for Buffers {
     fn default() -> Self {
         let classes = std::array::from_fn(|_| Class::default());
-        Self { classes, bytes: 0, limit: MAX_SPARE_BYTES, freed: 0, period_ends: None }
+        Self { classes, bytes: 0, has_freed: false, period_ends: None }
     }
 }
 
@@ -60,25 +66,34 @@ impl Buffers {
     #[inline(always)]
     pub(crate) fn give(&mut self, mut bytes: Vec<u8>) {
         let room = bytes.capacity();
-        if self.bytes + room > self.limit {
-            self.freed = self.freed.saturating_add(room);
-        } else if room >= LEAST {
+        if room < LEAST {
+            return;
+        }
+        let class = &mut self.classes[room.ilog2() as usize];
+        if self.bytes + room <= MAX_SPARE_BYTES || class.spare.len() < class.earned {
             bytes.clear();
             self.bytes += room;
-            self.classes[room.ilog2() as usize].spare.push(bytes);
+            class.spare.push(bytes);
+        } else {
+            (class.freed, self.has_freed) = (class.freed + 1, true);
         }
     }
 
     #[inline(never)]
     fn take_grown_or_new(&mut self, len: usize) -> Vec<u8> {
-        if len <= MOST_CLAIMED {
-            // The new one replaces one that is too short, so a class's room settles at its longest.
-            self.pop_if(len.ilog2(), |_| true);
-        } else if let Some(doubled) = self.pop_if(len.ilog2() + 1, |room| room / 2 < len) {
+        let (class, may_double) = (len.ilog2(), len > MOST_CLAIMED);
+        if may_double && let Some(doubled) = self.pop_if(class + 1, |room| room / 2 < len) {
             return doubled;
         }
-        let earned = self.freed.min(len.saturating_mul(2));
-        (self.freed, self.limit) = (self.freed - earned, self.limit.saturating_add(earned));
+        let searched =
+            self.classes.iter_mut().skip(class as usize).take(1 + usize::from(may_double));
+        for class in searched.filter(|it| it.spare.is_empty() && it.freed > 0) {
+            (class.freed, class.earned) = (class.freed - 1, class.earned + 1);
+        }
+        if !may_double {
+            // The new one replaces one that is too short, so a class's room settles at its longest.
+            self.pop_if(class, |_| true);
+        }
         let mut bytes = Vec::new();
         // Whoever fills it meets the same failure.
         let _ = bytes.try_reserve_exact(len.min(MOST_CLAIMED));
@@ -86,7 +101,7 @@ impl Buffers {
     }
 
     fn needs_period(&self) -> bool {
-        self.freed > 0 || self.bytes > MAX_SPARE_BYTES
+        self.has_freed || self.bytes > MAX_SPARE_BYTES
     }
 
     /// For a worker that is idle: ends the period if its time is up, and begins the next.
@@ -109,13 +124,15 @@ impl Buffers {
     }
 
     fn free_unused(&mut self) {
-        let mut room = 0;
-        for Class { spare, unused } in self.classes.iter_mut().filter(|it| it.unused > 0) {
-            room += spare.drain(..std::mem::take(unused)).map(|it| it.capacity()).sum::<usize>();
-            spare.shrink_to_fit();
+        self.has_freed = false;
+        for Class { spare, unused, earned, freed } in &mut self.classes {
+            (*earned, *freed) = (earned.saturating_sub(*unused), 0);
+            if *unused > 0 {
+                self.bytes -=
+                    spare.drain(..mem::take(unused)).map(|it| it.capacity()).sum::<usize>();
+                spare.shrink_to_fit();
+            }
         }
-        (self.bytes, self.freed) = (self.bytes - room, 0);
-        self.limit = MAX_SPARE_BYTES.max(self.limit - room);
     }
 
     /// When that may free memory.
@@ -168,6 +185,18 @@ mod tests {
         let (mut buffers, now) = (Buffers::default(), Instant::now());
         let mut round = || [3, 4, 6, 8].map(|halves| burst(&mut buffers, &[halves << 19], now));
         assert_eq!([(); 3].map(|()| round())[2], [1; 4]);
+    }
+
+    #[test]
+    fn vectors_that_nobody_takes_never_pile_up_beside_those_that_nobody_gives_back() {
+        for (given, taken) in [(1000, 60_000), (40_000, 60_000), (4 << 20, 3 << 19)] {
+            let mut buffers = Buffers::default();
+            for _ in 0..10_000 {
+                (0..3).for_each(|_| buffers.give(Vec::with_capacity(given)));
+                drop(buffers.take(taken));
+            }
+            assert!(buffers.bytes <= 4 * MAX_SPARE_BYTES, "{} bytes of {given}", buffers.bytes);
+        }
     }
 
     #[test]
