@@ -1,6 +1,6 @@
 //! A worker's address, and how it introduces itself on a connection.
 
-use std::sync::Arc;
+use std::{iter, sync::Arc};
 
 use uct_core::Reader;
 
@@ -43,12 +43,16 @@ impl WorkerId {
     }
 }
 
+/// Linux's longest host name. Shorter ones are padded, since programs count on like hosts to have addresses
+/// of one length.
+const HOST_LEN: usize = 64;
+
 pub(crate) struct Address<'a> {
     pub(crate) context: ContextId,
     pub(crate) worker: WorkerId,
     /// The longest message that the worker takes whole.
     pub(crate) max_message: usize,
-    /// For people: where the worker runs, by its own word. The name has at most 255 bytes.
+    /// For people: where the worker runs, by its own word.
     pub(crate) process: u32,
     pub(crate) host: &'a [u8],
     pub(crate) entries: Vec<Entry<'a>>,
@@ -59,8 +63,7 @@ impl<'a> Address<'a> {
         let words = [self.context.bits(), self.worker.0, self.max_message as u64];
         let mut body = words.map(u64::to_le_bytes).concat();
         body.extend(self.process.to_le_bytes());
-        body.push(self.host.len() as u8);
-        body.extend(self.host);
+        body.extend(self.host.iter().chain(iter::repeat(&0)).take(HOST_LEN));
         Entry::write_all(&self.entries, &mut body);
         envelope::seal(Kind::Address, &body)
     }
@@ -68,9 +71,8 @@ impl<'a> Address<'a> {
     pub(crate) fn unpack(bytes: &'a [u8]) -> Result<Self> {
         let mut reader = envelope::open(Kind::Address, bytes)?;
         let (context, worker) = (ContextId::read(&mut reader)?, WorkerId(reader.u64()?));
-        let (max_message, process, host_len) =
-            (reader.u64()? as usize, reader.u32()?, reader.u8()?);
-        let host = reader.bytes(host_len.into())?;
+        let (max_message, process) = (reader.u64()? as usize, reader.u32()?);
+        let host = reader.bytes(HOST_LEN)?.split(|&byte| byte == 0).next().unwrap_or_default();
         Ok(Self { context, worker, max_message, process, host, entries: Entry::read_all(reader)? })
     }
 
@@ -140,5 +142,23 @@ impl Hello {
         let pairings = [Pairing::Nth(number), Pairing::Ticket(number), Pairing::None];
         let pairing = *pairings.get(usize::from(*kind))?;
         Some(Self { pairing, identity: Identity::new(address).ok()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_has_one_length_whatever_its_host_is_called() {
+        let lens = [&b""[..], b"node9", b"node10", &[b'n'; HOST_LEN]].map(|host| {
+            let (context, worker) = (ContextId(1), WorkerId(2));
+            let address =
+                Address { context, worker, max_message: 3, process: 4, host, entries: Vec::new() };
+            let packed = address.pack().unwrap();
+            assert_eq!(Address::unpack(&packed).unwrap().host, host);
+            packed.len()
+        });
+        assert_eq!(lens, [lens[0]; 4]);
     }
 }

@@ -12,7 +12,7 @@ pub const PACKED_PREFIX: usize = 8;
 
 /// The version of addresses, keys and records. Nobody can send a record without first unpacking an
 /// address, so that check covers the records too.
-const VERSION: u8 = 8;
+const VERSION: u8 = 9;
 const MAGIC: &[u8; 3] = b"rcx";
 const CHECKSUM_LEN: usize = 4;
 /// The bytes around a body.
