@@ -145,6 +145,11 @@ impl ReceiveBuffers {
         }
     }
 
+    /// As [`Pool::retry`].
+    pub(crate) fn retry(&mut self) {
+        self.pool.retry();
+    }
+
     #[inline]
     pub(crate) fn is_receive(completion: &Completion) -> bool {
         completion.id() & Self::RECEIVE != 0

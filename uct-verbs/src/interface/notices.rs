@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     manager::Command,
+    pool::ReceiveBuffers,
     queues::Notice,
     wire::{HangupReason, Role},
 };
@@ -74,6 +75,7 @@ impl Interface {
             Notice::Tick => {
                 self.finder.tick();
                 self.resources.bounce.retry();
+                self.receives.iter_mut().for_each(ReceiveBuffers::retry);
                 self.expire_endings();
                 self.schedule_probes();
             }

@@ -229,6 +229,36 @@ fn the_bounce_buffers_grow_again_once_memory_can_be_pinned() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn the_receive_buffers_grow_again_once_memory_can_be_pinned() {
+    Twin::run(|| {
+        obey_limits();
+        let mut rig = Rig::new(&Config::default(), 8);
+        let (ballast, address) = (Memory::new(&*rig.domains[0], MIB), rig.target.address());
+        // So many senders are worth half a MiB more.
+        let conns = [(); 8].map(|()| rig.origin.connect(&address).unwrap());
+        let mut send_on = |conn| {
+            let before = rig.target.log.events().len();
+            let sent = rig.origin.transport.send(conn, Header::default(), [][..].into());
+            assert_eq!(sent, Ok(Post::Accepted));
+            eventually(|| {
+                rig.origin.progress();
+                rig.target.progress();
+                rig.target.log.events()[before..].iter().any(|it| matches!(it, Event::Message(..)))
+            });
+        };
+        limit_locked_memory(pinned_bytes());
+        conns.into_iter().for_each(&mut send_on);
+        drop(ballast);
+        let starved = pinned_bytes();
+        eventually(|| {
+            send_on(conns[0]);
+            pinned_bytes() >= starved + MIB / 2
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn an_incast_grows_the_receive_buffers_and_loses_nothing() {
     const CONNS: usize = 40;
     Twin::run(|| {
