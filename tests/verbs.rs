@@ -107,6 +107,14 @@ impl Rig {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn a_key_for_eight_ports_fits_128_bytes() {
+    let context = context(&Config::default(), &[0, 1, 0, 1, 0, 1, 0, 1]);
+    let region = context.region_builder(Rights::ALL).require_pinned(true).allocate(8).unwrap();
+    assert_eq!(region.key().len(), 111);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn a_large_transfer_is_striped_over_two_rails_and_a_flush_covers_both() {
     let rig = Rig::two_rails(20 * MIB);
     let bytes = noise(20 * MIB);

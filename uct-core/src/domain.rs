@@ -114,7 +114,8 @@ impl Setup {
 
 /// Memory that peers can reach through a domain. Dropping it revokes their access.
 pub trait Registration: Debug + Send + Sync {
-    /// What a peer needs to reach the memory, in at most 255 bytes. The first is its version.
+    /// What a peer needs to reach the memory, in at most 255 bytes. The first is its version. If only
+    /// the last four differ between a transport's devices, a key has the rest once.
     fn pack(&self) -> Vec<u8>;
 
     /// Of an [`Allocation`]: lets peers map the bytes of `range`, which isn't empty, with no more than

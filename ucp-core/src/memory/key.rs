@@ -134,7 +134,7 @@ impl Key {
     fn unpack(bytes: &[u8], domains: &[Arc<dyn Domain>]) -> Result<Self> {
         let (info, entries) = KeyInfo::unpack(bytes)?;
         let mut key = Self::bare(info);
-        Entry::read_each(entries, |entry| key.add_path(entry, domains))?;
+        KeyInfo::read_entries(entries, |entry| key.add_path(entry, domains))?;
         Ok(key)
     }
 

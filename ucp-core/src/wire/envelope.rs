@@ -105,41 +105,29 @@ pub(crate) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    /// A length that doesn't fit makes the body too long for `seal`, and names were checked when the
-    /// context was built.
     pub(crate) fn write_all(entries: &[Self], body: &mut Vec<u8>) {
         body.push(entries.len() as u8);
-        for entry in entries {
-            body.extend_from_slice(&[entry.domain, entry.transport.len() as u8]);
-            body.extend_from_slice(entry.transport.as_bytes());
-            body.extend_from_slice(&(entry.bytes.len() as u16).to_le_bytes());
-            body.extend_from_slice(entry.bytes);
-        }
+        entries.iter().for_each(|entry| entry.write(body));
+    }
+
+    /// A length that doesn't fit makes the body too long for `seal`, and names were checked when the
+    /// context was built.
+    pub(super) fn write(self, body: &mut Vec<u8>) {
+        body.extend_from_slice(&[self.domain, self.transport.len() as u8]);
+        body.extend_from_slice(self.transport.as_bytes());
+        body.extend_from_slice(&(self.bytes.len() as u16).to_le_bytes());
+        body.extend_from_slice(self.bytes);
     }
 
     /// Reads a count and that many entries, which end the body.
-    #[inline]
-    pub(crate) fn read_each(
-        mut reader: Reader<'a>,
-        mut take: impl FnMut(Self) -> uct_core::Result<()>,
-    ) -> uct_core::Result<()> {
-        for _ in 0..reader.u8()? {
-            take(Self::read(&mut reader)?)?;
-        }
-        reader.finish()
-    }
-
-    pub(crate) fn read_all(reader: Reader<'a>) -> uct_core::Result<Vec<Self>> {
-        let mut entries = Vec::new();
-        Self::read_each(reader, |entry| {
-            entries.push(entry);
-            Ok(())
-        })?;
-        Ok(entries)
+    pub(crate) fn read_all(mut reader: Reader<'a>) -> uct_core::Result<Vec<Self>> {
+        let entries = (0..reader.u8()?).map(|_| Self::read(&mut reader));
+        let entries = entries.collect::<uct_core::Result<_>>()?;
+        reader.finish().map(|()| entries)
     }
 
     #[inline]
-    fn read(reader: &mut Reader<'a>) -> uct_core::Result<Self> {
+    pub(super) fn read(reader: &mut Reader<'a>) -> uct_core::Result<Self> {
         let [domain, name_len] = reader.array()?;
         let transport = str::from_utf8(reader.bytes(name_len.into())?)
             .map_err(|_| reader.malformed("names a transport in invalid UTF-8"))?;

@@ -1,4 +1,7 @@
-//! The part of a packed key that no transport has a hand in.
+//! A packed key: the part that no transport has a hand in, and the transports' entries.
+//!
+//! Those come in families: a whole entry, a count, and the domain and the last bytes of each one that is
+//! otherwise the same. Programs keep keys in buffers of 128 or 256 bytes, also on a host with eight ports.
 
 use uct_core::{ErrorKind, Reader, Rights, Width};
 
@@ -7,6 +10,14 @@ use super::{
     envelope::{self, Entry, Kind},
 };
 use crate::error::{Error, Result};
+
+/// How many bytes may differ within a family.
+const TAIL_LEN: usize = 4;
+
+/// The bytes that an entry has in common with its family.
+fn stem_of(entry: Entry<'_>) -> Option<&[u8]> {
+    entry.bytes.split_last_chunk::<TAIL_LEN>().map(|it| it.0)
+}
 
 /// A slot of its context's region table, and a serial number that tells the slot's regions apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,11 +74,22 @@ impl KeyInfo {
         let words = [self.owner.bits(), self.region.bits(), self.base as u64, self.len as u64];
         let mut body = words.map(u64::to_le_bytes).concat();
         body.extend([self.rights.bits(), self.atomic_device.unwrap_or(Self::CPU)]);
-        Entry::write_all(entries, &mut body);
+        let families = entries.chunk_by(|&a, &b| {
+            a.transport == b.transport && stem_of(a).is_some() && stem_of(a) == stem_of(b)
+        });
+        body.push(families.clone().count() as u8);
+        for (first, others) in families.filter_map(<[_]>::split_first) {
+            first.write(&mut body);
+            body.push(others.len() as u8);
+            for other in others {
+                body.push(other.domain);
+                body.extend(&other.bytes[other.bytes.len() - TAIL_LEN..]);
+            }
+        }
         envelope::seal(Kind::Key, &body)
     }
 
-    /// Its [entries](Entry::read_each) are left to read.
+    /// Its [entries](Self::read_entries) are left to read.
     #[inline]
     pub(crate) fn unpack(bytes: &[u8]) -> uct_core::Result<(Self, Reader<'_>)> {
         let mut body = envelope::open(Kind::Key, bytes)?;
@@ -85,6 +107,24 @@ impl KeyInfo {
             return Err(reader.malformed("describes an impossible region"));
         };
         Ok((Self { owner, region, base, len, rights, atomic_device }, body))
+    }
+
+    #[inline]
+    pub(crate) fn read_entries(
+        mut reader: Reader<'_>,
+        mut take: impl FnMut(Entry<'_>) -> uct_core::Result<()>,
+    ) -> uct_core::Result<()> {
+        for _ in 0..reader.u8()? {
+            let first = Entry::read(&mut reader)?;
+            take(first)?;
+            for _ in 0..reader.u8()? {
+                let (domain, tail) = (reader.u8()?, reader.bytes(TAIL_LEN)?);
+                let stem =
+                    stem_of(first).ok_or_else(|| reader.malformed("repeats too short an entry"))?;
+                take(Entry { domain, bytes: &[stem, tail].concat(), ..first })?;
+            }
+        }
+        reader.finish()
     }
 
     pub(crate) fn contains(&self, offset: usize, len: usize) -> bool {
@@ -125,5 +165,49 @@ impl KeyInfo {
         let message =
             format!("offset {offset} is address {address:#x}, which isn't {size}-byte aligned");
         Err(Error::new(ErrorKind::Misaligned, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pack(entries: &[Entry<'_>]) -> Vec<u8> {
+        let (owner, region) = (ContextId::random().unwrap(), RegionId::new(1, 2));
+        let info =
+            KeyInfo { owner, region, base: 8, len: 8, rights: Rights::ALL, atomic_device: None };
+        info.pack(entries).unwrap()
+    }
+
+    #[test]
+    fn any_entries_are_read_as_they_were_given() {
+        const BYTES: [&[u8]; 7] = [b"", b"abc", b"abcd", b"wxyz", b"1abcd", b"1wxyz", b"2abcd"];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..1000 {
+            let entry = |domain| {
+                let transport = random.choice(["", "rc", "shm"]).unwrap();
+                Entry { domain, transport, bytes: random.choice(BYTES).unwrap() }
+            };
+            let entries: Vec<_> = (0..9).map(entry).collect();
+            let (packed, mut left) = (pack(&entries), entries.iter());
+            let check = |it: Entry<'_>| {
+                let given = left.next().unwrap();
+                assert_eq!(
+                    (it.domain, it.transport, it.bytes),
+                    (given.domain, given.transport, given.bytes)
+                );
+                Ok(())
+            };
+            KeyInfo::read_entries(KeyInfo::unpack(&packed).unwrap().1, check).unwrap();
+            assert_eq!(left.len(), 0);
+        }
+    }
+
+    #[test]
+    fn a_further_port_adds_five_bytes() {
+        let keys = [0, 1, 2, 3, 4, 5, 6, 7].map(|port| [&[9; 18][..], &[port; 4]].concat());
+        let entry = |(domain, bytes)| Entry { domain, transport: "rc", bytes };
+        let entries: Vec<_> = (0..).zip(keys.iter().map(Vec::as_slice)).map(entry).collect();
+        assert_eq!([0, 1, 2, 8].map(|ports| pack(&entries[..ports]).len()), [47, 76, 81, 111]);
     }
 }

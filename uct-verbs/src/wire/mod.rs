@@ -8,7 +8,7 @@ use uct_core::{Error, ErrorKind, Header, Reader, Result, Rights, View};
 
 use crate::{ibv::Remote, sys};
 
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 
 /// The longest datagram: the smallest MTU there is.
 pub(crate) const MAX_DATAGRAM: usize = 256;
@@ -167,15 +167,17 @@ pub(crate) struct Key {
 impl Key {
     pub(crate) fn pack(&self) -> Vec<u8> {
         let mut out = vec![VERSION];
-        put!(out, self.start.address, self.start.key, self.len, self.rights.bits());
+        // What differs between ports comes last, so that a packed key has the rest only once.
+        put!(out, self.start.address, self.len, self.rights.bits(), self.start.key);
         out
     }
 
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         let mut reader = Reader::new(bytes, "rc key");
         reader.version(VERSION)?;
-        let start = Remote { address: reader.u64()?, key: reader.u32()? };
-        let (len, rights) = (reader.u64()?, Rights::from_bits(reader.u8()?));
+        let (address, len, rights) =
+            (reader.u64()?, reader.u64()?, Rights::from_bits(reader.u8()?));
+        let start = Remote { address, key: reader.u32()? };
         let rights = rights.ok_or_else(|| reader.malformed("has unknown rights"))?;
         if start.address.checked_add(len).is_none() {
             return Err(reader.malformed("names memory past the end of the address space"));
