@@ -196,7 +196,8 @@ impl Helper {
         is_stopped: &dyn Fn() -> bool,
     ) -> Result<()> {
         let duties = if self == Self::Progress { Duties::Callbacks } else { Duties::Serving };
-        let (mut seen, mut idling, mut was_busy) = (worker.polls(), Idling::default(), false);
+        let (mut seen, mut idling, mut woken) =
+            (worker.polls(), Idling::default(), Woken::Otherwise);
         let mut stand_by = |seen: &mut usize| {
             if standby.pause(self.pause(), is_stopped) {
                 *seen = worker.polls();
@@ -217,16 +218,12 @@ impl Helper {
                 stand_by(&mut seen);
             } else if self.poll(worker) > 0 {
                 idling.on_work();
-                was_busy = false;
+                woken = Woken::Otherwise;
             } else if !idling.spins(worker.spin) {
-                let woken = worker.sleep(None, self.pause(), duties, &mut &is_stopped)?;
-                match woken {
-                    Woken::ForAnother => stand_by(&mut seen),
-                    // What kept it awake the last time was no work, and may need this processor.
-                    Woken::Busy if was_busy => thread::yield_now(),
-                    _ => {}
+                woken.follow_with(worker.sleep(None, self.pause(), duties, &mut &is_stopped)?);
+                if woken == Woken::ForAnother {
+                    stand_by(&mut seen);
                 }
-                was_busy = woken == Woken::Busy;
             }
         }
         Ok(())

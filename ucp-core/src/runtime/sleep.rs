@@ -131,6 +131,17 @@ pub(super) enum Woken {
     Otherwise,
 }
 
+impl Woken {
+    /// Notes how the next sleep has ended, with no work since this one. What has kept a thread awake twice
+    /// is none of its own, and may need this processor.
+    pub(super) fn follow_with(&mut self, next: Self) {
+        if (*self, next) == (Self::Busy, Self::Busy) {
+            std::thread::yield_now();
+        }
+        *self = next;
+    }
+}
+
 impl Shared {
     fn new_sleeper(&self, state: &State) -> Result<Arc<Sleeper>> {
         let (was_rung, countdown) = Default::default();

@@ -214,10 +214,7 @@ impl Pace<'_> {
                 Wakeup::Announced => left,
                 Wakeup::Unannounced => Some(left.map_or(nap, |left| left.min(nap))),
             };
-            let woken = self.worker.sleep(limit, nap, Duties::Program, is_over)?;
-            if mem::replace(&mut self.woken, woken) == Woken::Busy && woken == Woken::Busy {
-                std::thread::yield_now();
-            }
+            self.woken.follow_with(self.worker.sleep(limit, nap, Duties::Program, is_over)?);
         } else if let Some(plan) = self.plan {
             let began = Instant::now();
             self.worker.peek()?.summon_late_peers(began);
