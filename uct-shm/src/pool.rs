@@ -74,7 +74,7 @@ pub(crate) struct Usage {
 pub(crate) type Spare = Bytes<{ CHUNK / 8 }>;
 
 /// Names one direction of a connection within the receiver's pool. It is not zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tag(pub(crate) u32);
 
 impl Tag {

@@ -141,7 +141,7 @@ pub(crate) enum Reserved {
 /// The writing end of a ring.
 #[derive(Debug, Default)]
 pub(crate) struct Producer {
-    /// It would take decades to overflow.
+    /// A lap takes 256 KiB of it, so even the smallest ring would need years at 3 GB/s to overflow it.
     next: u64,
     /// How far it may write without another look at the ring. A wrap always fits there.
     limit: u64,

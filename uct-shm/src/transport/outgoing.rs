@@ -1,7 +1,7 @@
 //! The connections that this worker made.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
@@ -25,7 +25,9 @@ pub(super) struct Outgoing {
     handshake: HashMap<ConnId, Arc<Handshake>>,
     highest: u32,
     /// How many links there have been.
-    opened: u32,
+    pub(super) opened: u32,
+    /// Those of the links and of the writers. That count may wrap while one lasts.
+    pub(super) tags: HashSet<Tag>,
     /// Peers that were writing to a chunk of this worker's pool when their link ended.
     writers: Vec<(Tag, Arc<Peer>)>,
 }
@@ -99,10 +101,18 @@ impl ShmTransport {
         self.local.home().check_not_forked()?;
         let Route::Outgoing(conn) = route else { return Err(no_such(route)) };
         let target = self.outgoing.targets.get_mut(conn).ok_or_else(|| no_such(route))?;
-        self.outgoing.opened = self.outgoing.opened.wrapping_add(1);
-        let tag = layout::reply_tag(self.outgoing.opened);
+        let tag = loop {
+            self.outgoing.opened = self.outgoing.opened.wrapping_add(1);
+            let tag = layout::reply_tag(self.outgoing.opened);
+            if !self.outgoing.tags.contains(&tag) {
+                break tag;
+            }
+        };
         match claim_slot(&target.peer, &self.local, conn, tag) {
-            Ok(link) => Ok(Some(self.links.all.outgoing.insert(conn, link))),
+            Ok(link) => {
+                self.outgoing.tags.insert(tag);
+                Ok(Some(self.links.all.outgoing.insert(conn, link)))
+            }
             Err(error) if error.kind() == ErrorKind::PeerLost => {
                 target.is_missing = true;
                 Ok(None)
@@ -129,7 +139,11 @@ impl ShmTransport {
             if peer.fate().is_some() {
                 pool.free_all(*tag);
             }
-            pool.is_used_by(*tag)
+            let is_writing = pool.is_used_by(*tag);
+            if !is_writing {
+                self.outgoing.tags.remove(tag);
+            }
+            is_writing
         });
     }
 

@@ -204,3 +204,21 @@ fn later_connections_find_the_slot_of_an_origin_that_died_before_it_rang() {
     }
     sleep_until_free(&mut target, slot);
 }
+
+#[test]
+fn a_connection_keeps_its_replies_when_the_count_of_links_has_wrapped() {
+    let (mut origin, mut target, inbound) = pair(&[ConnId(0)]);
+    origin.outgoing.opened += (1 << 31) - 1;
+    open(&mut origin, &mut target, ConnId(1));
+    let reply = |target: &mut ShmTransport, byte| {
+        let sent = target.reply(inbound[0], Header::default(), vec![byte; MAX_PAYLOAD][..].into());
+        assert_eq!(sent, Ok(Post::Accepted));
+    };
+    reply(&mut target, 1);
+    assert_eq!(origin.disconnect(ConnId(1)), Disconnect::Released);
+    events(&mut target);
+    reply(&mut target, 2);
+    let first_byte = |it| if let Event::Reply(.., bytes) = it { Some(bytes[0]) } else { None };
+    assert_eq!(events(&mut origin).into_iter().filter_map(first_byte).collect::<Vec<_>>(), [1, 2]);
+    assert_eq!(origin.outgoing.tags.len(), 1);
+}
