@@ -21,6 +21,7 @@ on_paths! {
         a_message_behind_a_fence_finds_the_data_in_place,
         a_message_with_no_handler_fails_only_its_endpoint,
         a_handler_can_be_replaced_and_removed,
+        a_raw_send_declines_a_header_past_the_limit,
     ],
     remote: [
         a_slow_handler_pushes_back_and_loses_nothing,
@@ -101,6 +102,18 @@ fn messages_of_any_length_and_form_are_echoed_in_order(path: Path) {
     }
     for (index, message) in sent.iter().enumerate() {
         assert!(echoes.next(&pair.worker) == *message, "message {index}");
+    }
+}
+
+fn a_raw_send_declines_a_header_past_the_limit(path: Path) {
+    let pair = Pair::connected(path, 8);
+    let echoes = Echoes::new(&pair);
+    for len in [Endpoint::MAX_HEADER_LEN + 1, 1 << 16] {
+        pair.endpoint.send(ECHO, b"short", &[], PATIENCE).unwrap();
+        assert_eq!(echoes.next(&pair.worker).0, b"short");
+        pair.flush();
+        // SAFETY: the byte is static.
+        assert!(!unsafe { pair.endpoint.raw().send_now(ECHO, &vec![0; len], &7, 1, false) });
     }
 }
 

@@ -9,6 +9,7 @@ use crate::{
     memory::{Local, RemoteKey},
     protocol::{Awaiter, Envelope},
     request::Requests,
+    wire::MAX_HEADER,
 };
 
 /// A put of this length has no second try, so that its caller keeps nothing in a register for one.
@@ -126,7 +127,8 @@ impl Endpoint<'_> {
     ) -> bool {
         // SAFETY: the caller's promise.
         let data = unsafe { View::from_raw(data, len) };
-        self.message_now(Envelope::Active { id, wants_reply }, (header.into(), data))
+        header.len() <= MAX_HEADER
+            && self.message_now(Envelope::Active { id, wants_reply }, (header.into(), data))
     }
 
     /// The same for a [tagged message](Self::send_tagged).
