@@ -14,12 +14,12 @@ use std::{collections::VecDeque, mem};
 
 use uct_core::{ErrorKind, FlushScope};
 
-use super::{Env, Ep, Life, Paths, worker_flushes::ParentId};
+use super::{Env, Ep, Life, Paths, sweeps::Sweeps, worker_flushes::ParentId};
 use crate::{
     error::{Error, Result},
     link::{Ifaces, LaneFlush, MAX_LANES},
     protocol::Resources,
-    request::RequestId,
+    request::{RequestId, Requests},
     sync::EndpointFlags,
 };
 
@@ -70,6 +70,11 @@ pub(crate) enum Waiter {
 }
 
 impl Waiter {
+    /// Ends a request that nobody waits for, and says whether it was one.
+    pub(super) fn end_if_detached(self, requests: &mut Requests) -> bool {
+        matches!(self, Self::Request(request) if requests.settle_if_detached(request))
+    }
+
     #[inline(always)]
     fn finish(self, outcome: Result<()>, env: &mut Env) {
         match self {
@@ -98,6 +103,7 @@ struct StartedFlushes {
     flushes: VecDeque<Flush>,
     /// For each lane, the number of the last operation that a flush covers.
     lanes: VecDeque<[u64; MAX_LANES]>,
+    sweeps: Sweeps,
 }
 
 #[derive(Default)]
@@ -134,14 +140,13 @@ impl Flushes {
             return Ok(false);
         }
         let records = Self::start_records(flush.0, paths, flags, res)?;
-        let (started, has_lanes) =
-            (&mut self.started[flush.0 as usize], !paths.lanes.are_settled());
-        let has_started = match has_lanes {
-            true => started.start_lanes(flush.0, records.is_some(), paths, &mut res.ifaces)?,
-            false => records.is_some(),
+        let (has_started, counts) = match paths.lanes.are_settled() {
+            true => (true, None),
+            false => start_lanes(flush.0, paths, &mut res.ifaces).map(|it| (it.0, Some(it.1)))?,
         };
-        records.filter(|_| has_started).inspect(|&records| self.enter(flush, records, has_lanes));
-        Ok(has_started)
+        let Some(records) = records.filter(|_| has_started) else { return Ok(false) };
+        self.enter(flush, records, counts, &mut res.requests);
+        Ok(true)
     }
 
     /// Starts it for records and mapped stores. It returns the position that it waits for, or zero; and
@@ -167,8 +172,20 @@ impl Flushes {
         Ok(records)
     }
 
-    fn enter(&mut self, (scope, waiter): (FlushScope, Waiter), records: u64, has_lanes: bool) {
-        self.started[scope as usize].flushes.push_back(Flush { waiter, records, has_lanes });
+    #[inline(always)]
+    fn enter(
+        &mut self,
+        (scope, waiter): (FlushScope, Waiter),
+        records: u64,
+        counts: Option<[u64; MAX_LANES]>,
+        requests: &mut Requests,
+    ) {
+        let started = &mut self.started[scope as usize];
+        if started.sweeps.is_due(started.flushes.len()) {
+            started.sweep(requests);
+        }
+        started.flushes.push_back(Flush { waiter, records, has_lanes: counts.is_some() });
+        counts.into_iter().for_each(|counts| started.lanes.push_back(counts));
     }
 
     /// Ends the flushes that have nothing left to wait for.
@@ -228,24 +245,30 @@ impl Flushes {
     }
 }
 
+/// Says whether the flush has now started on every lane, and what it covers of each.
+fn start_lanes(
+    scope: FlushScope,
+    paths: &mut Paths,
+    ifaces: &mut Ifaces,
+) -> Result<(bool, [u64; MAX_LANES])> {
+    let (mut has_started, mut counts) = (true, [0; MAX_LANES]);
+    for (lane, count) in paths.lanes.iter_mut().zip(&mut counts).filter(|it| !it.0.is_settled()) {
+        let state = lane.flush(scope, lane.posted(), ifaces)?;
+        has_started &= matches!(state, LaneFlush::InFlight | LaneFlush::Settled);
+        *count = lane.posted();
+    }
+    Ok((has_started, counts))
+}
+
 impl StartedFlushes {
-    /// Says whether the flush has now started everywhere.
-    fn start_lanes(
-        &mut self,
-        scope: FlushScope,
-        mut has_started: bool,
-        paths: &mut Paths,
-        ifaces: &mut Ifaces,
-    ) -> Result<bool> {
-        let mut counts = [0; MAX_LANES];
-        for (lane, count) in paths.lanes.iter_mut().zip(&mut counts).filter(|it| !it.0.is_settled())
-        {
-            let state = lane.flush(scope, lane.posted(), ifaces)?;
-            has_started &= matches!(state, LaneFlush::InFlight | LaneFlush::Settled);
-            *count = lane.posted();
-        }
-        self.lanes.extend(has_started.then_some(counts));
-        Ok(has_started)
+    #[inline(never)]
+    fn sweep(&mut self, requests: &mut Requests) {
+        self.flushes.retain(|flush| {
+            let counts = self.lanes.pop_front_if(|_| flush.has_lanes);
+            let stays = !flush.waiter.end_if_detached(requests);
+            self.lanes.extend(counts.filter(|_| stays));
+            stays
+        });
     }
 
     #[inline]
@@ -288,7 +311,7 @@ impl Ep {
         let flush = (FlushScope::Remote, waiter);
         match Flushes::start_records(flush.0, &mut self.paths, &self.flags, res) {
             Ok(Some(records)) => {
-                self.flushes.enter(flush, records, false);
+                self.flushes.enter(flush, records, None, &mut res.requests);
                 records > 0 && self.paths.association().is_some_and(|it| it.link.is_flowing())
             }
             outcome => {

@@ -12,6 +12,7 @@ mod reader;
 mod room_polls;
 mod route;
 mod status;
+mod sweeps;
 mod worker_flushes;
 
 use std::mem;

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, mem, ops::Range, sync::Arc};
 
 use uct_core::{ErrorKind, FlushScope};
 
-use super::{Env, Ep, Waiter};
+use super::{Env, Ep, Waiter, sweeps::Sweeps};
 use crate::{
     error::{Error, Result, TryError},
     fifo::from_both_ends,
@@ -49,6 +49,7 @@ pub(super) struct Queue {
     copies: usize,
     /// Requests that end when it is short.
     awaiting_room: Vec<RequestId>,
+    sweeps: Sweeps,
 }
 
 impl Queue {
@@ -75,16 +76,17 @@ impl Queue {
         })
     }
 
-    /// It takes the place of one that has timed out, or a loop of those would fill the queue.
     pub(super) fn push_flush(
         &mut self,
         scope: FlushScope,
         waiter: Waiter,
         requests: &mut Requests,
     ) {
-        self.entries.pop_back_if(|last| {
-            matches!(*last, Entry::Flush(its, Waiter::Request(it)) if its == scope && requests.settle_if_detached(it))
-        });
+        if self.sweeps.is_due(self.len()) {
+            self.entries.retain(
+                |it| !matches!(*it, Entry::Flush(_, waiter) if waiter.end_if_detached(requests)),
+            );
+        }
         self.entries.push_back(Entry::Flush(scope, waiter));
     }
 

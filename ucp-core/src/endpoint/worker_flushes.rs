@@ -9,7 +9,7 @@ use std::{collections::VecDeque, mem, sync::Arc};
 
 use uct_core::ConnId;
 
-use super::FlushMode;
+use super::{FlushMode, sweeps::Sweeps};
 use crate::{
     error::Error,
     request::{Losses, RequestId, Requests},
@@ -25,6 +25,7 @@ pub(crate) struct ParentId {
 }
 
 struct Parent {
+    number: u64,
     request: RequestId,
     children: usize,
     /// How many losses had been reported when it began.
@@ -37,8 +38,17 @@ struct Chain {
     dirty: Vec<ConnId>,
     /// Oldest first.
     parents: VecDeque<Parent>,
-    /// How many have ended, which is the number of the oldest.
-    ended: u64,
+    /// How many have begun.
+    begun: u64,
+    sweeps: Sweeps,
+}
+
+impl Chain {
+    /// Those with children stay, since later ones count on them.
+    #[inline(never)]
+    fn sweep(&mut self, requests: &mut Requests) {
+        self.parents.retain(|it| it.children > 0 || !requests.settle_if_detached(it.request));
+    }
 }
 
 pub(crate) struct WorkerFlushes {
@@ -103,21 +113,28 @@ impl WorkerFlushes {
         mode: FlushMode,
         request: RequestId,
         dirty: &mut Vec<ConnId>,
+        requests: &mut Requests,
     ) -> ParentId {
         let chain = &mut self.chains[mode as usize];
+        if chain.sweeps.is_due(chain.parents.len()) {
+            chain.sweep(requests);
+        }
         mem::swap(&mut chain.dirty, dirty);
         dirty.iter().for_each(|&conn| self.places[usize::from(conn)][mode as usize] = 0);
         let (children, reported_before) = (dirty.len() + 1, self.losses.reported());
-        chain.parents.push_back(Parent { request, children, reported_before });
-        ParentId { mode, number: chain.ended + chain.parents.len() as u64 - 1 }
+        chain.begun += 1;
+        chain.parents.push_back(Parent { number: chain.begun, request, children, reported_before });
+        ParentId { mode, number: chain.begun }
     }
 
     #[inline]
     pub(crate) fn child_ended(&mut self, id: ParentId, requests: &mut Requests) {
         let chain = &mut self.chains[id.mode as usize];
-        chain.parents[(id.number - chain.ended) as usize].children -= 1;
+        let is_oldest = chain.parents[0].number == id.number;
+        let at =
+            if is_oldest { 0 } else { chain.parents.partition_point(|it| it.number < id.number) };
+        chain.parents[at].children -= 1;
         while let Some(parent) = chain.parents.pop_front_if(|parent| parent.children == 0) {
-            chain.ended += 1;
             requests.settle(parent.request, self.losses.since(parent.reported_before));
         }
         self.tidy();

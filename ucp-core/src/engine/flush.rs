@@ -75,7 +75,7 @@ impl Engine {
         }
         let (request, mut dirty) =
             (self.env.res.requests.open_flush(), mem::take(&mut self.scratch));
-        let parent = self.env.flushes.begin(mode, request, &mut dirty);
+        let parent = self.env.flushes.begin(mode, request, &mut dirty, &mut self.env.res.requests);
         trace::event!(TRACE, ?request, ?mode, endpoints = dirty.len(), "worker flush posted");
         let idle_ifaces = if dirty.len() > 1 { self.idle_ifaces(mode) } else { 0 };
         for conn in dirty.drain(..) {

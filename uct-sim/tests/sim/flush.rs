@@ -431,3 +431,34 @@ fn a_flush_on_mapped_memory_needs_nothing_from_the_target() {
     assert_eq!(pair.path.start_flush().test(), Some(Ok(())));
     assert_eq!((contents(&region), pair.network.counters().messages), (vec![1; 8], 0));
 }
+
+#[test]
+fn flushes_that_are_given_up_leave_nothing_behind_while_a_peer_is_stalled() {
+    for (lane, is_queued) in
+        [Model::rc(), Model::stream(), windows()].iter().flat_map(|it| [(it, false), (it, true)])
+    {
+        let pair = Pair::new([lane.clone()]);
+        let (ep, worker) = (&pair.path.ep, &pair.origin.worker);
+        pair.target.stall();
+        if is_queued {
+            pair.port(0).choke();
+        }
+        let _fill = ep.start_put(vec![1; FLAG], &pair.path.key, 0).unwrap();
+        let start = |turn: usize| {
+            let mode = [FlushMode::Remote, FlushMode::Local][turn % 2];
+            if turn % 4 < 2 { ep.start_flush(mode) } else { worker.start_flush(mode) }.unwrap()
+        };
+        // As of several threads, each of which gives up while the others wait.
+        let mut awaited: Vec<_> = (0..13).map(start).collect();
+        for turn in 0..5000 {
+            awaited[turn % 13] = start(turn);
+            let requests = worker.snapshot().unwrap().requests;
+            assert!(requests < 100, "{requests} requests in turn {turn}, on {lane:?}");
+        }
+        pair.port(0).unchoke();
+        pair.target.resume();
+        awaited[4996 % 13].wait(PATIENCE).unwrap();
+        assert!(pair.path.is_filled(1));
+        awaited.iter_mut().for_each(|flush| flush.wait(PATIENCE).unwrap());
+    }
+}
