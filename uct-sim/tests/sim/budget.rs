@@ -153,6 +153,20 @@ fn a_stream_that_is_read_flows_while_other_data_fill_the_store() {
     }
 }
 
+#[test]
+fn each_unread_write_counts_for_the_word_that_marks_its_end() {
+    let network = Rc::new(Network::new(0, [windows()]));
+    let (writer, reader) = (Rank::new(&network), receiver(&network, 1 << 20));
+    let (out, back) = (writer.path_to(&reader).ep, reader.path_to(&writer).ep);
+    let stored = || reader.worker.snapshot().unwrap().stored_bytes;
+    (0..100).for_each(|_| out.write_stream(&[1], PATIENCE).unwrap());
+    out.flush(PATIENCE).unwrap();
+    assert_eq!(stored(), 900);
+    assert_eq!((back.read_stream(&mut [0; 40], PATIENCE), stored()), (Ok(40), 540));
+    back.close(PATIENCE).unwrap();
+    assert_eq!(stored(), 0);
+}
+
 fn filled((received, buffer): (Received, Buffer)) -> Vec<u8> {
     buffer[..received.len].to_vec()
 }

@@ -357,7 +357,7 @@ impl Streams {
         if let Some(place) = self.places.remove(&pair) {
             let stream = self.all.remove(place);
             stream.starved.inspect(|&conn| store.resume(conn));
-            store.remove(stream.unread.len() as u64);
+            store.remove(stream.unread.cost());
             self.last = None;
             stream.announced.and_then(|number| self.ready.remove(&number));
         }

@@ -10,6 +10,8 @@ use crate::wire::Refusal;
 /// Pieces of up to this length share a chunk with those behind them. A longer one is lent with no copy.
 const MOST_JOINED: usize = 256;
 const JOINED_ROOM: usize = 4 << 10;
+/// What a piece counts for in the store, beside its bytes.
+const PIECE_COST: u64 = size_of::<u64>() as u64;
 
 #[derive(Default)]
 pub(super) struct Unread {
@@ -26,6 +28,11 @@ pub(super) struct Unread {
 impl Unread {
     pub(super) fn len(&self) -> usize {
         (self.arrived - self.received) as usize
+    }
+
+    /// What it counts for in the store.
+    pub(super) fn cost(&self) -> u64 {
+        self.len() as u64 + PIECE_COST * self.piece_ends.len() as u64
     }
 
     pub(super) fn front(&self) -> Option<&[u8]> {
@@ -47,7 +54,7 @@ impl Unread {
         if len > 0 {
             self.arrived += len as u64;
             self.piece_ends.push_back(self.arrived);
-            store.add(len as u64);
+            store.add(len as u64 + PIECE_COST);
         }
         Ok(())
     }
@@ -80,7 +87,9 @@ impl Unread {
     fn skip_to_chunk(&mut self, len: usize, store: &mut Store) -> Option<Vec<u8>> {
         store.remove(len as u64);
         (self.skipped, self.received) = (self.skipped + len, self.received + len as u64);
-        while self.piece_ends.pop_front_if(|end| *end <= self.received).is_some() {}
+        while self.piece_ends.pop_front_if(|end| *end <= self.received).is_some() {
+            store.remove(PIECE_COST);
+        }
         self.chunks.pop_front_if(|chunk| chunk.len() == self.skipped).inspect(|_| self.skipped = 0)
     }
 
