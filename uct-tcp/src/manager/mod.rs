@@ -9,7 +9,7 @@ mod linger;
 mod mailbox;
 
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     mem::{self, MaybeUninit},
     net::SocketAddr,
     ops::RangeInclusive,
@@ -251,7 +251,7 @@ impl EventLoop {
     fn run_commands(&mut self) {
         self.shared.bell.silence();
         let commands = mem::take(&mut self.shared.commands.lock().queue);
-        for command in commands {
+        for command in without_cancelled_dials(commands) {
             match command {
                 Command::Dial(dial_id, request) => self.dialer.start(dial_id, request, &self.epoll),
                 Command::Cancel(dial_id) => self.dialer.cancel(dial_id, &self.epoll),
@@ -262,5 +262,40 @@ impl EventLoop {
                 Command::Stop => self.acceptor.close(&self.epoll),
             }
         }
+    }
+}
+
+/// A worker gives connections up faster than the thread could make them, and others would wait behind those.
+fn without_cancelled_dials(commands: Vec<Command>) -> impl Iterator<Item = Command> {
+    let cancelled = |it: &Command| if let Command::Cancel(id) = *it { Some(id) } else { None };
+    let cancelled: HashSet<_> = commands.iter().filter_map(cancelled).collect();
+    commands
+        .into_iter()
+        .filter(move |it| !matches!(it, Command::Dial(id, _) if cancelled.contains(id)))
+}
+
+#[cfg(test)]
+mod tests {
+    use uct_core::{Alarm, ConnId};
+
+    use super::*;
+    use crate::handshake::{Hello, Purpose};
+
+    #[test]
+    fn a_dial_that_is_cancelled_before_the_thread_sees_it_is_never_made() {
+        let Credentials { worker, password, reply_secret } = Credentials::random(0).unwrap();
+        let dial = |id| {
+            let (purpose, link) = (Purpose::Open, LinkId(id));
+            let hello = Hello { worker, password, probe_interval: 1, purpose, link };
+            let (candidates, mailbox) = (VecDeque::new(), Arc::new(Mailbox::new(Alarm::new())));
+            let request = DialRequest { candidates, hello, reply_secret, conn: ConnId(0), mailbox };
+            Command::Dial(DialId(id), request)
+        };
+        let cancel = |id| Command::Cancel(DialId(id));
+        let left = without_cancelled_dials(vec![dial(2), cancel(1), dial(3), cancel(2)]);
+        assert!(matches!(
+            left.collect::<Vec<_>>()[..],
+            [Command::Cancel(DialId(1)), Command::Dial(DialId(3), _), Command::Cancel(DialId(2))]
+        ));
     }
 }
