@@ -39,6 +39,8 @@ pub(crate) struct Endpoint {
     pub(crate) is_loop: bool,
     pub(crate) name: String,
     origin: Origin,
+    /// The sender whose replies it takes, if it is one of the stand-ins.
+    stands_in_for: Option<PeerId>,
     error_mode: c_uint,
     /// Used during the worker's turn. The argument doubles as the endpoint's user data.
     handler: Cell<ErrHandler>,
@@ -83,12 +85,15 @@ impl Endpoints {
 
     fn insert(&mut self, endpoint: Arc<Endpoint>) {
         self.last_reply = None;
+        self.stand_ins.extend(endpoint.stands_in_for.map(|peer| (peer, endpoint.core.id())));
         self.open.insert(endpoint.core.id(), endpoint);
     }
 
     fn remove(&mut self, id: EndpointId) -> Option<Arc<Endpoint>> {
         self.last_reply = None;
-        self.open.remove(&id)
+        self.open
+            .remove(&id)
+            .inspect(|it| _ = it.stands_in_for.map(|it| self.stand_ins.remove(&it)))
     }
 
     fn keep_until_answered(&mut self, connecting: Connecting) {
@@ -109,6 +114,7 @@ impl Endpoint {
             // SAFETY: there is no string.
             name: unsafe { text::name_or_default(None, "ep") },
             origin,
+            stands_in_for: None,
             error_mode: 0,
             handler: Cell::new(ErrHandler { cb: None, arg: ptr::null_mut() }),
             failure: UCS_OK.into(),
@@ -196,8 +202,7 @@ impl Endpoint {
             return Ok(Self::new(worker, core.clone(), Origin::Address).open());
         }
         let endpoint = Self::connect(worker, message.sender(), 0)?;
-        turn.state().endpoints.stand_ins.insert(message.peer(), endpoint.core.id());
-        Ok(endpoint.open())
+        Ok(Self { stands_in_for: Some(message.peer()), ..endpoint }.open())
     }
 
     pub(crate) fn user_data(&self) -> *mut std::ffi::c_void {
