@@ -186,8 +186,12 @@ impl Engine {
                 Body::Shared => {}
             }
         }
-        if arrivals.clear_if_plain() || arrivals.left() > 0 {
+        if arrivals.clear_if_plain() {
             return;
+        }
+        if arrivals.left() > 0 {
+            // A panic has left them.
+            return self.env.res.inbox.call_for_turn();
         }
         while let Some((conn, peer, cost)) = arrivals.repayments.pop() {
             self.repay(conn, peer, cost);

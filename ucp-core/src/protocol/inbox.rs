@@ -62,8 +62,8 @@ impl Inbox {
         self.arrivals.add_repayment(to, cost);
     }
 
-    /// Has the next turn give up the senders that are kept, one of which has gone.
-    pub(super) fn review_senders(&mut self) {
+    /// Sees to it that there is another turn, which also gives up the senders that are kept.
+    pub(crate) fn call_for_turn(&mut self) {
         self.arrivals.review();
     }
 

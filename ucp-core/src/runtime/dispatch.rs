@@ -63,8 +63,7 @@ impl State {
     /// Whether a turn could begin now, and would have something to run.
     #[inline]
     pub(super) fn has_callbacks_due(&self) -> bool {
-        let batch = self.dispatch.batch.as_ref();
-        batch.is_some_and(|batch| self.has_callbacks() || !batch.arrivals.is_empty())
+        self.has_callbacks() && self.dispatch.batch.is_some()
     }
 }
 

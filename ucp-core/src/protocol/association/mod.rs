@@ -355,7 +355,7 @@ impl Association {
                     res.requests.callbacks.discard(peer)
                 }
                 Some(_) => {}
-                None => res.inbox.review_senders(),
+                None => res.inbox.call_for_turn(),
             }
         }
     }
