@@ -108,8 +108,9 @@ struct StartedFlushes {
 
 #[derive(Default)]
 pub(super) struct Flushes {
-    /// By scope.
-    started: [StartedFlushes; 2],
+    remote: StartedFlushes,
+    /// Few endpoints ever have a local one.
+    local: Option<Box<StartedFlushes>>,
     /// Closes that have flushed, and flushes of an endpoint that has ended. They wait until it has,
     /// and its lanes have drained.
     last: Vec<(Waiter, Result<()>)>,
@@ -119,11 +120,27 @@ pub(super) struct Flushes {
 
 impl Flushes {
     pub(super) fn len(&self) -> usize {
-        self.started.iter().map(|it| it.flushes.len()).sum::<usize>() + self.last.len()
+        self.count_started() + self.last.len()
+    }
+
+    fn count_started(&self) -> usize {
+        self.remote.flushes.len() + self.local.as_ref().map_or(0, |it| it.flushes.len())
+    }
+
+    fn started(&mut self) -> impl Iterator<Item = &mut StartedFlushes> {
+        self.local.as_deref_mut().into_iter().chain([&mut self.remote])
+    }
+
+    #[inline(always)]
+    fn of_scope(&mut self, scope: FlushScope) -> &mut StartedFlushes {
+        match scope {
+            FlushScope::Local => self.local.get_or_insert_default(),
+            FlushScope::Remote => &mut self.remote,
+        }
     }
 
     pub(super) fn have_started(&self) -> bool {
-        self.started.iter().any(|it| !it.flushes.is_empty())
+        self.count_started() > 0
     }
 
     /// Starts a flush that has reached the head of the queue, and says whether it started on every
@@ -180,7 +197,7 @@ impl Flushes {
         counts: Option<[u64; MAX_LANES]>,
         requests: &mut Requests,
     ) {
-        let started = &mut self.started[scope as usize];
+        let started = self.of_scope(scope);
         if started.sweeps.is_due(started.flushes.len()) {
             started.sweep(requests);
         }
@@ -191,13 +208,15 @@ impl Flushes {
     /// Ends the flushes that have nothing left to wait for.
     #[inline(always)]
     pub(super) fn finish(&mut self, paths: &Paths, env: &mut Env) {
-        self.finish_scope(FlushScope::Local, paths, env);
+        if self.local.is_some() {
+            self.finish_scope(FlushScope::Local, paths, env);
+        }
         self.finish_scope(FlushScope::Remote, paths, env);
     }
 
     #[inline(always)]
     fn finish_scope(&mut self, scope: FlushScope, paths: &Paths, env: &mut Env) {
-        while let Some(waiter) = self.started[scope as usize].take_settled(scope, paths) {
+        while let Some(waiter) = self.of_scope(scope).take_settled(scope, paths) {
             match waiter {
                 Waiter::Close(_) => self.last.push((waiter, Ok(()))),
                 _ => waiter.finish(Ok(()), env),
@@ -207,7 +226,7 @@ impl Flushes {
 
     /// The records that they cover have been applied, and their connection has gone.
     pub(super) fn forget_records(&mut self) {
-        self.started.iter_mut().flat_map(|it| &mut it.flushes).for_each(|flush| flush.records = 0);
+        self.started().flat_map(|it| &mut it.flushes).for_each(|flush| flush.records = 0);
     }
 
     /// Whether a close has flushed; and if so, whether anybody waits for it.
@@ -232,7 +251,9 @@ impl Flushes {
 
     /// The endpoint has ended, so no flush will settle.
     pub(super) fn abandon(&mut self, outcome: &Result<()>) {
-        let started = self.started.iter_mut().flat_map(|it| mem::take(it).flushes);
+        let lists =
+            self.local.take().map(|it| *it).into_iter().chain([mem::take(&mut self.remote)]);
+        let started = lists.flat_map(|it| it.flushes);
         self.last.extend(started.map(|flush| (flush.waiter, outcome.clone())));
     }
 
