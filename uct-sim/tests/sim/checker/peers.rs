@@ -256,7 +256,8 @@ impl Runner<'_> {
         }
         for (index, worker) in (0..self.workers.len()).filter_map(|it| Some((it, self.worker(it)?)))
         {
-            let may_wait = self.observer.lock().bytes_that_may_wait(index) as u64;
+            // Each byte may have come as a piece of its own, whose end counts for a word.
+            let may_wait = (1 + 8) * self.observer.lock().bytes_that_may_wait(index) as u64;
             let it = worker.snapshot().unwrap();
             let counts =
                 [it.endpoints.len(), it.requests, it.posted_receives, it.unexpected_messages];
