@@ -198,7 +198,7 @@ impl Flushes {
         requests: &mut Requests,
     ) {
         let started = self.of_scope(scope);
-        if started.sweeps.is_due(started.flushes.len()) {
+        if started.sweeps.is_due(started.flushes.len(), requests) {
             started.sweep(requests);
         }
         started.flushes.push_back(Flush { waiter, records, has_lanes: counts.is_some() });

@@ -82,11 +82,12 @@ impl Queue {
         waiter: Waiter,
         requests: &mut Requests,
     ) {
+        let is_due = self.sweeps.is_due(self.len(), requests);
         let mut is_given_up =
             |it: &Entry| matches!(*it, Entry::Flush(_, waiter) if waiter.end_if_detached(requests));
         // Behind many operations, sweeps are far apart.
         self.entries.pop_back_if(|last| is_given_up(last));
-        if self.sweeps.is_due(self.len()) {
+        if is_due {
             self.entries.retain(|it| !is_given_up(it));
         }
         self.entries.push_back(Entry::Flush(scope, waiter));

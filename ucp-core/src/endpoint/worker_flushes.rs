@@ -116,7 +116,7 @@ impl WorkerFlushes {
         requests: &mut Requests,
     ) -> ParentId {
         let chain = &mut self.chains[mode as usize];
-        if chain.sweeps.is_due(chain.parents.len()) {
+        if chain.sweeps.is_due(chain.parents.len(), requests) {
             chain.sweep(requests);
         }
         mem::swap(&mut chain.dirty, dirty);
@@ -130,9 +130,11 @@ impl WorkerFlushes {
     #[inline]
     pub(crate) fn child_ended(&mut self, id: ParentId, requests: &mut Requests) {
         let chain = &mut self.chains[id.mode as usize];
-        let is_oldest = chain.parents[0].number == id.number;
-        let at =
-            if is_oldest { 0 } else { chain.parents.partition_point(|it| it.number < id.number) };
+        let mut at = (id.number - chain.parents[0].number) as usize;
+        // A sweep may have moved it forward.
+        if chain.parents.get(at).is_none_or(|it| it.number != id.number) {
+            at = chain.parents.partition_point(|it| it.number < id.number);
+        }
         chain.parents[at].children -= 1;
         while let Some(parent) = chain.parents.pop_front_if(|parent| parent.children == 0) {
             requests.settle(parent.request, self.losses.since(parent.reported_before));

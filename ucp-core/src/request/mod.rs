@@ -57,6 +57,8 @@ pub(crate) struct Requests {
     taken: usize,
     /// Counts those that [`settle`](Self::settle) has ended.
     ended: usize,
+    /// The program has at some time given a flush up.
+    has_detached_flush: bool,
     pub(crate) callbacks: Callbacks,
     background: Background,
 }
@@ -93,6 +95,7 @@ impl Requests {
             free: None,
             taken: 0,
             ended: 0,
+            has_detached_flush: false,
             callbacks: Callbacks::new(flags),
             background: Background::default(),
         }
@@ -167,6 +170,10 @@ impl Requests {
     /// Whether nobody will take its result.
     pub(crate) fn is_detached(&self, id: RequestId) -> bool {
         matches!(self.slots[id.index()].owner, Owner::Gone)
+    }
+
+    pub(crate) fn has_detached_flush(&self) -> bool {
+        self.has_detached_flush
     }
 
     /// Settles a piece, if nobody will take the result, and says whether it did.

@@ -125,6 +125,7 @@ impl Requests {
         if let Some(memory) = memory.filter(|_| !self.is_settled(id)) {
             self.keep(id, memory);
         }
+        self.has_detached_flush |= self.slot(id).ends_last;
         self.hand_to(id, Owner::Gone)
     }
 
