@@ -251,10 +251,10 @@ impl Flushes {
 
     /// The endpoint has ended, so no flush will settle.
     pub(super) fn abandon(&mut self, outcome: &Result<()>) {
-        let lists =
-            self.local.take().map(|it| *it).into_iter().chain([mem::take(&mut self.remote)]);
-        let started = lists.flat_map(|it| it.flushes);
-        self.last.extend(started.map(|flush| (flush.waiter, outcome.clone())));
+        let mut last = mem::take(&mut self.last);
+        let started = self.started().flat_map(|it| mem::take(it).flushes);
+        last.extend(started.map(|flush| (flush.waiter, outcome.clone())));
+        self.last = last;
     }
 
     /// Closes stay while the peer `has_yet_to_hear`, if they are to wait for that.

@@ -32,7 +32,7 @@ pub(crate) struct Arrivals {
     senders: Vec<Arc<Peer>>,
     /// Whose turn it is to be handled.
     sender: usize,
-    /// There is more to them than messages from one sender, or a peer has gone.
+    /// There is more to them than messages from one sender, or a turn has been called for.
     is_unusual: bool,
     /// That of the message which is being handled.
     body: Body,
@@ -294,7 +294,7 @@ impl Arrivals {
         self.is_unusual = true;
     }
 
-    pub(super) fn review(&mut self) {
+    pub(super) fn call_for_turn(&mut self) {
         self.is_unusual = true;
     }
 }

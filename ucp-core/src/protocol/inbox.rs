@@ -64,7 +64,7 @@ impl Inbox {
 
     /// Sees to it that there is another turn, which also gives up the senders that are kept.
     pub(crate) fn call_for_turn(&mut self) {
-        self.arrivals.review();
+        self.arrivals.call_for_turn();
     }
 
     /// Gives up the sender that is kept, unless messages have come.
