@@ -86,8 +86,8 @@ impl Connector {
         self.start(worker, address)?.wait(worker, deadline)
     }
 
-    /// Starts a [`connect`](Self::connect). It blocks only to look a host's name up, and tries that
-    /// name's addresses in turn.
+    /// Starts a [`connect`](Self::connect). It blocks only to look a host's name up, and for at most 100 ms
+    /// if many earlier requests have yet to be sent or withdrawn. It tries the name's addresses in turn.
     pub fn start(&self, worker: &Worker, address: impl ToSocketAddrs) -> Result<Connecting> {
         check_greeting(&self.greeting)?;
         let addresses = resolve(address)?;
@@ -97,6 +97,7 @@ impl Connector {
         let status = Status { local: None, remote: addresses[0], outcome: None, waker: None };
         let status = Arc::new(Mutex::new(status));
         let dial = Dial { request, local: self.local, invitation, status: status.clone() };
+        executor::catch_up();
         // Here, so that the local address is known at once.
         let first = dial.open(addresses[0]);
         let task = executor::spawn(|task| dial.run(task, addresses, first))?;

@@ -10,9 +10,9 @@ use std::{
     os::fd::AsFd,
     panic::{self, AssertUnwindSafe},
     pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
+    sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
     task::{Context, Poll, Waker},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use rustix::event::epoll::EventFlags;
@@ -27,9 +27,21 @@ type Work = Pin<Box<dyn Future<Output = ()> + Send>>;
 /// The bell's token. Tasks are numbered from one.
 const BELL: u64 = 0;
 
+/// How many commands the thread may be behind before [`catch_up`] waits, and for how long at most.
+const MAX_BEHIND: usize = 32;
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
+
 /// No lock of this module's is held across anything that could leave its data half changed.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For a call that is about to open a socket. The thread closes them, so a loop that outran it would use up
+/// the process's descriptors.
+pub(super) fn catch_up() {
+    let Some(executor) = lock(&Process::current().running).clone() else { return };
+    let is_behind = |commands: &mut Commands| commands.queue.len() > MAX_BEHIND;
+    drop(executor.taken.wait_timeout_while(lock(&executor.commands), LONGEST_WAIT, is_behind));
 }
 
 /// Starts a task.
@@ -154,18 +166,20 @@ struct Executor {
     epoll: Epoll,
     bell: Bell,
     commands: Mutex<Commands>,
+    /// Notified when the thread has taken them.
+    taken: Condvar,
     /// Left by the task that is being polled.
     resume_at: Mutex<Option<Instant>>,
 }
 
 impl Executor {
     fn start(process: &'static Process) -> Result<Arc<Self>> {
-        let (epoll, bell, (commands, resume_at)) =
+        let (epoll, bell, (commands, taken, resume_at)) =
             (Epoll::new()?, Bell::new()?, Default::default());
         epoll
             .add(&bell, BELL, EventFlags::IN)
             .map_err(|cause| Error::os("watch an eventfd", cause))?;
-        let executor = Arc::new(Self { epoll, bell, commands, resume_at });
+        let executor = Arc::new(Self { epoll, bell, commands, taken, resume_at });
         let (tasks, timers) = Default::default();
         let event_loop = EventLoop { executor: executor.clone(), tasks, timers };
         os::spawn("rucx-listen", || event_loop.run(process))?;
@@ -207,6 +221,7 @@ impl EventLoop {
     fn run_commands(&mut self) {
         self.executor.bell.silence();
         let commands = mem::take(&mut lock(&self.executor.commands).queue);
+        self.executor.taken.notify_all();
         for (id, command) in commands {
             match command {
                 Command::Start(work) => self.resume(id, work),

@@ -14,7 +14,7 @@ use uct_core::os::Lineage;
 use super::{
     Incoming,
     acceptor::{Acceptor, WaiterId},
-    block_on, refuse_fork, resolve,
+    block_on, executor, refuse_fork, resolve,
     socket::Socket,
 };
 use crate::{Deadline, Error, ErrorKind, Result, Worker};
@@ -52,6 +52,7 @@ impl Listener {
     /// Listens on the first of `address`'s socket addresses that can be bound. With port 0 the system
     /// picks one. A port that is taken is [`ErrorKind::AddressInUse`].
     pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
+        executor::catch_up();
         let listen = |on| Socket::listen(on).and_then(|it| Ok((it.local_addr()?, it)));
         let mut failures = Vec::new();
         for on in resolve(address)? {

@@ -10,7 +10,10 @@ use std::{
 };
 
 use rucx::{Connector, ErrorKind};
-use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions};
+use rustix::{
+    process::{self, Pid, Resource, Rlimit, WaitOptions},
+    thread::{CpuSet, sched_getcpu, sched_setaffinity},
+};
 
 use crate::{
     assert_reaches, idle_worker, join, knock, listener, request,
@@ -50,6 +53,24 @@ fn nothing_is_left_of_listeners_and_their_clients() {
         let stranger = knock(listener.local_addr());
         drop((endpoint, accepted, unanswered, listener, client, server, stranger));
         eventually(|| held() == before);
+    });
+}
+
+#[test]
+fn a_loop_of_listeners_and_withdrawn_requests_holds_few_descriptors() {
+    alone(|| {
+        // On one processor, the thread that closes the sockets is furthest behind.
+        let mut here = CpuSet::new();
+        here.set(sched_getcpu());
+        sched_setaffinity(None, &here).unwrap();
+        let (worker, gone) = (idle_worker("self"), listener().local_addr());
+        let limit = Rlimit { current: Some(150), ..process::getrlimit(Resource::Nofile) };
+        process::setrlimit(Resource::Nofile, limit).unwrap();
+        (0..5000).for_each(|_| drop(listener()));
+        for _ in 0..5000 {
+            drop(Connector::new().start(&worker, gone).unwrap());
+            drop(File::open("/dev/null").unwrap());
+        }
     });
 }
 
