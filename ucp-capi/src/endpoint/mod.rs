@@ -79,6 +79,11 @@ impl Endpoints {
         self.open.len()
     }
 
+    #[cfg(test)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.stand_ins.is_empty()
+    }
+
     pub(crate) fn get(&self, id: EndpointId) -> Option<&Endpoint> {
         self.open.get(&id).map(|it| &**it)
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{datatypes::low_bytes, fixture::*};
-use crate::endpoint::Endpoint;
+use crate::{endpoint::Endpoint, worker::Worker};
 
 tests! {
     once: [
@@ -145,6 +145,15 @@ unsafe fn a_reply_endpoint_leads_back_to_the_sender(path: Path) {
     ok(pair.wait(ucp_ep_close_nbx(reply_ep, PLAIN)));
     let own = pair.target.connect(&pair.origin.address());
     assert_eq!(exchange(), own);
+    // With that closed too, another stands in, and leaves nothing behind.
+    ok(pair.wait(ucp_ep_close_nbx(own, PLAIN)));
+    let [stand_in, again] = [(); 2].map(|()| {
+        ok(pair.wait(post(pair.ep, b"ping", &[], UCP_AM_SEND_FLAG_REPLY)));
+        target.next(&pair).reply_ep
+    });
+    assert_eq!(stand_in, again);
+    ok(pair.wait(ucp_ep_close_nbx(stand_in, PLAIN)));
+    assert!((*pair.target.worker.cast::<Worker>()).serial.turn().state().endpoints.is_empty());
 }
 
 unsafe fn persistent_data_lasts_until_it_is_released(path: Path) {
