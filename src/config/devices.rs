@@ -1,6 +1,6 @@
 //! `UCX_NET_DEVICES`: which RDMA ports and network interfaces to use.
 
-use std::net::IpAddr;
+use std::{io, net::IpAddr};
 
 use uct_tcp::Family;
 
@@ -15,22 +15,20 @@ pub(super) struct Interface {
 }
 
 impl Interface {
-    fn on_this_host(families: &[Family]) -> Vec<Self> {
+    fn on_this_host(families: &[Family]) -> io::Result<Vec<Self>> {
         let is_usable = |ip| match ip {
             IpAddr::V4(_) => families.contains(&Family::V4),
             IpAddr::V6(ip) => families.contains(&Family::V6) && !ip.is_unicast_link_local(),
         };
         let mut interfaces = Vec::<Self>::new();
-        // TCP meets the same failure, and reports it.
-        let addresses = if_addrs::get_if_addrs().unwrap_or_default();
-        for address in addresses.into_iter().filter(|it| is_usable(it.ip())) {
+        for address in if_addrs::get_if_addrs()?.into_iter().filter(|it| is_usable(it.ip())) {
             let is_up = address.is_oper_up();
             match interfaces.iter_mut().find(|it| it.name == address.name) {
                 Some(known) => known.addresses += 1,
                 None => interfaces.push(Self { name: address.name, is_up, addresses: 1 }),
             }
         }
-        interfaces
+        Ok(interfaces)
     }
 }
 
@@ -51,7 +49,12 @@ impl Devices {
             return Self::default();
         }
         let interfaces = Interface::on_this_host(families.unwrap_or(&[Family::V4, Family::V6]));
-        Self::choose(text, &uct_verbs::device_names(), &interfaces)
+        let mut devices =
+            Self::choose(text, &uct_verbs::device_names(), interfaces.as_deref().unwrap_or(&[]));
+        if let Err(cause) = interfaces {
+            devices.warnings = vec![format!("can't list network interfaces: {cause}")];
+        }
+        devices
     }
 
     pub(super) fn choose(text: &str, ports: &[String], interfaces: &[Interface]) -> Self {

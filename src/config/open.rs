@@ -25,20 +25,23 @@ pub(super) struct Attempt {
 
 impl Config {
     /// Opens the chosen transports. A transport or device that this host lacks is left out, with a
-    /// warning if it was asked for by name. It is an error if no transport is left, or if a setting
-    /// is wrong for one that is in use.
+    /// warning if it was asked for by name or a resource ran out. It is an error if no transport is left, if
+    /// such a shortage leaves only `self`, or if a setting is wrong for one that is in use.
     pub fn open(&self) -> Result<Context> {
         if self.log.level.is_some_and(|level| level != LevelFilter::OFF) {
             self.start_logging();
         }
-        let (mut domains, mut missing) = (Vec::new(), Vec::new());
+        let (mut domains, mut missing, mut shortage) = (Vec::new(), Vec::new(), None);
         for attempt in self.attempts()?.into_iter().filter(|it| it.is_chosen) {
             let name = attempt.transport.name();
             match attempt.domains {
                 Ok(found) => domains.extend(found),
                 Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
                 Err(why) => {
-                    missing.push((format!("{name} is unavailable: {why}"), attempt.is_named))
+                    let reason = format!("{name} is unavailable: {why}");
+                    let is_short = why.kind() == ErrorKind::OutOfResources;
+                    shortage = shortage.or(is_short.then(|| Error::new(why.kind(), &reason)));
+                    missing.push((reason, attempt.is_named || is_short));
                 }
             }
         }
@@ -46,15 +49,19 @@ impl Config {
         let loopback = domains.pop_if(|domain| domain.name() == Builtin::Loopback.name());
         let selection = self.selection()?;
         let added = self.added.iter().filter(|domain| !selection.excludes_own(domain.name()));
-        domains.extend(added.cloned().chain(loopback));
+        domains.extend(added.cloned());
+        if let Some(error) = shortage.filter(|_| domains.is_empty()) {
+            return Err(error);
+        }
+        domains.extend(loopback);
 
         if domains.is_empty() {
             let reasons: Vec<_> = missing.into_iter().map(|(reason, _)| reason).collect();
             let problem = format!("that leaves no transport: {}", reasons.join("; "));
             return Err(Error::new(ErrorKind::Unsupported, self.about_transports(&problem)));
         }
-        for (reason, is_named) in missing {
-            if is_named {
+        for (reason, is_unexpected) in missing {
+            if is_unexpected {
                 tracing::warn!("{reason}");
             } else {
                 tracing::debug!("{reason}");

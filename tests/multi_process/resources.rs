@@ -1,8 +1,8 @@
 //! Descriptors and shared memory: few are used, and none is left behind.
 
-use std::{fs, thread, time::Duration};
+use std::{fs, iter, thread, time::Duration};
 
-use rucx::{AtomicOp, FlushMode, Rights};
+use rucx::{AtomicOp, ErrorKind, FlushMode, Rights};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::{PATIENCE, Pair, Path, Target, alone, on_paths};
@@ -89,6 +89,34 @@ fn all_shared_memory_is_nameless(path: Path) {
 fn limit_descriptors() {
     let limit = Rlimit { current: Some(1024), ..getrlimit(Resource::Nofile) };
     setrlimit(Resource::Nofile, limit).unwrap();
+}
+
+#[test]
+fn a_shortage_at_the_start_never_leaves_a_worker_that_reaches_only_itself() {
+    alone(|| {
+        limit_descriptors();
+        let mut config = rucx::Config::default();
+        config.set("UCX_TLS", "self,shm,tcp").unwrap();
+        config.set("UCX_NET_DEVICES", "lo").unwrap();
+        let context = config.open().unwrap();
+        let (peer, mut failures) = (config.open().unwrap().worker().unwrap(), 0);
+        let starts: [&dyn Fn() -> rucx::Result<rucx::Worker>; 2] =
+            [&|| context.worker(), &|| config.open()?.worker()];
+        for (start, spare) in
+            starts.into_iter().flat_map(|it| (0..24).map(move |spare| (it, spare)))
+        {
+            let mut hoard: Vec<_> = iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+            hoard.truncate(hoard.len() - spare);
+            let started = start();
+            drop(hoard);
+            match started {
+                Ok(worker) => drop(worker.connect(peer.address()).unwrap()),
+                Err(error) if error.kind() == ErrorKind::OutOfResources => failures += 1,
+                Err(error) => panic!("with {spare} to spare: {error}"),
+            }
+        }
+        assert!((2..40).contains(&failures), "{failures}");
+    });
 }
 
 fn ten_thousand_regions_work_with_1024_descriptors(path: Path) {

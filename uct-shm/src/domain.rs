@@ -41,9 +41,14 @@ impl Home {
         let has_barriers = !config.always_fence && shared::enable_barriers();
         let thread = Reactor::start()?;
         let directory = Arc::new(Directory::new(DomainId::new(thread.id)?)?);
-        let server = Server::start(directory.clone(), thread.reactor.clone())
-            .inspect_err(|error| tracing::info!(%error, "no shared memory with other namespaces"))
-            .ok();
+        let server = match Server::start(directory.clone(), thread.reactor.clone()) {
+            Err(error) if error.kind() == ErrorKind::OutOfResources => return Err(error),
+            started => started
+                .inspect_err(
+                    |error| tracing::info!(%error, "no shared memory with other namespaces"),
+                )
+                .ok(),
+        };
         Ok(Arc::new(Self {
             host: if server.is_some() { host } else { host.without_socket() },
             peers: Arc::new(Peers::new(directory, thread.reactor.clone())),

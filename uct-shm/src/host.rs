@@ -43,16 +43,26 @@ impl Host {
         let unavailable = |problem: String| {
             Error::new(ErrorKind::Unsupported, format!("shared memory needs /proc: {problem}"))
         };
+        let read = |path| {
+            fs::read_to_string(path).map_err(|cause| {
+                match Error::os(format_args!("read {path}"), cause) {
+                    error if error.kind() == ErrorKind::OutOfResources => error,
+                    error => unavailable(error.to_string()),
+                }
+            })
+        };
         fs::read_link("/proc/thread-self").map_err(|cause| {
             unavailable(format!("can't read /proc/thread-self: {cause}; mount a fresh one"))
         })?;
         // It lists this thread's id in each namespace, from that of `/proc` inward.
-        let status = fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+        let status = match read("/proc/thread-self/status") {
+            Err(error) if error.kind() == ErrorKind::OutOfResources => return Err(error),
+            status => status.unwrap_or_default(),
+        };
         let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
         let is_our_procfs = ids.is_none_or(|ids| ids.split_whitespace().count() == 1);
         const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
-        let boot = fs::read_to_string(BOOT_ID)
-            .map_err(|cause| unavailable(format!("can't read {BOOT_ID}: {cause}")))?;
+        let boot = read(BOOT_ID)?;
         let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16)
             .map_err(|_| unavailable(format!("{BOOT_ID} holds no id")))?;
         // A kernel without a kind of namespace has no file for it. Their numbers have 32 bits.

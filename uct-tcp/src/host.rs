@@ -172,9 +172,13 @@ fn names<'a>(interfaces: impl IntoIterator<Item = &'a Interface>) -> Vec<String>
 }
 
 fn current_namespace() -> Result<Namespace> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    let boot = match boot.map_err(|cause| Error::os("read this boot's id", cause)) {
+        Err(error) if error.kind() == ErrorKind::OutOfResources => return Err(error),
+        boot => boot.ok(),
+    };
     let from_proc = || {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-        let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16).ok()?;
+        let boot = u128::from_str_radix(&boot?.trim().replace('-', ""), 16).ok()?;
         let inode = fs::metadata("/proc/thread-self/ns/net").ok()?.ino();
         Some(Namespace { boot: boot.to_le_bytes(), inode })
     };

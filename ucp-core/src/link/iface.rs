@@ -91,7 +91,7 @@ impl Iface {
 }
 
 impl Ifaces {
-    /// Opens an interface on every domain that lets it, and fails if none does.
+    /// Opens an interface on every domain that lets it, and fails if none does, or a shortage leaves only loopback.
     pub(crate) fn open(domains: &Domains, setup: &Setup) -> Result<Self> {
         let (mut list, mut transports, mut unopened) = (Vec::new(), Vec::new(), Vec::new());
         for (index, domain) in (0..).zip(&domains.list) {
@@ -106,7 +106,11 @@ impl Ifaces {
                 }
             }
         }
-        if let (true, Some((domain, error))) = (list.is_empty(), unopened.first()) {
+        let is_alone = list.iter().all(|it| it.caps.loopback);
+        let is_fatal = |error: &Error| {
+            list.is_empty() || (is_alone && error.kind() == ErrorKind::OutOfResources)
+        };
+        if let Some((domain, error)) = unopened.iter().find(|it| is_fatal(&it.1)) {
             return Err(error.clone().about(label(&**domain)));
         }
         let (deferred, spare) = (Vec::new(), Vec::new());

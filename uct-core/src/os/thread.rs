@@ -9,7 +9,7 @@ use std::{
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Starts a thread that never takes a signal that was meant for the application.
 pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
@@ -26,7 +26,15 @@ pub fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<JoinHand
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
         spawned
     };
-    spawned.map_err(|cause| Error::os(format_args!("start the thread {name}"), cause))
+    spawned.map_err(|cause| match cause.raw_os_error() {
+        Some(libc::EAGAIN) => Error::new(
+            ErrorKind::OutOfResources,
+            format!(
+                "can't start the thread {name}; raise `ulimit -u`, `ulimit -v` or the cgroup's pids.max"
+            ),
+        ),
+        _ => Error::os(format_args!("start the thread {name}"), cause),
+    })
 }
 
 #[cfg(test)]
