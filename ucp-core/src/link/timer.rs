@@ -17,6 +17,9 @@ use std::{
 use super::Countdown;
 use crate::error::Result;
 
+/// How long after a failure to start it is tried again.
+const RETRY: Duration = Duration::from_millis(10);
+
 /// What the worker shares with the thread that waits for the timer. The flags are hints, and the
 /// timer's own system calls order them.
 pub(crate) struct HoldTimer {
@@ -68,19 +71,19 @@ impl AsFd for HoldTimer {
 }
 
 /// Starts the thread that waits for the timer.
-pub(crate) type StartTimer = Box<dyn FnOnce(Arc<HoldTimer>) -> Result<()> + Send>;
+pub(crate) type StartTimer = Box<dyn Fn(Arc<HoldTimer>) -> Result<()> + Send>;
 
 #[derive(Default)]
 enum State {
     /// Time is virtual, so it passes only in the worker's own calls.
     #[default]
     Needless,
-    NotStarted(StartTimer),
+    /// With the time of the last try, if that failed.
+    NotStarted(StartTimer, Option<Instant>),
     Running {
         timer: Arc<HoldTimer>,
         rings_at: Instant,
     },
-    Unavailable,
 }
 
 /// The engine's side.
@@ -94,21 +97,33 @@ pub(crate) struct Timer {
 
 impl Timer {
     pub(crate) fn enable(&mut self, start: StartTimer) {
-        self.state = State::NotStarted(start);
+        self.state = State::NotStarted(start, None);
     }
 
     fn running(&mut self) -> Option<&HoldTimer> {
-        if let State::NotStarted(_) = self.state
-            && let State::NotStarted(start) = std::mem::replace(&mut self.state, State::Unavailable)
-        {
-            match HoldTimer::new().map(Arc::new).and_then(|it| start(it.clone()).map(|()| it)) {
-                Ok(timer) => self.state = State::Running { timer, rings_at: Instant::now() },
-                Err(error) => {
-                    crate::trace::event!(WARN, %error, "with no timer, records are sent one by one")
-                }
-            }
+        if let State::NotStarted(..) = self.state {
+            self.start();
         }
         if let State::Running { timer, .. } = &self.state { Some(timer) } else { None }
+    }
+
+    #[cold]
+    fn start(&mut self) {
+        let State::NotStarted(start, failed_at) = &mut self.state else { return };
+        if failed_at.is_some_and(|it| it.elapsed() < RETRY) {
+            return;
+        }
+        let begin = |timer: Arc<HoldTimer>| {
+            timer.has_backlog.store(self.backlogs > 0, Relaxed);
+            start(timer.clone()).map(|()| timer)
+        };
+        match HoldTimer::new().map(Arc::new).and_then(begin) {
+            Ok(timer) => self.state = State::Running { timer, rings_at: Instant::now() },
+            Err(error) if failed_at.replace(Instant::now()).is_none() => {
+                crate::trace::event!(WARN, %error, "with no timer, records are sent one by one, and a backlog only by calls");
+            }
+            Err(_) => {}
+        }
     }
 
     /// Has it ring within the limit, and not so soon that the program can't get there first. Only a ring
@@ -130,7 +145,7 @@ impl Timer {
         self.running().inspect(|timer| timer.is_holding.store(true, Relaxed));
         self.holders += 1;
         self.postpone();
-        !matches!(self.state, State::Unavailable)
+        !matches!(self.state, State::NotStarted(..))
     }
 
     /// A link that is gathering has sent all that it had.
@@ -174,6 +189,20 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
+
+    #[test]
+    fn one_that_could_not_start_is_tried_again_and_told_of_the_backlog() {
+        let (mut timer, (give, given)) = (Timer::default(), mpsc::channel());
+        let has_failed = AtomicBool::new(false);
+        timer.enable(Box::new(move |it| match has_failed.swap(true, Relaxed) {
+            true => give.send(it).map_err(|_| unreachable!()),
+            false => Err(crate::error::Error::worker_dropped()),
+        }));
+        timer.count_backlog(true);
+        assert!(given.try_recv().is_err());
+        std::thread::sleep(RETRY);
+        assert!(timer.hold() && given.try_recv().unwrap().has_backlog());
+    }
 
     #[test]
     fn a_link_that_keeps_sending_never_puts_off_the_ring_for_a_backlog() {
