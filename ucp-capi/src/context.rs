@@ -22,6 +22,8 @@ pub(crate) struct Context {
     pub(crate) name: String,
     /// The minor version of the header that the caller was built with.
     pub(crate) api_minor: c_uint,
+    /// The caller has said that it will wait for workers' descriptors.
+    pub(crate) may_sleep: bool,
     pub(crate) requests: Shape,
     /// `RUCX_PROGRESS_THREAD`, if it was given.
     pub(crate) progress_thread: Option<bool>,
@@ -99,7 +101,8 @@ pub(crate) unsafe extern "C" fn ucp_init_version(
         let config = config.cloned().map_or_else(|| Config::read(None, None), Ok)?;
         let out = given(out, "the place for the context")?;
         not_null(params, "the parameters")?;
-        check_features(given(field!(params.features if UCP_PARAM_FIELD_FEATURES), "features")?)?;
+        let features = given(field!(params.features if UCP_PARAM_FIELD_FEATURES), "features")?;
+        check_features(features)?;
         let requests = Shape::new(
             field!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
             field!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
@@ -116,6 +119,7 @@ pub(crate) unsafe extern "C" fn ucp_init_version(
             // SAFETY: the caller's promise.
             name: unsafe { text::name_or_default(name, "context") },
             api_minor,
+            may_sleep: features & UCP_FEATURE_WAKEUP != 0,
             requests,
             progress_thread: config.progress_thread(),
             order: config.order(),

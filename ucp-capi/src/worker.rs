@@ -193,6 +193,10 @@ pub(crate) unsafe extern "C" fn ucp_worker_create(
         // C programs count on peers being served while they compute, as an adapter would.
         let builder = context.core.worker_builder();
         let core = builder.serving_thread(context.progress_thread.is_none()).build()?;
+        if context.may_sleep {
+            // Programs expect no failure from a wait, and would spin.
+            core.descriptor()?;
+        }
         // SAFETY: C programs trust their peers on a host as far, since UCX does the same.
         unsafe { core.raw().leave_data_in_place() };
         // SAFETY: the caller's promise.
