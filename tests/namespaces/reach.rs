@@ -45,6 +45,18 @@ fn one_worker_reaches_neighbours_by_shared_memory_and_other_hosts_by_tcp() {
 
 #[test]
 #[ignore = "needs root"]
+fn an_address_that_cannot_be_bound_yet_leaves_the_others_working() {
+    let target = target();
+    let mut origin = Origin::new();
+    let far = origin.lan.host();
+    far.run("echo 1000 > /proc/sys/net/ipv6/conf/eth0/dad_transmits; echo 1 > /proc/sys/net/ipv6/conf/eth0/accept_dad");
+    far.run("ip address add fd99::1/64 dev eth0");
+    assert!(far.run("ip address show tentative").contains("fd99::1"));
+    origin.meet(&far.cast(&target)).exercise();
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_host_with_only_ipv6_is_reached_by_it() {
     let target = target();
     let mut origin = Origin::new();

@@ -113,13 +113,23 @@ impl Link {
         Linger { socket: self.socket, peer: self.peer, unwritten: self.writer.finish(last) }
     }
 
-    /// A new connection that tells the target to run no more of this link, if it may have a backlog.
-    pub(crate) fn cancel(&self) -> Option<Linger> {
+    /// Resets it. If it may have a backlog, `send` first gets a new connection that tells the target to run no more of that.
+    pub(crate) fn cancel(self, send: impl FnOnce(Linger)) {
+        let Self { socket: own, peer, hello, .. } = self;
+        own.reset_on_close();
         if self.output == Output::Unused || matches!(self.flow, Flow::Broken(_)) {
-            return None;
+            return;
         }
-        let unwritten = Hello { purpose: Purpose::Cancel, ..self.hello }.pack();
-        Some(Linger { socket: Socket::connect(self.peer).ok()?, peer: self.peer, unwritten })
+        let mut own = Some(own);
+        let socket = Socket::connect(peer).or_else(|_| {
+            // Its descriptor may be all that is lacking.
+            own = None;
+            Socket::connect(peer)
+        });
+        let unwritten = Hello { purpose: Purpose::Cancel, ..hello }.pack();
+        if let Ok(socket) = socket {
+            send(Linger { socket, peer, unwritten });
+        }
     }
 
     /// What an `end` other than a goodbye means.

@@ -62,7 +62,7 @@ pub(super) struct Acceptor {
     /// By order of arrival.
     strangers: BTreeMap<u64, Stranger>,
     arrivals: u64,
-    /// A descriptor to give up when there are no others, so that a peer can be told so.
+    /// A descriptor to give up when there are no others, so that a peer can cancel, or be told so.
     reserve: Option<Bell>,
     paused_until: Option<Instant>,
     timeout: Timeout,
@@ -77,13 +77,16 @@ impl Acceptor {
         epoll: &Epoll,
     ) -> Result<(Self, Vec<SocketAddr>)> {
         let (mut listeners, mut addresses) = (Vec::new(), Vec::new());
-        for (id, interface) in (0..).zip(&host.chosen) {
-            let (listener, address) = listen(interface, ports.clone())?;
+        for interface in &host.chosen {
+            let Some((listener, address)) = listen(interface, ports.clone())? else { continue };
             epoll
-                .add(&listener, Topic::Listener.token(id), EventFlags::IN)
+                .add(&listener, Topic::Listener.token(listeners.len() as u64), EventFlags::IN)
                 .map_err(|cause| Error::os("watch a TCP listener", cause))?;
             listeners.push(listener);
             addresses.push(address);
+        }
+        if listeners.is_empty() {
+            return Err(Error::new(ErrorKind::Unsupported, "no address is left to listen on"));
         }
         let (strangers, reserve) = (BTreeMap::new(), Some(Bell::new()?));
         let (ports_freed, paused_until) = Default::default();
@@ -122,14 +125,7 @@ impl Acceptor {
                 Err(Errno::MFILE | Errno::NFILE) if !self.strangers.is_empty() => {
                     self.drop_oldest("descriptors ran out", epoll, shared);
                 }
-                Err(Errno::MFILE | Errno::NFILE) if self.reserve.is_some() => {
-                    self.reserve = None;
-                    if let Ok((socket, peer)) = listener.accept() {
-                        tracing::warn!(%peer, "no descriptor for a connection; raise `ulimit -n`");
-                        refuse(&socket, &Verdict::Exhausted);
-                    }
-                    self.reserve = Bell::new().ok();
-                }
+                Err(Errno::MFILE | Errno::NFILE) if self.reserve.is_some() => self.reserve = None,
                 Err(cause) => {
                     tracing::debug!(%cause, "can't accept TCP connections for now");
                     self.paused_until = Some(Instant::now() + PAUSE);
@@ -180,8 +176,14 @@ impl Acceptor {
         }
     }
 
+    /// Whether it has the reserve, which it takes back as soon as it can.
+    fn has_reserve(&mut self) -> bool {
+        self.reserve = self.reserve.take().or_else(|| Bell::new().ok());
+        self.reserve.is_some()
+    }
+
     fn judge(
-        &self,
+        &mut self,
         Stranger { socket, peer, .. }: Stranger,
         hello: Result<Hello>,
         shared: &Shared,
@@ -192,6 +194,8 @@ impl Acceptor {
                 if error.kind() == ErrorKind::VersionMismatch {
                     // Any verdict shows our version.
                     refuse(&socket, &Verdict::Unknown);
+                } else if !self.has_reserve() {
+                    refuse(&socket, &Verdict::Exhausted);
                 }
                 return tracing::debug!(%peer, %error, "dropped a TCP stranger");
             }
@@ -206,6 +210,10 @@ impl Acceptor {
         };
         if hello.purpose == Purpose::Cancel {
             return mailbox.cancel(hello.link);
+        }
+        if !self.has_reserve() {
+            tracing::warn!(%peer, "no descriptor for a connection; raise `ulimit -n`");
+            return refuse(&socket, &Verdict::Exhausted);
         }
         if !mailbox.make_room() {
             return refuse(&socket, &Verdict::Busy);
@@ -228,8 +236,8 @@ impl Acceptor {
         epoll: &Epoll,
         shared: &Shared,
     ) -> Option<Instant> {
+        self.has_reserve();
         if self.paused_until.take_if(|until| *until <= now).is_some() {
-            self.reserve = self.reserve.take().or_else(|| Bell::new().ok());
             self.watch_listeners(EventFlags::IN, epoll);
         }
         while self.next_deadline().is_some_and(|deadline| deadline <= now) {
@@ -256,16 +264,24 @@ fn refuse(socket: &Socket, verdict: &Verdict) {
     let _ = socket.write(&verdict.pack(), View::EMPTY);
 }
 
-/// Listens on the first free one of `ports`.
-fn listen(interface: &Interface, ports: RangeInclusive<u16>) -> Result<(Socket, SocketAddr)> {
+/// Listens on the first free one of `ports`, unless the address has gone or is still being checked for duplicates.
+fn listen(
+    interface: &Interface,
+    ports: RangeInclusive<u16>,
+) -> Result<Option<(Socket, SocketAddr)>> {
     let Interface { name, ip, .. } = interface;
     let (first, last) = (*ports.start(), *ports.end());
-    ports
-        .map(|port| Socket::listen(SocketAddr::new(*ip, port)))
-        .find(|outcome| !matches!(outcome, Err(Errno::ADDRINUSE)))
-        .ok_or_else(|| {
+    let mut outcomes = ports.map(|port| Socket::listen(SocketAddr::new(*ip, port)));
+    match outcomes.find(|outcome| !matches!(outcome, Err(Errno::ADDRINUSE))) {
+        Some(Ok(listening)) => Ok(Some(listening)),
+        Some(Err(Errno::ADDRNOTAVAIL)) => {
+            tracing::warn!(%ip, name, "TCP goes without an address that is not available");
+            Ok(None)
+        }
+        Some(Err(cause)) => Err(Error::os(format_args!("listen on {ip} ({name})"), cause)),
+        None => {
             let problem = format!("no TCP port in {first}-{last} is free on {ip} ({name})");
-            Error::new(ErrorKind::OutOfResources, problem)
-        })?
-        .map_err(|cause| Error::os(format_args!("listen on {ip} ({name})"), cause))
+            Err(Error::new(ErrorKind::OutOfResources, problem))
+        }
+    }
 }

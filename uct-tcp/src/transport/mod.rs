@@ -150,10 +150,7 @@ unsafe impl Transport for Tcp {
 
     fn disconnect(&mut self, conn: ConnId) -> Disconnect {
         if let Some(link) = self.take_outgoing(conn) {
-            if let Some(cancel) = link.cancel() {
-                self.manager.linger(cancel);
-            }
-            link.socket.reset_on_close();
+            link.cancel(|news| self.manager.linger(news));
         }
         Disconnect::Released
     }

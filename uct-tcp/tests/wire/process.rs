@@ -15,7 +15,7 @@ use rustix::{
     process::{self, Pid, Resource, Rlimit, WaitOptions},
     time::{ClockId, clock_gettime},
 };
-use uct_core::{ConnId, ErrorKind, Header, Post, Route, conformance::Event, os};
+use uct_core::{ConnId, Disconnect, ErrorKind, Header, Post, Route, conformance::Event, os};
 
 use crate::{
     leaving::post_while_leaving,
@@ -86,6 +86,19 @@ fn without_descriptors_both_ends_say_so_nothing_spins_and_later_peers_get_in() {
 
         hoard.pop();
         origin.join(CONN, &mut target);
+    });
+}
+
+#[test]
+fn a_cancel_needs_no_free_descriptor_at_either_end() {
+    alone(|| {
+        let (mut origin, mut target) = (Side::new(), Side::new());
+        let inbound = origin.join(CONN, &mut target);
+        post_while_leaving(&mut origin, Route::Outgoing(CONN), &[0; 5000]);
+        let _hoard = hoard();
+        assert_eq!(origin.transport.disconnect(CONN), Disconnect::Released);
+        assert_idle();
+        assert_eq!(target.report(), Event::Lost(inbound));
     });
 }
 
