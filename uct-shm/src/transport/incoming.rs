@@ -7,6 +7,7 @@ use std::{
         Arc,
         atomic::Ordering::{Relaxed, Release},
     },
+    time::{Duration, Instant},
 };
 
 use uct_core::{ConnId, Error, ErrorKind, Events, InboundId, Route};
@@ -21,6 +22,9 @@ use crate::{
     shared::Mapped,
 };
 
+/// How long a connection may wait out a shortage here. Its origin counts what it has sent as delivered.
+const PATIENCE: Duration = Duration::from_secs(1);
+
 /// The slots that are claimed, and have no link.
 #[derive(Default)]
 pub(super) struct Incoming {
@@ -32,6 +36,8 @@ pub(super) struct Incoming {
     /// Those whose origins' deaths no lifeline would report: they haven't said who they are, or
     /// couldn't be opened. So they are asked after from time to time.
     unwatched: HashSet<InboundId>,
+    /// Those of them that wait for a descriptor or a mapping, and since when.
+    starved: HashMap<InboundId, Instant>,
     /// An origin that dies right after its claim rings nothing. So each connection that is accepted
     /// pays for a look at one more slot, up to the highest.
     scan: u32,
@@ -85,6 +91,7 @@ impl ShmTransport {
             Err(error) if error.kind() != ErrorKind::PeerLost => return self.refuse(id, &error),
             Ok(None) | Err(_) => None,
         };
+        self.incoming.starved.remove(&id);
         let (route, has_gone) = (Route::Incoming(id), peer.is_none());
         let names = Names {
             call: Call::Outgoing(ConnId(names as u32)),
@@ -101,8 +108,15 @@ impl ShmTransport {
         self.scan(id);
     }
 
-    /// Turns a connection away. Its origin's doorbell is out of reach, so all peers are told to look.
+    /// Turns a connection away, unless it may still wait. Its origin's doorbell is out of reach, so all peers are told to look.
     fn refuse(&mut self, id: InboundId, error: &Error) {
+        self.incoming.unwatched.insert(id);
+        if error.kind() == ErrorKind::OutOfResources
+            && self.incoming.starved.entry(id).or_insert_with(Instant::now).elapsed() < PATIENCE
+        {
+            return;
+        }
+        self.incoming.starved.remove(&id);
         tracing::warn!(%error, "turned a shared-memory connection away");
         let is_denied = error.kind() == ErrorKind::PermissionDenied;
         let stage = if is_denied { Stage::Denied } else { Stage::Exhausted } as u64;
@@ -112,11 +126,10 @@ impl ShmTransport {
         self.local.inbox.refusals.fetch_add(1, Release);
         self.local.home().peers.notify_watchers();
         self.incoming.dropped.insert(id, None);
-        self.incoming.unwatched.insert(id);
     }
 
     fn scan(&mut self, accepted: InboundId) {
-        let Incoming { handshake, dropped, unwatched, scan, highest } = &mut self.incoming;
+        let Incoming { handshake, dropped, unwatched, scan, highest, .. } = &mut self.incoming;
         *highest = accepted.0.max(*highest);
         *scan = (*scan + 1) % (*highest + 1);
         let id = InboundId(*scan);
@@ -191,6 +204,7 @@ impl ShmTransport {
         self.answer_incoming(id, events);
         if has_ended
             && self.incoming.unwatched.contains(&id)
+            && !self.incoming.starved.contains_key(&id)
             && self.local.inbox.claim_on(id) == claim
         {
             self.free(id);
@@ -199,6 +213,7 @@ impl ShmTransport {
 
     fn free(&mut self, id: InboundId) {
         self.incoming.unwatched.remove(&id);
+        self.incoming.starved.remove(&id);
         self.local.inbox.pool.free_all(layout::message_tag(id));
         let (file, at) = (&self.local.published.file, Slot::offset(id));
         if file.punch(at, Slot::STRIDE) || file.write(at, &vec![0; Slot::STRIDE as usize]).is_ok() {

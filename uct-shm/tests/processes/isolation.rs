@@ -208,8 +208,7 @@ fn a_peer_in_another_namespace_that_is_out_of_descriptors_says_so() {
         let _all: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
         line.tell(&worker.transport.address());
         line.hear();
-        assert_eq!(worker.progress(), []);
-        line.hear();
+        worker.find_nothing_until(&line);
     });
     let (peer, mut worker) = (peer.spawn_under(USER_NAMESPACE), Worker::new());
     worker.meet(CONN, &peer.line.hear());

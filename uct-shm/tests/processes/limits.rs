@@ -148,8 +148,7 @@ fn a_target_that_is_out_of_descriptors_fails_the_connection_and_says_why() {
         let mut worker = Worker::listening(&line);
         line.hear();
         limit(Resource::Nofile, 0);
-        assert_eq!(worker.progress(), []);
-        line.hear();
+        worker.find_nothing_until(&line);
     })
     .spawn();
     let mut origin = Worker::connected(&target.line);
@@ -159,6 +158,25 @@ fn a_target_that_is_out_of_descriptors_fails_the_connection_and_says_why() {
     assert_eq!(error.kind(), ErrorKind::OutOfResources);
     assert!(error.to_string().contains("ulimit -n"), "{error}");
     target.line.tell(b"done");
+    target.finish();
+}
+
+#[test]
+fn a_brief_shortage_of_descriptors_at_a_target_loses_no_message() {
+    let target = Role::new("target", |line| {
+        let mut worker = Worker::listening(&line);
+        line.hear();
+        limit(Resource::Nofile, 0);
+        assert_eq!(worker.progress(), []);
+        limit(Resource::Nofile, 100);
+        worker.echo();
+    })
+    .spawn();
+    let mut origin = Worker::connected(&target.line);
+    origin.send(1, b"early");
+    target.line.tell(b"go");
+    assert_eq!(origin.next(), Event::Reply(CONN, header(1), b"early".into()));
+    drop(origin);
     target.finish();
 }
 

@@ -217,6 +217,14 @@ impl Worker {
         recorder.take()
     }
 
+    /// Polls until the other process speaks.
+    pub(crate) fn find_nothing_until(&mut self, line: &Line) {
+        wait_for(|| {
+            assert_eq!(self.progress(), []);
+            rustix::io::ioctl_fionread(&line.0).unwrap() > 0
+        });
+    }
+
     /// Sleeps until there are events.
     #[track_caller]
     fn gather(&mut self) -> Vec<Event> {
