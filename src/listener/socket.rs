@@ -156,6 +156,10 @@ pub(super) fn broken(cause: Errno) -> Error {
     match cause {
         Errno::CONNRESET | Errno::PIPE => Error::new(ErrorKind::PeerLost, "it hung up"),
         Errno::CONNREFUSED => Error::new(ErrorKind::Unreachable, "nobody listens there"),
+        Errno::ADDRNOTAVAIL => Error::new(
+            ErrorKind::Unreachable,
+            "this host has no such address to connect from, or no free port in net.ipv4.ip_local_port_range",
+        ),
         Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS => {
             Error::os("use a socket", cause)
         }

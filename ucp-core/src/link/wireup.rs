@@ -86,11 +86,11 @@ fn counterparts(ifaces: &Ifaces, index: usize, address: &Address<'_>) -> Result<
     Ok(reached)
 }
 
-/// One error from the reasons of every device. Damage or a version mismatch gives it its kind.
+/// One error from the reasons of every device. A reason that says more than "unreachable" gives it its kind.
 fn unreachable(reasons: &[Error]) -> Error {
     let telling = |kind: &ErrorKind| {
         use ErrorKind::*;
-        matches!(kind, Malformed | VersionMismatch | PeerLost | PeerClosed)
+        matches!(kind, Malformed | VersionMismatch | PeerLost | PeerClosed | OutOfResources)
     };
     let kind = reasons.iter().map(Error::kind).find(telling).unwrap_or(ErrorKind::Unreachable);
     let reasons: Vec<_> = reasons.iter().map(Error::to_string).collect();

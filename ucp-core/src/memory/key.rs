@@ -205,7 +205,11 @@ impl Key {
                 if matches!(error.kind(), ErrorKind::Malformed | ErrorKind::VersionMismatch) {
                     return Err(error);
                 }
-                crate::trace::event!(DEBUG, transport = entry.transport, %error, "a key's path is closed");
+                if error.kind() == ErrorKind::OutOfResources {
+                    crate::trace::event!(WARN, transport = entry.transport, %error, "a key takes a slower path");
+                } else {
+                    crate::trace::event!(DEBUG, transport = entry.transport, %error, "a key's path is closed");
+                }
                 self.refusal = Some(Error::from(error).about(entry.transport));
             }
         }
