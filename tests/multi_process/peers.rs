@@ -14,7 +14,10 @@ on_paths! {
         a_message_names_its_peer_and_the_worker_lists_that,
         each_way_of_going_is_told_once_and_after_the_peers_messages,
     ],
-    served: [nothing_of_a_peer_is_applied_once_it_is_gone],
+    served: [
+        nothing_of_a_peer_is_applied_once_it_is_gone,
+        a_failure_hook_loses_no_message_of_a_peer_that_died_with_unread_input,
+    ],
 }
 
 const HELLO: u16 = 1;
@@ -121,4 +124,21 @@ fn a_worker_that_has_evicted_itself_applies_no_more_of_its_puts() {
     put.and_then(|()| pair.endpoint.flush(PATIENCE)).unwrap_err();
     pair.assert_holds(0, &[0; 8]);
     pair.endpoint.send_tagged(1, &[1; 8], PATIENCE).unwrap_err();
+}
+
+/// Over TCP that resets its connection, which is then set aside for a moment.
+fn a_failure_hook_loses_no_message_of_a_peer_that_died_with_unread_input(path: Path) {
+    for _ in 0..8 {
+        let (mut pair, (sender, failures)) = (Pair::both_ways(path, 8), mpsc::channel());
+        let mut queue = pair.worker.message_queue(HELLO);
+        pair.endpoint.on_failure(move |error| drop(sender.send(error)));
+        pair.target.begin((), say_hello).end_serving(&pair.worker);
+        let back = queue.receive(PATIENCE).unwrap().reply_endpoint().unwrap().clone();
+        pair.target.set_serving(false);
+        pair.target.run((), |host, ()| host.endpoint().send_tagged(7, b"last", PATIENCE).unwrap());
+        back.try_send(HELLO, &[], &[]).unwrap();
+        pair.target.kill();
+        next(&pair.worker, &failures);
+        assert!(pair.worker.probe(7).is_some());
+    }
 }

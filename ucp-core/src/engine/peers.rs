@@ -24,10 +24,13 @@ use crate::{
     wire::{Identity, WorkerId},
 };
 
-/// The connections of a peer that has gone are dropped when they have brought nothing for this long,
-/// or at the latest after that.
-const SILENCE: Duration = Duration::from_millis(20);
+/// How long the connections of a peer that has gone may take to end. Then they are dropped.
 const LONGEST_HOLD: Duration = Duration::from_secs(1);
+/// How long a connection that has yet to be seen is waited for. It is also the most that the time between two polls
+/// counts for, since a worker that computes or is stopped reads nothing.
+const SILENCE: Duration = Duration::from_millis(20);
+/// The most that it counts for if the second poll brought more.
+const FLOWING: Duration = Duration::from_millis(1);
 
 /// A connection that another worker has made to this one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,14 +74,29 @@ struct HeldReport {
     has_gone: bool,
     /// A hook or a stream waits for it, so nothing of the peer's may follow it.
     is_heard: bool,
-    began: Instant,
-    /// How much its connections had brought, and since when.
-    heard: (u64, Instant),
+    /// How much its connections had brought at the last look, if it had any.
+    brought: Option<u64>,
+    looked_at: Instant,
+    /// The time that counts, since it last had a first connection or none.
+    waited: Duration,
 }
 
 impl HeldReport {
-    fn due(&self) -> Instant {
-        (self.heard.1 + SILENCE).min(self.began + LONGEST_HOLD)
+    fn next_look(&self) -> Instant {
+        self.looked_at + SILENCE.min(self.time_left())
+    }
+
+    fn time_left(&self) -> Duration {
+        self.brought.map_or(SILENCE, |_| LONGEST_HOLD).saturating_sub(self.waited)
+    }
+
+    fn look(&mut self, now: Instant, brought: Option<u64>) {
+        let passed = now - mem::replace(&mut self.looked_at, now);
+        self.waited = match (mem::replace(&mut self.brought, brought), brought) {
+            (before, now) if before == now => self.waited + passed.min(SILENCE),
+            (Some(_), Some(_)) => self.waited + passed.min(FLOWING),
+            _ => Duration::ZERO,
+        };
     }
 }
 
@@ -98,7 +116,7 @@ impl Peers {
     }
 
     pub(super) fn next_release(&self) -> Option<Instant> {
-        self.held_reports.iter().map(HeldReport::due).min()
+        self.held_reports.iter().map(HeldReport::next_look).min()
     }
 
     pub(super) fn holds_report_for(&self, pair: Pair) -> bool {
@@ -204,14 +222,14 @@ impl Engine {
         let may_be_read = is_owner && report.error.kind() == ErrorKind::PeerClosed;
         let is_connected = self.peers.of_worker(worker).next().is_some();
         if may_have_written || ((is_heard || may_be_read) && is_connected) {
-            let began = self.domains.clock.now();
             return self.peers.held_reports.push(HeldReport {
                 report,
                 worker,
                 has_gone,
                 is_heard,
-                began,
-                heard: (0, began),
+                brought: None,
+                looked_at: self.domains.clock.now(),
+                waited: Duration::ZERO,
             });
         }
         self.deliver(report, is_owner);
@@ -237,29 +255,36 @@ impl Engine {
     #[cold]
     pub(super) fn release_reports(&mut self) -> usize {
         let (now, mut released) = (self.domains.clock.now(), 0);
+        let mut by_worker = HashMap::default();
         for mut held in mem::take(&mut self.peers.held_reports) {
-            let left: Vec<_> = self.peers.of_worker(held.worker).collect();
-            let links =
-                left.iter().filter_map(|&conn| self.endpoints[conn.into()].paths.association());
-            let heard = links.map(|it| it.received()).sum();
-            if heard != held.heard.0 {
-                held.heard = (heard, now);
-            }
+            let brought =
+                *by_worker.entry(held.worker).or_insert_with(|| self.brought_by(held.worker));
+            held.look(now, brought);
             let is_over = held.has_gone
-                && left.is_empty()
+                && brought.is_none()
                 && !held.report.is_early_end(&mut self.env.res.streams);
-            if !(self.has_shut_down() || is_over) && now < held.due() {
+            if !(self.has_shut_down() || is_over || held.time_left().is_zero()) {
                 self.peers.held_reports.push(held);
                 continue;
             }
-            for conn in left.into_iter().filter(|_| held.has_gone && held.is_heard) {
-                self.drop_connection(conn, held.report.error.clone());
+            if held.has_gone && held.is_heard {
+                for conn in Vec::from_iter(self.peers.of_worker(held.worker)) {
+                    self.drop_connection(conn, held.report.error.clone());
+                }
             }
             let has_owner = self.env.res.streams.pairs.endpoint_of(held.report.pair).is_some();
             self.deliver(held.report, has_owner);
             released += 1;
         }
         released
+    }
+
+    /// How much the connections that a worker has made have brought, if it has any.
+    fn brought_by(&self, worker: WorkerId) -> Option<u64> {
+        let association = |conn: ConnId| self.endpoints[conn.into()].paths.association();
+        let each =
+            self.peers.of_worker(worker).map(|it| association(it).map_or(0, |it| it.received()));
+        each.reduce(u64::wrapping_add)
     }
 
     fn drop_connection(&mut self, conn: ConnId, reason: Error) {

@@ -55,6 +55,26 @@ fn a_dead_peer_gives_an_error_as_soon_as_the_transport_has_noticed() {
 }
 
 #[test]
+fn a_failure_hook_waits_for_the_peers_backlog_however_seldom_the_program_polls() {
+    let Pair { path, origin, target, network } =
+        Pair::new([Model::stream().poll_limit(1).queue_depth(200)]);
+    let (back, heard) = (target.path_to(&origin), Log::new());
+    back.put(0, 1);
+    back.ep.flush(PATIENCE).unwrap();
+    path.ep.on_failure(heard.writer());
+    origin.stall();
+    (0..100).for_each(|tag| back.ep.send_tagged(tag, &[0; 100], PATIENCE).unwrap());
+    network.run_until_idle();
+    drop(target);
+    for _ in 0..300 {
+        network.run_for(Duration::from_secs(2));
+        origin.worker.progress();
+    }
+    assert_eq!(heard.take().len(), 1);
+    assert_eq!(origin.worker.snapshot().unwrap().unexpected_messages, 100);
+}
+
+#[test]
 fn a_cut_link_fails_every_request_on_it_and_spares_the_targets_other_peers() {
     on_slow_mixes(|pair| {
         let (pair, soon) = (pair.connected(), Duration::from_millis(1));
