@@ -18,13 +18,10 @@ use super::{
 };
 use crate::{Endpoint, Error, ErrorKind, Order, Result, Worker, raw::Invitation};
 
-/// How long an accepted client may take to connect to the worker.
-const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// The shortest and longest pause between looks at whether it has.
+/// The shortest and longest pause between looks at whether an accepted client has connected to the worker.
 const LOOKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(250)];
 
-/// How many there are once it has gone, or is late. The pauses double, and come to a quarter of a second.
+/// How many there are once it has gone. The pauses double, and come to a quarter of a second.
 const LAST_LOOKS: u32 = 8;
 
 /// A client's request for an endpoint, which waits for as long as this lives. Dropping it refuses.
@@ -77,7 +74,7 @@ impl Incoming {
     /// The client learns the worker's address. After an error it has been refused.
     ///
     /// It doesn't wait. The endpoint runs over the connection that the client makes, and operations
-    /// wait for that in order. It fails if the client goes, or hasn't come within a minute.
+    /// wait for that in order. It fails if the client goes, and waits for one that computes or is stopped.
     pub fn accept(self, worker: &Worker, greeting: &[u8]) -> Result<Endpoint> {
         self.accept_ordered(worker, greeting, Order::Relaxed)
     }
@@ -141,10 +138,9 @@ async fn await_client(
     invitation: Invitation,
     client: SocketAddr,
 ) {
-    let deadline = Instant::now() + ARRIVAL_TIMEOUT;
-    let mut is_there = socket.write_all(&task, answer, Some(deadline)).await.is_ok();
+    let mut is_there = socket.write_all(&task, answer, None).await.is_ok();
     let mut pause = LOOKS[0];
-    while is_there && !invitation.is_linked() && Instant::now() < deadline {
+    while is_there && !invitation.is_linked() {
         let waited = task.wait_for(&socket, EventFlags::IN, Some(Instant::now() + pause)).await;
         is_there = waited.is_ok() && !socket.has_ended();
         pause = LOOKS[1].min(2 * pause);
@@ -157,10 +153,6 @@ async fn await_client(
         }
         task.suspend(Some(Instant::now() + pause)).await;
     }
-    let (kind, problem) = if is_there {
-        (ErrorKind::Unreachable, "didn't connect within a minute; is it making progress?")
-    } else {
-        (ErrorKind::PeerLost, "went away before it had connected")
-    };
-    invitation.fail(Error::new(kind, format!("the client at {client} {problem}")));
+    let problem = format!("the client at {client} went away before it had connected");
+    invitation.fail(Error::new(ErrorKind::PeerLost, problem));
 }
