@@ -31,8 +31,9 @@ const REDIALS: u32 = 8;
 /// The wait before the first of those. Each is twice the last.
 const BACKOFF: Duration = Duration::from_millis(2);
 
-/// The longest wait before dialling a worker again that was too busy to take the connection.
-const MAX_BACKOFF: Duration = Duration::from_millis(250);
+/// The longest wait before dialling a worker again that was too busy to take the connection. The wait grows by a
+/// quarter each time, so it adds about as much to the time that the worker was away.
+const MAX_BACKOFF: Duration = Duration::from_secs(4);
 
 /// Names a dial. Unlike a [`ConnId`], it is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -98,6 +99,10 @@ impl Attempt {
             Stage::Connecting { deadline } => {
                 match self.socket.write_all(&self.hello.pack()) {
                     Err(Errno::AGAIN) if Instant::now() < *deadline => return Ok(false),
+                    // A process that has gone would have refused, so it is stopped and its queue is full.
+                    Err(Errno::AGAIN | Errno::TIMEDOUT) if self.to.ip().is_loopback() => {
+                        return Err(AttemptError::Busy);
+                    }
                     Err(Errno::AGAIN) => return Err(Errno::TIMEDOUT.into()),
                     written => written?,
                 }
@@ -203,7 +208,7 @@ impl Dial {
             }
             AttemptError::Busy => {
                 self.next_start += self.backoff;
-                self.backoff = MAX_BACKOFF.min(2 * self.backoff);
+                self.backoff = MAX_BACKOFF.min(self.backoff + self.backoff / 4);
                 self.request.candidates.push_front(to);
             }
             AttemptError::Failed(error) => self.failures.push((to, error)),

@@ -103,9 +103,12 @@ impl Lingering {
     /// Does what is due, and says when more will be.
     pub(super) fn run_timers(&mut self, now: Instant, epoll: &Epoll) -> Option<Instant> {
         loop {
-            let (&id, &(_, deadline)) = self.waiting.first_key_value()?;
-            if deadline > now {
-                return Some(deadline);
+            let (&id, (linger, deadline)) = self.waiting.iter_mut().next()?;
+            if *deadline > now {
+                return Some(*deadline);
+            }
+            if !linger.finishes_at_once() {
+                tracing::warn!(peer = %linger.peer, "a peer has not read a closed connection's last bytes in time");
             }
             self.finish(id, epoll);
         }

@@ -51,7 +51,8 @@ struct Attempt {
     due: Instant,
     /// What is left of the connect timeout. Only pauses count, so a backlog here fails nobody.
     patience: Duration,
-    began: Instant,
+    /// The sum of its pauses. Unlike a clock, that stands still while the job is stopped.
+    waited: Duration,
 }
 
 #[derive(Default)]
@@ -137,9 +138,10 @@ impl EventLoop {
                 ((u64::from_ne_bytes(os::random()?), Role::Origin), Some((rc, info)))
             }
         };
-        let (began, patience) = (Instant::now(), self.adapter.port.config.patience());
-        let (destination, failed_lookups, pause, due) = (None, 0, FIRST_PAUSE, began);
-        let new = Attempt { dial, offer, destination, failed_lookups, pause, due, patience, began };
+        let (waited, patience) = (Duration::ZERO, self.adapter.port.config.patience());
+        let (destination, failed_lookups, pause, due) = (None, 0, FIRST_PAUSE, Instant::now());
+        let new =
+            Attempt { dial, offer, destination, failed_lookups, pause, due, patience, waited };
         self.dials.in_flight.insert(key, new);
         Ok(key)
     }
@@ -172,9 +174,9 @@ impl EventLoop {
             Some("that address isn't on the network".to_owned())
         } else if attempt.patience.is_zero() {
             Some(format!(
-                "no answer in {timeout:?}; its process is gone, or the fabric drops packets"
+                "no answer in {timeout:?}; its process is gone or stopped, or the fabric drops packets"
             ))
-        } else if attempt.began.elapsed() > BUSY_TIMEOUTS * timeout {
+        } else if attempt.waited > BUSY_TIMEOUTS * timeout {
             Some(format!(
                 "it was busy for {:?}; raise the connect timeout",
                 BUSY_TIMEOUTS * timeout
@@ -213,6 +215,7 @@ impl EventLoop {
         self.socket.send(destination, &question);
         let pause = attempt.pause.min(attempt.patience);
         (attempt.due, attempt.patience) = (Instant::now() + pause, attempt.patience - pause);
+        attempt.waited += pause;
         attempt.pause = (2 * attempt.pause).min(port.config.tick());
         Ok(())
     }
