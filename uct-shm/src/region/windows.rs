@@ -11,8 +11,9 @@ use crate::{file::Sealed, paging};
 
 /// The size and alignment of a window. A region that crosses a boundary gets a larger one.
 pub(super) const WINDOW: u64 = 16 << 20;
-/// How many windows stay mapped although no region may be using them.
+/// How many windows stay mapped although no region may be using them, and how many more can be earned.
 const KEPT: usize = 4;
+const MOST_EARNED: usize = 60;
 
 /// The bytes of one region, which stay mapped as long as this does.
 #[derive(Debug)]
@@ -52,6 +53,9 @@ pub(super) struct Windows {
     /// By their start and end in the file.
     mapped: HashMap<(u64, u64), Weak<Pages>>,
     newest: VecDeque<Arc<Pages>>,
+    /// New regions lie ever higher in the file. So a window below the highest is of older ones that are used again, and earns a place.
+    highest: u64,
+    earned: usize,
     /// The size of `mapped` at which its dead entries are next removed.
     prune_at: usize,
     /// The file's size when it was last looked at. Windows reach past it, but spans don't.
@@ -84,7 +88,9 @@ impl Windows {
             self.prune_at = 2 * self.mapped.len() + KEPT;
         }
         self.mapped.insert((start, end), Arc::downgrade(&pages));
-        self.newest.truncate(KEPT - 1);
+        self.earned = MOST_EARNED.min(self.earned + usize::from(start < self.highest));
+        self.highest = self.highest.max(start);
+        self.newest.truncate(KEPT + self.earned - 1);
         self.newest.push_front(pages.clone());
         Ok(Span { pages, start: (offset - start) as usize, len })
     }
