@@ -103,8 +103,12 @@ impl Endpoints {
 
     fn keep_until_answered(&mut self, connecting: Connecting) {
         let context = &mut Context::from_waker(Waker::noop());
+        // Only once it is full, so that each close costs the same.
+        if self.closing.len() == self.closing.capacity() {
+            self.closing.retain_mut(|it| Pin::new(it).poll(context).is_pending());
+            self.closing.reserve(self.closing.len());
+        }
         self.closing.push(connecting);
-        self.closing.retain_mut(|it| Pin::new(it).poll(context).is_pending());
     }
 }
 

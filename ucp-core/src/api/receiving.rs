@@ -62,6 +62,8 @@ pub struct Received {
 impl Value for Received {}
 
 impl FromBits for Received {
+    const AWAITS_ENDPOINTS: bool = false;
+
     #[inline]
     fn from_bits(len: u64) -> Self {
         Self::from_parts(len, 0)

@@ -26,6 +26,9 @@ pub trait Value: sealed::FromBits + Copy + Send + 'static {}
 
 pub(crate) mod sealed {
     pub trait FromBits: Sized {
+        /// Whether a request with no endpoint of its own waits for the worker's.
+        const AWAITS_ENDPOINTS: bool = true;
+
         fn from_bits(bits: u64) -> Self;
 
         fn from_parts(bits: u64, _tag: u64) -> Self {
@@ -178,7 +181,8 @@ impl<T: Value> Request<T> {
 
     #[cold]
     fn timed_out(&self) -> Error {
-        let engine = self.running().and_then(|(worker, _)| worker.peek().ok());
+        let running = self.running().filter(|_| T::AWAITS_ENDPOINTS || self.slot.conn.is_some());
+        let engine = running.and_then(|(worker, _)| worker.peek().ok());
         still_running()
             .with_note(&engine.map(|it| it.describe_wait(self.slot.conn)).unwrap_or_default())
     }

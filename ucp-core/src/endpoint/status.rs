@@ -83,6 +83,12 @@ impl Ep {
     }
 
     pub(crate) fn status(&self, res: &Resources) -> Status {
+        let queued_bytes = self.queue.operations().map(|(op, _)| op.len()).sum();
+        Status { queued_bytes, ..self.quick_status(res) }
+    }
+
+    /// All of that but the queued bytes, so it takes constant time.
+    pub(crate) fn quick_status(&self, res: &Resources) -> Status {
         let association = self.paths.association().filter(|_| self.is_alive());
         let (unanswered, pulled) = association.map_or((0, 0), |it| it.offers());
         let replies = association.map_or(0, |it| it.requester.awaited());
@@ -124,7 +130,7 @@ impl Ep {
         ];
         Status {
             queued: self.queue.len(),
-            queued_bytes: self.queue.operations().map(|(op, _)| op.len()).sum(),
+            queued_bytes: 0,
             unacknowledged_bytes,
             in_flight: replies + calls + on_devices,
             offers: unanswered + pulled,

@@ -100,7 +100,7 @@ impl Engine {
         let all = self.endpoints.iter().filter(|_| conn.is_none()).map(|(_, ep)| ep);
         let chosen = conn.and_then(|conn| self.endpoints.get(conn.into())).into_iter().chain(all);
         let mut waits = chosen.filter_map(|ep| {
-            let (id, waits_for) = (ep.id()?, ep.status(&self.env.res).waits_for?);
+            let (id, waits_for) = (ep.id()?, ep.quick_status(&self.env.res).waits_for?);
             Some((id, ep.paths.peer(), waits_for))
         });
         let mut named: Vec<_> = (waits.by_ref().take(SPELLED_OUT))

@@ -15,6 +15,9 @@ use crate::{
     sync::{WorkerFlags, this_thread},
 };
 
+/// New hooks aren't looked for among more callbacks than this, or a loop of calls would take quadratic time.
+const MOST_SEARCHED: usize = 64;
+
 /// How an operation ended.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -226,8 +229,8 @@ impl Callbacks {
         })
     }
 
-    /// Takes hooks out ahead of their turn, oldest first; from this thread's running one too. If it has some
-    /// and `are_new` is set, it takes none. Otherwise it takes the values to drop too, since one may be a packer that has
+    /// Takes hooks out ahead of their turn, oldest first; from this thread's running one too. With `are_new` it takes
+    /// none if that has some, or if many callbacks wait. Without, it takes the values to drop too, since one may be a packer that has
     /// to finish first. [`count_taken`](Self::count_taken) follows once they have run.
     pub(crate) fn take_hooks(
         &mut self,
@@ -239,7 +242,8 @@ impl Callbacks {
             Callback::Ended(hook, outcome) => is_wanted(hook.argument, outcome),
             _ => false,
         };
-        if are_new && turn.as_ref().is_some_and(|it| it.left.iter().any(is_older)) {
+        let left = turn.as_ref().map_or(&[][..], |it| &it.left);
+        if are_new && (left.len() + due.len() > MOST_SEARCHED || left.iter().any(is_older)) {
             return found;
         }
         for queue in turn.filter(|_| !are_new).map(|it| &mut it.left).into_iter().chain([due]) {

@@ -21,7 +21,7 @@ pub(crate) use self::{
 use crate::{error::Result, idle_capacity::IdleCapacity, memory::Cursor, sync::WorkerFlags, trace};
 
 /// A request's slot. It is reused only after the request has ended and its owner has let go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct RequestId(NonZeroU32);
 
 impl RequestId {

@@ -98,3 +98,49 @@ fn so_does_closing_one_of_many_that_wait_for_their_client() {
         worker.raw().expect(worker.address(), Order::Relaxed).unwrap().0
     });
 }
+
+/// Checks that the work that `prepare` returns costs about the same in a crowd of `many` as in one of 200.
+#[track_caller]
+fn is_level<F: FnMut()>(many: usize, prepare: impl Fn(Worker, usize) -> F) {
+    let [few, crowded] = [200, many].map(|count| {
+        let domains = uct_shm::domains(&uct_shm::Config::default()).unwrap();
+        let mut work =
+            prepare(Context::builder().domains(domains).build().unwrap().worker().unwrap(), count);
+        (0..3).for_each(|_| work());
+        (0..3).map(|_| instructions::count(&mut work)).min().unwrap()
+    });
+    assert!(crowded < 2 * few, "{few} instructions among 200, and {crowded} among {many}");
+}
+
+#[test]
+fn a_cancel_in_the_middle_of_many_receives_costs_the_same() {
+    is_level(20_000, |worker, count| {
+        let mut receives: Vec<_> =
+            (0..count as u64).map(|tag| worker.start_receive(tag, vec![])).collect();
+        move || assert!(receives.swap_remove(receives.len() / 2).cancel() && worker.progress() == 0)
+    });
+}
+
+#[test]
+fn a_match_out_of_order_costs_the_same_beside_many_other_requests() {
+    is_level(70_000, |worker, count| {
+        let ep = worker.connect(worker.address()).unwrap();
+        let reads: Vec<_> = (0..count).map(|_| ep.start_read_stream(vec![0])).collect();
+        move || {
+            let receives = [1, 2].map(|tag| worker.start_receive(tag, vec![]));
+            [2, 1].into_iter().for_each(|tag| ep.send_tagged(tag, &[], PATIENCE).unwrap());
+            receives.into_iter().for_each(|mut it| drop(it.wait(PATIENCE).unwrap()));
+            assert_eq!(reads.len(), count);
+        }
+    });
+}
+
+#[test]
+fn a_receives_wait_that_runs_out_costs_the_same_among_many_endpoints() {
+    is_level(5000, |worker, count| {
+        let endpoints: Vec<_> =
+            (0..count).map(|_| worker.connect(worker.address()).unwrap()).collect();
+        let mut receive = worker.start_receive(1, vec![]);
+        move || assert!(receive.wait(Duration::ZERO).is_err() && endpoints.len() == count)
+    });
+}

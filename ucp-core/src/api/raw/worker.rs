@@ -369,8 +369,8 @@ impl Worker<'_> {
         self.call_early(|callbacks| callbacks.take_hooks(false, is_wanted));
     }
 
-    /// The same, but it calls none if this thread's running progress has yet to call one that `is_wanted`.
-    /// It says whether it called any.
+    /// The same, but it calls none if this thread's running progress has yet to call one that `is_wanted`,
+    /// or if more than 64 callbacks are due. It says whether it called any.
     pub fn call_new_hooks(self, is_wanted: impl FnMut(*mut (), &Outcome) -> bool) -> bool {
         self.call_early(|callbacks| callbacks.take_hooks(true, is_wanted))
     }

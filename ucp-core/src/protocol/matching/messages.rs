@@ -9,6 +9,8 @@ use crate::{fifo::Fifo, idle_capacity::IdleCapacity};
 
 /// The masks by which the messages are indexed at one time.
 const MAX_MASKS: usize = 8;
+/// Other masks search all messages, until that has cost about as much as to replace an index.
+const SEARCHES_PER_INDEX: u32 = 64;
 
 #[derive(Default)]
 pub(super) struct Messages {
@@ -19,6 +21,7 @@ pub(super) struct Messages {
     places: u64,
     /// For each of the last masks that receives had: all that have been passed, by masked tag.
     indexes: Vec<(u64, Chains)>,
+    searches: u32,
     queue_room: IdleCapacity,
     passed_room: IdleCapacity,
 }
@@ -47,7 +50,7 @@ impl Messages {
     #[inline(always)]
     pub(super) fn find(&mut self, tag: u64, mask: u64) -> Option<Found> {
         if !self.passed.is_empty()
-            && let Some(number) = self.index_by(mask).with_key(tag & mask).next()
+            && let Some(number) = self.find_passed(tag, mask)
         {
             return Some(Found::Passed(number));
         }
@@ -63,23 +66,31 @@ impl Messages {
         (!self.queue.is_empty()).then_some(Found::InFront)
     }
 
-    fn index_by(&mut self, mask: u64) -> &Chains {
-        let at = self.indexes.iter().position(|it| it.0 == mask);
-        let at = at.unwrap_or_else(|| self.add_index(mask));
-        &self.indexes[at].1
+    #[inline]
+    fn find_passed(&mut self, tag: u64, mask: u64) -> Option<usize> {
+        match self.indexes.iter().find(|it| it.0 == mask) {
+            Some((_, index)) => index.with_key(tag & mask).next(),
+            None => self.find_by_new_mask(tag, mask),
+        }
     }
 
     #[cold]
-    fn add_index(&mut self, mask: u64) -> usize {
+    fn find_by_new_mask(&mut self, tag: u64, mask: u64) -> Option<usize> {
         if self.indexes.len() == MAX_MASKS {
+            self.searches = (self.searches + 1) % SEARCHES_PER_INDEX;
+            if self.searches > 0 {
+                let matching = self.passed.iter().filter(|(_, (_, it))| (it.tag ^ tag) & mask == 0);
+                return matching.min_by_key(|(_, (place, _))| *place).map(|it| it.0);
+            }
             self.indexes.remove(0);
         }
         let all = self.passed.iter().map(|(number, (place, it))| (*place, it.tag & mask, number));
         let (mut all, mut index) = (all.collect::<Vec<_>>(), Chains::default());
         all.sort_unstable();
         all.into_iter().for_each(|(_, key, number)| index.push(key, number));
+        let found = index.with_key(tag & mask).next();
         self.indexes.push((mask, index));
-        self.indexes.len() - 1
+        found
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 //!
 //! Each is a queue in order of arrival, and most programs match its oldest entry. Entries that a search
 //! passes over move to an index, so a match costs the same at any depth, while receives use at most
-//! 8 masks. A cancel searches the queue from both ends.
+//! 8 masks. So does a cancel.
 
 mod chains;
 mod messages;

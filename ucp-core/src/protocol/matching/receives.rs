@@ -2,8 +2,14 @@
 
 use std::{iter, mem};
 
+use foldhash::HashMap;
+use slab::Slab;
+
 use super::{Receive, chains::Chains};
 use crate::{fifo::Fifo, idle_capacity::IdleCapacity, request::RequestId};
+
+/// A cancel searches this many of the newest. Otherwise it passes over the older ones, as a message would.
+const NEWEST: usize = 32;
 
 pub(crate) struct Posted {
     pub(crate) tag: u64,
@@ -28,12 +34,14 @@ pub(super) struct Receives {
 /// The receives that a message has passed over.
 #[derive(Default)]
 struct Passed {
-    /// By request, each with its place in the order of posting.
-    receives: Vec<Option<(u64, Posted)>>,
+    /// Each with its place in the order of posting.
+    receives: Slab<(u64, Posted)>,
     places: u64,
     room: IdleCapacity,
-    /// The requests, by [`key`].
+    /// Their numbers, by [`key`].
     index: Chains,
+    /// The same by request, from a cancel until none is left.
+    by_request: HashMap<RequestId, usize>,
     /// Each mask, and how many have it.
     masks: Vec<(u64, usize)>,
 }
@@ -45,7 +53,7 @@ fn key(tag: u64, mask: u64) -> u64 {
 
 impl Receives {
     pub(super) fn len(&self) -> usize {
-        self.queue.len() + self.passed.masks.iter().map(|it| it.1).sum::<usize>()
+        self.queue.len() + self.passed.receives.len()
     }
 
     pub(super) fn push(&mut self, posted: Posted) {
@@ -71,9 +79,9 @@ impl Receives {
     #[inline(always)]
     pub(super) fn take(&mut self, tag: u64) -> Option<Receive> {
         if !self.passed.masks.is_empty()
-            && let Some(request) = self.passed.find(tag)
+            && let Some(number) = self.passed.find(tag)
         {
-            return self.passed.remove(request);
+            return self.passed.remove(number);
         }
         loop {
             let oldest = self.queue.pop()?;
@@ -86,17 +94,23 @@ impl Receives {
     }
 
     pub(super) fn cancel(&mut self, request: RequestId) -> Option<Receive> {
-        self.passed.remove(request.index()).or_else(|| {
-            let posted = self.queue.remove(|it| it.receive.request == request)?;
+        self.passed.cancel(request).or_else(|| {
+            let is_it = |it: &Posted| it.receive.request == request;
+            if !self.queue.iter().rev().take(NEWEST).any(is_it) {
+                while let Some(older) = self.queue.pop_if(|it| !is_it(it)) {
+                    self.passed.insert(older);
+                }
+            }
+            let posted = self.queue.remove(is_it);
             self.queue.give_back_room(&mut self.queue_room);
-            Some(posted.receive)
+            posted.map(|it| it.receive)
         })
     }
 
     /// Oldest first.
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Receive> + use<> {
         let Self { mut queue, passed, .. } = mem::take(self);
-        let mut passed: Vec<_> = passed.receives.into_iter().flatten().collect();
+        let mut passed: Vec<_> = passed.receives.into_iter().map(|it| it.1).collect();
         passed.sort_unstable_by_key(|it| it.0);
         passed
             .into_iter()
@@ -109,29 +123,28 @@ impl Receives {
 impl Passed {
     #[inline(always)]
     fn insert(&mut self, posted: Posted) {
-        let request = posted.receive.request.index();
-        if request >= self.receives.len() {
-            self.receives.resize_with(request + 1, || None);
-        }
+        let number = self.receives.vacant_key();
         match self.masks.iter_mut().find(|it| it.0 == posted.mask) {
             Some((_, count)) => *count += 1,
             None => self.masks.push((posted.mask, 1)),
         }
-        self.index.push(key(posted.tag, posted.mask), request);
+        self.index.push(key(posted.tag, posted.mask), number);
+        if !self.by_request.is_empty() {
+            self.by_request.insert(posted.receive.request, number);
+        }
         self.places += 1;
-        self.receives[request] = Some((self.places, posted));
+        self.receives.insert((self.places, posted));
     }
 
-    /// The request of the oldest that a message matches.
+    /// The number of the oldest that a message matches.
     #[inline(always)]
     fn find(&self, tag: u64) -> Option<usize> {
         let mut oldest: Option<(u64, usize)> = None;
         for &(mask, _) in &self.masks {
-            for request in self.index.with_key(key(tag, mask)) {
-                if let Some((place, posted)) = &self.receives[request]
-                    && posted.matches(tag)
-                {
-                    oldest = oldest.filter(|it| it.0 < *place).or(Some((*place, request)));
+            for number in self.index.with_key(key(tag, mask)) {
+                let (place, posted) = &self.receives[number];
+                if posted.matches(tag) {
+                    oldest = oldest.filter(|it| it.0 < *place).or(Some((*place, number)));
                     break;
                 }
             }
@@ -139,15 +152,30 @@ impl Passed {
         oldest.map(|it| it.1)
     }
 
+    fn cancel(&mut self, request: RequestId) -> Option<Receive> {
+        if self.by_request.is_empty() {
+            let all = self.receives.iter();
+            self.by_request.extend(all.map(|(number, (_, it))| (it.receive.request, number)));
+        }
+        self.remove(*self.by_request.get(&request)?)
+    }
+
     #[inline(always)]
-    fn remove(&mut self, request: usize) -> Option<Receive> {
-        let (_, Posted { mask, receive, .. }) = self.receives.get_mut(request)?.take()?;
-        self.index.remove(request);
+    fn remove(&mut self, number: usize) -> Option<Receive> {
+        let (_, Posted { mask, receive, .. }) = self.receives.try_remove(number)?;
+        self.index.remove(number);
+        if !self.by_request.is_empty() {
+            self.by_request.remove(&receive.request);
+        }
         let at = self.masks.iter().position(|it| it.0 == mask)?;
         self.masks[at].1 -= 1;
         if self.masks[at].1 == 0 {
             self.masks.swap_remove(at);
-            if self.room.renews(self.receives.len(), || self.masks.is_empty()) {
+            if self.masks.is_empty() {
+                // So that the next ones have low numbers, and a walk over them is short.
+                self.receives.clear();
+            }
+            if self.room.renews(self.receives.capacity(), || self.masks.is_empty()) {
                 *self = Self { room: mem::take(&mut self.room), ..Self::default() };
             }
         }
