@@ -31,6 +31,8 @@ use crate::{
     sync::{Biased, Guard, WorkerFlags},
 };
 
+const BUSY_POLLS: u32 = 32;
+
 pub(crate) struct Shared {
     state: Biased<State>,
     pub(super) alarm: Alarm,
@@ -64,6 +66,8 @@ pub(crate) struct State {
     pub(super) crowding: Crowding,
     /// Everything that polls have done so far.
     pub(super) work_done: usize,
+    /// How many polls of the transports in a row have had work.
+    busy_polls: u32,
 }
 
 impl Deref for State {
@@ -134,6 +138,7 @@ impl Shared {
                     spins: Spins::default(),
                     crowding: Crowding::default(),
                     work_done: 0,
+                    busy_polls: 0,
                 }),
                 domains,
                 spin,
@@ -347,8 +352,9 @@ impl Shared {
         sleeping: Sleeping,
     ) -> (Polled, Option<Guard<'a, State>>) {
         work += state.poll() + usize::from(state.take_untold_work());
-        state.work_done += work;
         if work > 0 {
+            work += state.count_busy_poll();
+            state.work_done += work;
             state.sleepers.wake_all();
         } else if sleeping == Sleeping::Wake {
             state.after_idle_poll();
@@ -358,11 +364,7 @@ impl Shared {
             return (Polled { work: work + self.run_callbacks_apart(state), retrying }, None);
         }
         if work == 0 {
-            state.expire_buffers();
-            if !state.has_chores() && state.sleepers.is_empty() {
-                state.count_idle_poll();
-                state.post_lookout();
-            }
+            state.settle_down();
         }
         (Polled { work, retrying }, Some(state))
     }
@@ -468,6 +470,35 @@ impl Shared {
 }
 
 impl State {
+    /// After a poll that found nothing.
+    #[inline]
+    fn settle_down(&mut self) {
+        self.busy_polls = 0;
+        self.expire_buffers();
+        if !self.has_chores() && self.sleepers.is_empty() {
+            self.count_idle_poll();
+            self.post_lookout();
+        }
+    }
+
+    /// A worker whose every poll has work would never get a lookout, and would ask all its connections each time.
+    /// So now and then it polls once more. Returns the work that this found.
+    #[inline]
+    fn count_busy_poll(&mut self) -> usize {
+        #[cold]
+        fn poll_again(state: &mut State) -> usize {
+            state.busy_polls = 0;
+            let work = state.poll();
+            if work == 0 {
+                state.settle_down();
+            }
+            work
+        }
+
+        self.busy_polls += 1;
+        if self.busy_polls < BUSY_POLLS { 0 } else { poll_again(self) }
+    }
+
     #[inline(never)]
     fn serve(&mut self, sleeping: Sleeping) -> usize {
         let mut was_alarmed = false;

@@ -3,7 +3,6 @@
 use std::{iter, mem};
 
 use foldhash::HashMap;
-use slab::Slab;
 
 use super::{Receive, chains::Chains};
 use crate::{fifo::Fifo, idle_capacity::IdleCapacity, request::RequestId};
@@ -34,8 +33,9 @@ pub(super) struct Receives {
 /// The receives that a message has passed over.
 #[derive(Default)]
 struct Passed {
-    /// Each with its place in the order of posting.
-    receives: Slab<(u64, Posted)>,
+    /// By number, each with its place in the order of posting. A `Slab` makes such a match a fifth slower.
+    receives: Vec<Option<(u64, Posted)>>,
+    vacant: Vec<usize>,
     places: u64,
     room: IdleCapacity,
     /// Their numbers, by [`key`].
@@ -53,7 +53,7 @@ fn key(tag: u64, mask: u64) -> u64 {
 
 impl Receives {
     pub(super) fn len(&self) -> usize {
-        self.queue.len() + self.passed.receives.len()
+        self.queue.len() + self.passed.receives.len() - self.passed.vacant.len()
     }
 
     pub(super) fn push(&mut self, posted: Posted) {
@@ -110,7 +110,7 @@ impl Receives {
     /// Oldest first.
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Receive> + use<> {
         let Self { mut queue, passed, .. } = mem::take(self);
-        let mut passed: Vec<_> = passed.receives.into_iter().map(|it| it.1).collect();
+        let mut passed: Vec<_> = passed.receives.into_iter().flatten().collect();
         passed.sort_unstable_by_key(|it| it.0);
         passed
             .into_iter()
@@ -123,7 +123,10 @@ impl Receives {
 impl Passed {
     #[inline(always)]
     fn insert(&mut self, posted: Posted) {
-        let number = self.receives.vacant_key();
+        let number = self.vacant.pop().unwrap_or_else(|| {
+            self.receives.push(None);
+            self.receives.len() - 1
+        });
         match self.masks.iter_mut().find(|it| it.0 == posted.mask) {
             Some((_, count)) => *count += 1,
             None => self.masks.push((posted.mask, 1)),
@@ -133,7 +136,7 @@ impl Passed {
             self.by_request.insert(posted.receive.request, number);
         }
         self.places += 1;
-        self.receives.insert((self.places, posted));
+        self.receives[number] = Some((self.places, posted));
     }
 
     /// The number of the oldest that a message matches.
@@ -142,8 +145,9 @@ impl Passed {
         let mut oldest: Option<(u64, usize)> = None;
         for &(mask, _) in &self.masks {
             for number in self.index.with_key(key(tag, mask)) {
-                let (place, posted) = &self.receives[number];
-                if posted.matches(tag) {
+                if let Some((place, posted)) = &self.receives[number]
+                    && posted.matches(tag)
+                {
                     oldest = oldest.filter(|it| it.0 < *place).or(Some((*place, number)));
                     break;
                 }
@@ -154,15 +158,18 @@ impl Passed {
 
     fn cancel(&mut self, request: RequestId) -> Option<Receive> {
         if self.by_request.is_empty() {
-            let all = self.receives.iter();
-            self.by_request.extend(all.map(|(number, (_, it))| (it.receive.request, number)));
+            let all = self.receives.iter().zip(0..);
+            self.by_request.extend(
+                all.filter_map(|(it, number)| Some((it.as_ref()?.1.receive.request, number))),
+            );
         }
         self.remove(*self.by_request.get(&request)?)
     }
 
     #[inline(always)]
     fn remove(&mut self, number: usize) -> Option<Receive> {
-        let (_, Posted { mask, receive, .. }) = self.receives.try_remove(number)?;
+        let (_, Posted { mask, receive, .. }) = self.receives.get_mut(number)?.take()?;
+        self.vacant.push(number);
         self.index.remove(number);
         if !self.by_request.is_empty() {
             self.by_request.remove(&receive.request);
@@ -174,6 +181,7 @@ impl Passed {
             if self.masks.is_empty() {
                 // So that the next ones have low numbers, and a walk over them is short.
                 self.receives.clear();
+                self.vacant.clear();
             }
             if self.room.renews(self.receives.capacity(), || self.masks.is_empty()) {
                 *self = Self { room: mem::take(&mut self.room), ..Self::default() };
