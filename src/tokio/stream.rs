@@ -22,9 +22,11 @@ const MAX_WRITES: usize = 256;
 ///
 /// Bytes that a write has taken go out with no flush, even if the stream is then dropped. A flush waits
 /// until they have left this process, so flush or shut down before the worker is dropped. A shutdown ends this
-/// direction only. A read gives no bytes once the pair has shut down or closed, and fails if it has died or left
-/// abruptly. As on a socket, that is `ConnectionReset`, and a write to a pair that has closed is
-/// `BrokenPipe`. Dropping it drops what it has read ahead.
+/// direction only. Dropping it does that too, and drops what it has read ahead.
+///
+/// A read gives no bytes once the pair has shut down, and fails with `ConnectionReset` if it has died or left abruptly.
+/// On a listener's connection, a write to a pair that has closed is `BrokenPipe`. A pair that was made by address
+/// says nothing of its close, and drops what comes.
 ///
 /// ```
 /// use rucx::tokio::{Stream, drive};
@@ -93,6 +95,15 @@ impl Stream {
         self.unsent -= *len;
         self.writes.pop_front();
         Poll::Ready(outcome.map(drop).map_err(as_of_socket))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.shutdown.is_none() {
+            // It fails only if the endpoint has ended.
+            drop(self.endpoint.finish_stream());
+        }
     }
 }
 

@@ -23,6 +23,7 @@ on_paths! {
         a_stream_that_was_cut_before_its_first_byte_has_not_finished,
         a_finished_stream_takes_no_more_bytes,
         tokio_shuts_down_a_stream_whose_pair_has_closed,
+        dropping_a_tokio_stream_ends_it,
         tokio_reads_and_writes_a_stream_at_once,
         tokio_reports_a_dead_peer_and_a_write_after_shutdown,
     ],
@@ -144,6 +145,12 @@ fn tokio_shuts_down_a_stream_whose_pair_has_closed(path: Path) {
         stream.read_to_string(&mut text).await.unwrap();
         assert_eq!(text, "last");
     });
+}
+
+fn dropping_a_tokio_stream_ends_it(path: Path) {
+    let pair = Pair::both_ways(path, 8);
+    pair.target.run((), |host, ()| drop(Stream::new(host.endpoint.take().unwrap())));
+    assert_eq!(pair.endpoint.read_stream(&mut [0; 8], PATIENCE), Ok(0));
 }
 
 fn tokio_reads_and_writes_a_stream_at_once(path: Path) {

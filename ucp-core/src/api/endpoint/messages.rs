@@ -152,8 +152,8 @@ impl Endpoint {
         self.request(posted).inspect(|_| self.flags.finish_stream())
     }
 
-    /// Waits for bytes, and says how many it read. That is zero once the pair has finished its stream
-    /// or closed, and all that it wrote has been read. If the deadline passes, no byte is lost.
+    /// Waits for bytes, and says how many it read. That is zero once the pair has finished its stream,
+    /// or closed a listener's connection, and all that it wrote has been read. If the deadline passes, no byte is lost.
     pub fn read_stream(&self, into: &mut [u8], deadline: impl Into<Deadline>) -> Result<usize> {
         // SAFETY: the borrow outlasts `finish`, which ends or recalls the request.
         let into = unsafe { Local::borrowed(ViewMut::from(into).view()) };
