@@ -285,8 +285,9 @@ impl<T: Value> Future for Request<T> {
         }
         self.set_waker(context.waker());
         // Checked after the waker is set: whoever withdraws the last promise wakes those that are.
-        if !self.running().is_some_and(|(worker, _)| worker.is_driven()) {
-            context.waker().wake_by_ref();
+        match self.running().filter(|(worker, _)| worker.is_driven()) {
+            Some((worker, _)) => worker.rely_on_driver(),
+            None => context.waker().wake_by_ref(),
         }
         Poll::Pending
     }

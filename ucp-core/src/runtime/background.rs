@@ -80,7 +80,7 @@ impl Thread {
         name: &str,
         waits_on: Option<WaitsOn>,
         run: impl Fn(&Arc<Shared>, &dyn Fn() -> bool) + Send + 'static,
-    ) -> Result<()> {
+    ) -> Result<thread::Thread> {
         let stop = Arc::new(AtomicBool::new(false));
         let (shared, stopped) = (worker.clone(), stop.clone());
         let body = move || {
@@ -94,8 +94,9 @@ impl Thread {
             }
         };
         let handle = os::spawn(name, body)?;
+        let thread = handle.thread().clone();
         worker.threads.lock().push(Self { stop, waits_on, handle });
-        Ok(())
+        Ok(thread)
     }
 
     pub(super) fn stop(self, worker: &Shared) {
@@ -125,6 +126,7 @@ pub(super) fn timer_of(worker: Weak<Shared>) -> StartTimer {
                 keep_time(worker, &timer, is_stopped);
             },
         )
+        .map(drop)
     })
 }
 
@@ -157,7 +159,7 @@ impl Helper {
     pub(crate) fn start(self, worker: &Arc<Shared>, siblings: Siblings) -> Result<()> {
         let name = if self == Self::Progress { "rucx-progress" } else { "rucx-serve" };
         let word = worker.peek()?.summons_word().filter(|_| self == Self::Serving);
-        Thread::start(
+        let thread = Thread::start(
             worker,
             name,
             word.clone().map(WaitsOn::Summons),
@@ -170,6 +172,7 @@ impl Helper {
             },
         )?;
         if self == Self::Progress {
+            worker.progress_thread.get_or_init(|| thread);
             worker.promise_progress();
         }
         Ok(())

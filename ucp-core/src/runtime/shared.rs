@@ -54,6 +54,7 @@ pub(crate) struct Shared {
     pub(super) external: OnceLock<Arc<Sleeper>>,
     pub(super) spare_sleepers: Mutex<Vec<Arc<Sleeper>>>,
     pub(super) threads: Mutex<Vec<Thread>>,
+    pub(super) progress_thread: OnceLock<thread::Thread>,
     pub(super) around_polls: Mutex<AroundPolls>,
 }
 
@@ -151,6 +152,7 @@ impl Shared {
                 external: OnceLock::new(),
                 spare_sleepers: Mutex::default(),
                 threads: Mutex::default(),
+                progress_thread: OnceLock::new(),
                 around_polls: Mutex::new(Box::new(|poll| poll())),
             }
         }))
@@ -416,6 +418,14 @@ impl Shared {
         // Relaxed: a future that misses a promise makes progress itself once more. It sets its waker,
         // and `withdraw_promise` takes the wakers, under the engine's lock.
         self.drivers.load(Ordering::Relaxed) > 0
+    }
+
+    /// A future sleeps, and won't poll. So a progress thread that is the only driver must not stand by for the program.
+    pub(crate) fn rely_on_driver(&self) {
+        // Relaxed: only a hint.
+        if self.drivers.load(Ordering::Relaxed) == 1 {
+            self.progress_thread.get().inspect(|thread| thread.unpark());
+        }
     }
 
     pub(crate) fn promise_progress(&self) {
