@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 
-use rucx::{Error, ErrorKind, PeerInfo, Rights, Worker};
+use rucx::{Endpoint, Error, ErrorKind, PeerInfo, Rights, Worker};
 
 use crate::{
     MOMENT,
@@ -17,6 +17,8 @@ on_paths! {
     served: [
         nothing_of_a_peer_is_applied_once_it_is_gone,
         a_failure_hook_loses_no_message_of_a_peer_that_died_with_unread_input,
+        a_failure_hook_follows_the_messages_of_connections_that_were_yet_to_be_seen,
+        so_does_that_of_an_endpoint_that_was_made_too_late,
     ],
 }
 
@@ -141,4 +143,33 @@ fn a_failure_hook_loses_no_message_of_a_peer_that_died_with_unread_input(path: P
         next(&pair.worker, &failures);
         assert!(pair.worker.probe(7).is_some());
     }
+}
+
+/// Has the peer send one message on each of 100 new connections, and die. Then it counts those that came before the hook.
+fn messages_before_the_hook(mut pair: Pair, endpoint: fn(&Pair) -> Endpoint) -> usize {
+    let (sender, events) = mpsc::channel();
+    let on_hello = sender.clone();
+    pair.worker.on_message(HELLO, move |_| on_hello.send(true).unwrap());
+    pair.target.run(pair.worker.address().to_vec(), |host, address| {
+        for endpoint in (0..100).map(|_| host.worker().connect(&address).unwrap()) {
+            endpoint.send(HELLO, &[], &[], PATIENCE).unwrap();
+            std::mem::forget(endpoint);
+        }
+    });
+    pair.target.kill();
+    let endpoint = endpoint(&pair);
+    endpoint.on_failure(move |_| sender.send(false).unwrap());
+    endpoint.raw().connect();
+    std::iter::repeat_with(|| next(&pair.worker, &events)).take_while(|&it| it).count()
+}
+
+fn a_failure_hook_follows_the_messages_of_connections_that_were_yet_to_be_seen(path: Path) {
+    assert_eq!(
+        messages_before_the_hook(Pair::connected(path, 8), |pair| pair.endpoint.clone()),
+        100
+    );
+}
+
+fn so_does_that_of_an_endpoint_that_was_made_too_late(path: Path) {
+    assert_eq!(messages_before_the_hook(Pair::new(path, 8), Pair::connect), 100);
 }

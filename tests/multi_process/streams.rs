@@ -22,6 +22,8 @@ on_paths! {
         a_writer_that_leaves_with_no_room_for_its_goodbye_has_not_finished,
         a_stream_that_was_cut_before_its_first_byte_has_not_finished,
         a_finished_stream_takes_no_more_bytes,
+        a_dead_writers_bytes_wait_for_an_endpoint_that_is_yet_to_be_made,
+        a_read_on_a_reply_endpoint_hears_of_its_peers_death,
         tokio_shuts_down_a_stream_whose_pair_has_closed,
         dropping_a_tokio_stream_ends_it,
         tokio_reads_and_writes_a_stream_at_once,
@@ -124,6 +126,34 @@ fn a_stream_that_was_cut_before_its_first_byte_has_not_finished(path: Path) {
     });
     pair.worker.wait_until(PATIENCE, || pair.endpoint.error().is_some()).unwrap();
     assert_eq!(kind(pair.endpoint.read_stream(&mut [0; 8], PATIENCE)), ErrorKind::PeerLost);
+}
+
+fn a_dead_writers_bytes_wait_for_an_endpoint_that_is_yet_to_be_made(path: Path) {
+    let mut pair = Pair::both_ways(path, 8);
+    let writing = pair.target.begin(pair.worker.address().to_vec(), |host, address| {
+        let second = host.worker().connect(&address).unwrap();
+        second.write_stream(b"early", PATIENCE).and_then(|()| second.flush(PATIENCE)).unwrap();
+        std::mem::forget(second);
+    });
+    writing.end_serving(&pair.worker);
+    pair.target.kill();
+    pair.worker.wait_until(PATIENCE, || pair.worker.peers().is_empty()).unwrap();
+    assert_eq!(pair.connect().read_stream(&mut [0; 8], PATIENCE), Ok(5));
+}
+
+fn a_read_on_a_reply_endpoint_hears_of_its_peers_death(path: Path) {
+    let (mut pair, worker) = (Pair::new(path, 8), path.context().worker().unwrap());
+    let mut queue = worker.message_queue(0);
+    let greeting = pair.target.begin(worker.address().to_vec(), |host, address| {
+        let endpoint = host.endpoint.insert(host.worker().connect(&address).unwrap());
+        endpoint.send(0, &[], &[], PATIENCE).and_then(|()| endpoint.flush(PATIENCE)).unwrap();
+    });
+    let back = queue.receive(PATIENCE).unwrap().reply_endpoint().unwrap().clone();
+    greeting.end_serving(&worker);
+    let mut read = back.start_read_stream(vec![0; 8]);
+    pair.target.kill();
+    let kind = kind(read.wait(PATIENCE));
+    assert!(matches!(kind, ErrorKind::PeerLost | ErrorKind::Unreachable), "{kind:?}");
 }
 
 fn a_finished_stream_takes_no_more_bytes(path: Path) {

@@ -3,7 +3,7 @@
 use std::{slice, thread};
 
 use super::fixture::*;
-use crate::worker::Worker;
+use crate::{endpoint::Endpoint, worker::Worker};
 
 tests! {
     once: [an_endpoint_to_its_own_worker_pairs_with_itself_or_with_the_next],
@@ -16,6 +16,7 @@ tests! {
         a_poll_names_no_endpoint_twice_though_a_thread_takes_its_bytes_meanwhile,
         lent_bytes_are_never_from_two_writes,
         a_receive_ends_with_its_endpoint_and_not_on_a_cancel,
+        a_chain_of_receives_takes_all_bytes_before_the_error_handler_runs,
     ],
 }
 
@@ -240,4 +241,52 @@ unsafe fn a_poll_names_no_endpoint_twice_though_a_thread_takes_its_bytes_meanwhi
         }
     });
     assert!(read(&workers, back, WRITES, ALL) == [b'x'; WRITES]);
+}
+
+unsafe fn a_chain_of_receives_takes_all_bytes_before_the_error_handler_runs(path: Path) {
+    struct Chain {
+        ep: Handle,
+        room: u8,
+        taken: usize,
+        at_failure: Option<usize>,
+    }
+
+    unsafe fn read_on(chain: *mut Chain) {
+        let param = RequestParam { user_data: chain.cast(), cb: on_read as _, ..noted(0) };
+        while ucp_stream_recv_nbx((*chain).ep, &raw mut (*chain).room, 1, &mut 0, &param).is_null()
+        {
+            (*chain).taken += 1;
+        }
+    }
+
+    unsafe extern "C" fn on_read(request: Handle, status: Status, _: usize, chain: *mut Chain) {
+        ucp_request_free(request);
+        if status == UCS_OK {
+            (*chain).taken += 1;
+            read_on(chain);
+        }
+    }
+
+    unsafe extern "C" fn on_failure(chain: Handle, _: *const Endpoint, _: Status) {
+        let chain = chain.cast::<Chain>();
+        (*chain).at_failure = Some((*chain).taken);
+    }
+
+    let (mut pair, mut chain) = (
+        Pair::new(path.serving(), 8),
+        Chain { ep: null_mut(), room: 0, taken: 0, at_failure: None },
+    );
+    let (worker, chain) = (pair.target.worker, &raw mut chain);
+    let address = pair.origin.address();
+    let params = with_handler(to(&address), on_failure, chain.cast());
+    (*chain).ep = made(|out| ucp_ep_create(worker, &params, out));
+    read_on(chain);
+    ok(pair.wait(ucp_ep_flush_nbx((*chain).ep, PLAIN)));
+    // Its callback is due behind the first read's, so the next reads have to wait for their turn.
+    pending(ucp_tag_recv_nbx(worker, null_mut(), 0, 1, !0, &noted(0)));
+    ok(wait(&[pair.origin.worker], write(pair.ep, &[0; 50])));
+    ok(wait(&[pair.origin.worker], ucp_tag_send_nbx(pair.ep, null(), 0, 1, PLAIN)));
+    pair.origin.destroy_worker();
+    progress_until(&[worker], || (*chain).at_failure.is_some());
+    assert_eq!((*chain).at_failure, Some(50));
 }

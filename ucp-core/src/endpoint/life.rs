@@ -274,7 +274,9 @@ impl Ep {
         }
         self.flushes.forget_records();
         self.paths.lanes.take_over_messages();
-        if !self.queue.is_empty() || (self.on_failure.is_some() && self.flags.handles() > 1) {
+        // Only a connection of its own would tell a hook or a read that the peer has gone.
+        let has_hook = self.on_failure.is_some() && self.flags.handles() > 1;
+        if !self.queue.is_empty() || has_hook || env.res.streams.has_receives(self.paths.pair()) {
             self.wire_up(env);
         }
     }

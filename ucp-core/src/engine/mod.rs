@@ -15,11 +15,17 @@ mod peers;
 mod post;
 mod readers;
 mod receive;
+mod reports;
 mod signals;
 mod snapshot;
 mod summons;
 
-use std::{mem, os::fd::BorrowedFd, sync::Arc, time::Instant};
+use std::{
+    mem,
+    os::fd::BorrowedFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use foldhash::HashSet;
 use slab::Slab;
@@ -35,7 +41,7 @@ pub use self::{
     peers::PeerInfo,
     snapshot::{EndpointSnapshot, Snapshot},
 };
-use self::{peers::Peers, signals::SignalWait, summons::Stalls};
+use self::{peers::Peers, reports::Reports, signals::SignalWait, summons::Stalls};
 use crate::{
     endpoint::{Env, Ep, WorkerFlushes},
     error::{Error, Result},
@@ -76,6 +82,7 @@ pub(crate) struct Engine {
     /// By interface: the entry of each connection that a peer made.
     incoming: Vec<Table<InboundId, ConnId>>,
     peers: Peers,
+    reports: Reports,
     /// Oldest first.
     signal_waits: Vec<SignalWait>,
     stalls: Stalls,
@@ -135,6 +142,7 @@ impl Engine {
             regions,
             incoming,
             peers: Peers::default(),
+            reports: Reports::default(),
             signal_waits: Vec::new(),
             stalls,
             endpoints_made: 0,
@@ -222,7 +230,7 @@ impl Engine {
 
     #[inline(always)]
     fn poll_some(&mut self, ifaces: std::ops::Range<usize>) -> usize {
-        let posts = self.env.res.ifaces.posts();
+        let (posts, is_whole) = (self.env.res.ifaces.posts(), ifaces.len() > 1);
         let mut reported = self.send_off() + self.gather(ifaces);
         if self.has_postponed() {
             self.resume_postponed();
@@ -230,8 +238,8 @@ impl Engine {
         self.advance_scheduled();
         if self.is_watching() {
             reported += self.check_signals();
-            if self.peers.holds_reports() {
-                reported += self.release_reports();
+            if is_whole && self.reports.are_held() {
+                reported += self.look_at_reports(reported);
             }
             if self.env.res.store.has_paused() {
                 self.look_at_pause();
@@ -340,7 +348,7 @@ impl Engine {
 
     /// Whether each poll has to look at peers that are going, at signals, or at credit that waits.
     fn is_watching(&self) -> bool {
-        self.peers.holds_reports() | !self.signal_waits.is_empty() | self.env.res.store.has_paused()
+        self.reports.are_held() | !self.signal_waits.is_empty() | self.env.res.store.has_paused()
     }
 
     /// After a poll that found nothing and left no chores: has the transports say what to watch.
@@ -412,7 +420,7 @@ impl Engine {
         let timers = self.env.res.ifaces.each().filter_map(|(_, transport)| transport.wake_at());
         timers
             .chain(self.next_look_at_signals())
-            .chain(self.peers.next_release())
+            .chain(self.reports.next_look())
             .chain(self.env.res.store.buffers.expires_at())
             .chain(self.env.res.store.next_look(|| self.domains.clock.now()))
             .min()
@@ -491,7 +499,7 @@ impl Engine {
                 self.advance(conn);
             }
         }
-        self.release_reports();
+        self.release_reports(Duration::ZERO);
         self.end_signal_waits(None, &Error::worker_dropped());
         let Resources { matcher, requests, inbox, .. } = &mut self.env.res;
         // So that there is a last turn, which gives up the pins.

@@ -1,36 +1,20 @@
-//! Who is connected, and telling the program when a peer or an endpoint has gone.
-//!
-//! A worker may hear on its own connection that a peer has gone, while the peer's connection still
-//! brings records. The news then waits until that one has ended too.
+//! Who is connected, and telling the program when a peer has gone.
 
-use std::{
-    collections::BTreeSet,
-    mem,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, mem, sync::Arc};
 
 use foldhash::HashMap;
 use uct_core::{ConnId, ErrorKind, Route};
 
 use super::Engine;
 use crate::{
-    endpoint::{FailureHook, Notice},
+    endpoint::Notice,
     error::Error,
     ids::{EndpointId, PeerId},
     link::Link,
-    protocol::{Pair, Resources, Streams},
+    protocol::Resources,
     request::Requests,
     wire::{Identity, WorkerId},
 };
-
-/// How long the connections of a peer that has gone may take to end. Then they are dropped.
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
-/// How long a connection that has yet to be seen is waited for. It is also the most that the time between two polls
-/// counts for, since a worker that computes or is stopped reads nothing.
-const SILENCE: Duration = Duration::from_millis(20);
-/// The most that it counts for if the second poll brought more.
-const FLOWING: Duration = Duration::from_millis(1);
 
 /// A connection that another worker has made to this one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,83 +36,22 @@ impl PeerInfo {
 
 type PeerHook = Arc<dyn Fn(PeerInfo, Error) + Send + Sync>;
 
-/// The end of an endpoint, which the program has yet to hear of.
-struct Report {
-    pair: Pair,
-    error: Error,
-    hook: Option<FailureHook>,
-}
-
-impl Report {
-    /// Whether it would read as the clean end of a stream whose bytes may be yet to come.
-    fn is_early_end(&self, streams: &mut Streams) -> bool {
-        self.error.kind() == ErrorKind::PeerClosed && streams.awaits_writer(self.pair)
-    }
-}
-
-/// A report that waits for the connections that its peer has made to end.
-struct HeldReport {
-    report: Report,
-    worker: WorkerId,
-    /// If not, it is only unreachable. The report then waits for connections yet to be seen too, and drops none.
-    has_gone: bool,
-    /// A hook or a stream waits for it, so nothing of the peer's may follow it.
-    is_heard: bool,
-    /// How much its connections had brought at the last look, if it had any.
-    brought: Option<u64>,
-    looked_at: Instant,
-    /// The time that counts, since it last had a first connection or none.
-    waited: Duration,
-}
-
-impl HeldReport {
-    fn next_look(&self) -> Instant {
-        self.looked_at + SILENCE.min(self.time_left())
-    }
-
-    fn time_left(&self) -> Duration {
-        self.brought.map_or(SILENCE, |_| LONGEST_HOLD).saturating_sub(self.waited)
-    }
-
-    fn look(&mut self, now: Instant, brought: Option<u64>) {
-        let passed = now - mem::replace(&mut self.looked_at, now);
-        self.waited = match (mem::replace(&mut self.brought, brought), brought) {
-            (before, now) if before == now => self.waited + passed.min(SILENCE),
-            (Some(_), Some(_)) => self.waited + passed.min(FLOWING),
-            _ => Duration::ZERO,
-        };
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Peers {
     by_id: HashMap<PeerId, ConnId>,
     by_worker: BTreeSet<(WorkerId, ConnId)>,
     /// The ticket of each endpoint that was made to expect a connection.
     pub(super) tickets: HashMap<ConnId, u64>,
-    held_reports: Vec<HeldReport>,
     on_gone: Option<PeerHook>,
 }
 
 impl Peers {
-    pub(super) fn holds_reports(&self) -> bool {
-        !self.held_reports.is_empty()
-    }
-
-    pub(super) fn next_release(&self) -> Option<Instant> {
-        self.held_reports.iter().map(HeldReport::next_look).min()
-    }
-
-    pub(super) fn holds_report_for(&self, pair: Pair) -> bool {
-        self.held_reports.iter().any(|it| it.report.pair == pair)
-    }
-
     pub(super) fn add(&mut self, id: PeerId, worker: WorkerId, conn: ConnId) {
         self.by_id.insert(id, conn);
         self.by_worker.insert((worker, conn));
     }
 
-    fn of_worker(&self, worker: WorkerId) -> impl Iterator<Item = ConnId> {
+    pub(super) fn of_worker(&self, worker: WorkerId) -> impl Iterator<Item = ConnId> {
         self.by_worker.range((worker, ConnId(0))..=(worker, ConnId(u32::MAX))).map(|it| it.1)
     }
 
@@ -169,9 +92,8 @@ impl Engine {
             let (pair, res) = (ep.paths.pair(), &mut self.env.res);
             let error = ep.check_open().err().unwrap_or_else(Error::worker_dropped);
             let owner = res.streams.pairs.endpoint_of(pair);
-            // Bytes wait for an endpoint that is yet to be made, unless their sender has died.
-            let is_awaited = res.streams.pairs.is_awaited(pair)
-                && ep.departed().is_some_and(|it| it.kind() != ErrorKind::PeerLost);
+            // Bytes wait for an endpoint that is yet to be made.
+            let is_awaited = res.streams.pairs.is_awaited(pair) && ep.departed().is_some();
             if owner == Some(conn) || (owner.is_none() && !is_awaited) {
                 res.streams.close(pair, &error, &mut res.store, &mut res.requests);
                 res.streams.pairs.remove(pair);
@@ -190,104 +112,7 @@ impl Engine {
         self.resume_senders();
     }
 
-    /// Tells the hook and the stream of an endpoint that has ended.
-    pub(super) fn report_end(&mut self, conn: ConnId) {
-        let ep = &mut self.endpoints[conn.into()];
-        let Some((error, hook, is_failure)) = ep.take_report() else { return };
-        let (pair, worker) = (ep.paths.pair(), ep.paths.peer().map(|peer| peer.worker));
-        let res = &mut self.env.res;
-        self.peers.tickets.remove(&conn).and_then(|ticket| res.invitations.remove(&ticket));
-        let mut report = Report { pair, error, hook };
-        if !is_failure {
-            report.hook.take().into_iter().for_each(|hook| res.requests.callbacks.discard(hook));
-        }
-        let is_owner = res.streams.pairs.endpoint_of(pair) == Some(conn);
-        let has_stream = is_owner && res.streams.exists(pair);
-        // It may have written and left, and its connection be yet to be polled.
-        let may_have_written = has_stream
-            && (report.error.kind() == ErrorKind::Unreachable
-                || report.is_early_end(&mut res.streams));
-        let has_gone = matches!(report.error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed);
-        let is_news_of_worker = ep.paths.lanes.needs_messages()
-            && matches!(pair, Pair::Nth(..))
-            && (has_gone || may_have_written);
-        let Some(worker) = worker.filter(|_| is_news_of_worker) else {
-            return self.deliver(report, is_owner);
-        };
-        if is_owner && has_gone {
-            res.streams.pairs.on_worker_gone(worker);
-        }
-        let is_heard = has_stream || (is_owner && report.hook.is_some());
-        // A first read may be yet to come, and must see no end ahead of the bytes.
-        let may_be_read = is_owner && report.error.kind() == ErrorKind::PeerClosed;
-        let is_connected = self.peers.of_worker(worker).next().is_some();
-        if may_have_written || ((is_heard || may_be_read) && is_connected) {
-            return self.peers.held_reports.push(HeldReport {
-                report,
-                worker,
-                has_gone,
-                is_heard,
-                brought: None,
-                looked_at: self.domains.clock.now(),
-                waited: Duration::ZERO,
-            });
-        }
-        self.deliver(report, is_owner);
-    }
-
-    fn deliver(&mut self, Report { pair, error, hook }: Report, is_owner: bool) {
-        let res = &mut self.env.res;
-        if is_owner || res.streams.pairs.endpoint_of(pair).is_none() {
-            if is_owner {
-                res.streams.open(pair);
-            }
-            res.streams.end(pair, &error, &mut res.store, &mut res.requests);
-        }
-        hook.into_iter().for_each(|hook| {
-            res.inbox.after_messages({
-                let error = error.clone();
-                move || hook(error)
-            })
-        });
-    }
-
-    /// Says how many it released.
-    #[cold]
-    pub(super) fn release_reports(&mut self) -> usize {
-        let (now, mut released) = (self.domains.clock.now(), 0);
-        let mut by_worker = HashMap::default();
-        for mut held in mem::take(&mut self.peers.held_reports) {
-            let brought =
-                *by_worker.entry(held.worker).or_insert_with(|| self.brought_by(held.worker));
-            held.look(now, brought);
-            let is_over = held.has_gone
-                && brought.is_none()
-                && !held.report.is_early_end(&mut self.env.res.streams);
-            if !(self.has_shut_down() || is_over || held.time_left().is_zero()) {
-                self.peers.held_reports.push(held);
-                continue;
-            }
-            if held.has_gone && held.is_heard {
-                for conn in Vec::from_iter(self.peers.of_worker(held.worker)) {
-                    self.drop_connection(conn, held.report.error.clone());
-                }
-            }
-            let has_owner = self.env.res.streams.pairs.endpoint_of(held.report.pair).is_some();
-            self.deliver(held.report, has_owner);
-            released += 1;
-        }
-        released
-    }
-
-    /// How much the connections that a worker has made have brought, if it has any.
-    fn brought_by(&self, worker: WorkerId) -> Option<u64> {
-        let association = |conn: ConnId| self.endpoints[conn.into()].paths.association();
-        let each =
-            self.peers.of_worker(worker).map(|it| association(it).map_or(0, |it| it.received()));
-        each.reduce(u64::wrapping_add)
-    }
-
-    fn drop_connection(&mut self, conn: ConnId, reason: Error) {
+    pub(super) fn drop_connection(&mut self, conn: ConnId, reason: Error) {
         let ep = &mut self.endpoints[conn.into()];
         ep.paths.association_mut().into_iter().for_each(|it| it.link.fail(reason.clone()));
         ep.fail(reason);

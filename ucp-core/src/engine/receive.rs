@@ -270,7 +270,7 @@ impl Engine {
             &mut res.store,
             &mut res.requests,
         );
-        if let Some(error) = ep.failure().filter(|_| !self.peers.holds_report_for(pair)) {
+        if let Some(error) = ep.failure().filter(|_| !self.reports.is_held_for(pair)) {
             res.streams.cancel(pair, request, &error, &mut res.requests);
         }
         self.resume_senders();

@@ -27,11 +27,11 @@ impl<T> Mailbox<T> {
         self.mail.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Adds to the mail, and wakes the worker.
+    /// Adds to the mail, and wakes the worker. A worker that looks while `add` runs waits for it.
     pub fn post<R>(&self, add: impl FnOnce(&mut T) -> R) -> R {
         let mut mail = self.lock();
-        let result = add(&mut mail);
         self.has_mail.store(true, Ordering::Relaxed);
+        let result = add(&mut mail);
         drop(mail);
         self.alarm.raise();
         result

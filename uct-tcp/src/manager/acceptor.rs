@@ -222,10 +222,8 @@ impl Acceptor {
             reply_secret: credentials.reply_secret,
             probe_interval: self.timeout.probe_interval(),
         };
-        if self.timeout.keep_alive(&socket, peer, hello.probe_interval).is_ok()
-            && socket.write_all(&welcome.pack()).is_ok()
-        {
-            mailbox.admit(Established { socket, peer, hello });
+        if self.timeout.keep_alive(&socket, peer, hello.probe_interval).is_ok() {
+            mailbox.admit(Established { socket, peer, hello }, &welcome.pack());
         }
     }
 

@@ -57,8 +57,13 @@ impl Mailbox {
         admitted.len() < MAX_WAITING
     }
 
-    pub(super) fn admit(&self, connection: Established) {
-        self.0.post(|mail| mail.admitted.push(connection));
+    /// Writes the welcome as it posts, so the worker can't hear that the origin has gone before it has this connection.
+    pub(super) fn admit(&self, connection: Established, welcome: &[u8]) {
+        self.0.post(|mail| {
+            if connection.socket.write_all(welcome).is_ok() {
+                mail.admitted.push(connection);
+            }
+        });
     }
 
     pub(super) fn cancel(&self, link: LinkId) {

@@ -173,11 +173,6 @@ impl Association {
         self.refusal.take()
     }
 
-    /// The position that the peer's records have reached.
-    pub(crate) fn received(&self) -> u64 {
-        self.responder.applied()
-    }
-
     /// Whether the operations up to `position` are complete on both sides.
     pub(crate) fn has_applied(&self, position: u64) -> bool {
         self.link.acknowledged() >= position && self.requester.has_replies_through(position)

@@ -255,6 +255,16 @@ impl Streams {
         self.get(pair).is_some_and(|stream| stream.end.is_none() && stream.had_goodbye.is_none())
     }
 
+    pub(crate) fn has_receives(&mut self, pair: Pair) -> bool {
+        self.get(pair).is_some_and(|stream| !stream.receives.is_empty())
+    }
+
+    /// Whether bytes wait behind a receive whose end the program has yet to hear of.
+    pub(crate) fn is_being_read(&mut self, pair: Pair, requests: &mut Requests) -> bool {
+        self.get(pair)
+            .is_some_and(|it| it.unread.len() > 0 && !requests.has_told_of(it.last_receive))
+    }
+
     pub(crate) fn exists(&self, pair: Pair) -> bool {
         self.place(pair).is_some()
     }
