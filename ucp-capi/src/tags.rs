@@ -44,6 +44,7 @@ unsafe fn send(
         _ => Delivery::Copied,
     };
     let core = endpoint.core.raw();
+    let _turn = endpoint.turn();
     // SAFETY: the caller's promise.
     let ticket = unsafe {
         let send_now = |data, len| core.send_tagged_now(tag, data, len);
@@ -97,8 +98,13 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_nbx(
                 "ucp_tag_send_nbx",
                 #[inline(always)]
                 move || {
+                    // Once the message has left, only the turn keeps the endpoint open.
+                    let is_loop = endpoint.is_loop;
+                    if is_loop && endpoint.worker.get().serial.is_locked() {
+                        return None;
+                    }
                     let is_sent = endpoint.core.raw().send_tagged_now(tag, buffer.cast(), len);
-                    if is_sent && endpoint.is_loop {
+                    if is_sent && is_loop {
                         request::deliver_to_self(endpoint, tag, true);
                     }
                     is_sent.then(ptr::null_mut)

@@ -24,10 +24,11 @@ use rucx::{
 use crate::{
     abi::*,
     request::{self, Options},
+    serial::Turn,
     sockets,
     status::{Failure, Out, Result, given, not_null, pointer, status},
     text,
-    worker::{Ticker, Worker, WorkerRef},
+    worker::{State, Ticker, Worker, WorkerRef},
 };
 
 /// The handle is an `Arc`'s pointer. The worker owns the `Arc` until the endpoint is closed.
@@ -212,6 +213,13 @@ impl Endpoint {
         }
         let endpoint = Self::connect(worker, message.sender(), 0)?;
         Ok(Self { stands_in_for: Some(message.peer()), ..endpoint }.open())
+    }
+
+    /// For a call that goes on after its operation has left. Without it, the answer's callback could close the
+    /// endpoint on another thread meanwhile.
+    #[inline]
+    pub(crate) fn turn<'a>(&self) -> Turn<'a, State> {
+        self.worker.get().serial.turn()
     }
 
     pub(crate) fn user_data(&self) -> *mut std::ffi::c_void {

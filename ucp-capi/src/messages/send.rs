@@ -118,6 +118,7 @@ unsafe extern "C" fn any_message(
             UCP_AM_SEND_FLAG_RNDV => Delivery::Offer,
             _ => return Err(Failure::invalid("a message can't be both eager and a rendezvous")),
         };
+        let _turn = endpoint.turn();
         let (core, wants_reply) = (endpoint.core.raw(), flags & UCP_AM_SEND_FLAG_REPLY != 0);
         let send_now = |data, len| core.send_now(id, header, data, len, wants_reply);
         let may_go_now = matches!(delivery, Delivery::Auto | Delivery::Eager);

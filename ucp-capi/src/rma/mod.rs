@@ -158,6 +158,7 @@ impl Call<'_> {
                 self.endpoint.is_some() && self.key.is_some() && !param.is_null(),
             );
             let endpoint = given(self.endpoint, "the endpoint")?;
+            let _turn = endpoint.turn();
             match self.start(endpoint, Memory::contiguous(self.buffer.cast(), self.count))? {
                 None => Ok(ptr::null_mut()),
                 ticket => request::hand_over(endpoint.worker.get(), ticket, Options::read(param)?),
@@ -168,6 +169,7 @@ impl Call<'_> {
     #[inline(never)]
     unsafe fn with_request(self, options: Options) -> Result<StatusPtr> {
         let endpoint = given(self.endpoint, "the endpoint")?;
+        let _turn = endpoint.turn();
         let side = if self.direction == Direction::Put { Side::Send } else { Side::Receive };
         // SAFETY: the caller's promise.
         let ticket = unsafe {
@@ -219,12 +221,13 @@ impl Call<'_> {
     #[inline(always)]
     unsafe fn implicitly(self) -> Result<Status> {
         let endpoint = given(self.endpoint, "the endpoint")?;
+        let worker = endpoint.worker;
         // SAFETY: the caller's promise, and the ticket is new.
         unsafe {
             if !self.run_mapped()
                 && let Some(ticket) = self.start_bytes(endpoint)?
             {
-                endpoint.worker.get().core.raw().detach(ticket);
+                worker.get().core.raw().detach(ticket);
                 return Ok(UCS_INPROGRESS);
             }
         }

@@ -24,6 +24,7 @@ tests! {
     ],
     served: [
         callbacks_exclude_each_other_in_multi_mode,
+        an_endpoint_may_be_closed_as_soon_as_another_threads_message_has_arrived,
         requests_and_handlers_stay_apart_as_a_worker_passes_between_threads,
         a_progress_thread_serves_a_target_that_never_calls_progress,
         a_progress_thread_runs_no_handler_that_has_been_replaced,
@@ -259,4 +260,32 @@ unsafe fn by_default_a_thread_serves_peers_and_runs_no_callback(path: Path) {
     assert_eq!((pair.memory.word(0), ucp_request_check_status(receive)), (1, UCS_INPROGRESS));
     ok(wait(&[target], receive));
     assert_eq!((byte, heard().len()), (7, 1));
+}
+
+unsafe fn an_endpoint_may_be_closed_as_soon_as_another_threads_message_has_arrived(path: Path) {
+    unsafe extern "C" fn count(request: Handle, _: Status, calls: *const AtomicU64) {
+        (*calls).fetch_add(1, SeqCst);
+        ucp_request_free(request);
+    }
+
+    let (origin, target) =
+        (Node::new(Setup::from(path).thread_mode(UCS_THREAD_MODE_MULTI)), Node::new(path));
+    let calls = AtomicU64::new(0);
+    let user_data = (&raw const calls).cast_mut().cast();
+    let param = RequestParam { cb: count as _, user_data, ..noted(0) };
+    for round in 0..ROUNDS {
+        let ep = origin.connect(&target.address());
+        ok(wait(&[origin.worker, target.worker], ucp_tag_send_nbx(ep, null(), 0, !0, PLAIN)));
+        let shared = &Shared((ep, &param));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                pending(ucp_tag_send_sync_nbx(shared.get().0, null(), 0, round, shared.get().1));
+            });
+            progress_until(&[target.worker], || {
+                !ucp_tag_probe_nb(target.worker, round, !0, 0, null_mut()).is_null()
+            });
+            assert!(ucp_ep_close_nbx(ep, FORCE).is_null());
+            assert_eq!(calls.load(SeqCst), round + 1);
+        });
+    }
 }
