@@ -143,9 +143,12 @@ impl Timer {
     /// Says whether a link may gather records until the next poll.
     pub(super) fn hold(&mut self) -> bool {
         self.running().inspect(|timer| timer.is_holding.store(true, Relaxed));
+        if let State::NotStarted(..) = self.state {
+            return false;
+        }
         self.holders += 1;
         self.postpone();
-        !matches!(self.state, State::NotStarted(..))
+        true
     }
 
     /// A link that is gathering has sent all that it had.
@@ -200,8 +203,9 @@ mod tests {
         }));
         timer.count_backlog(true);
         assert!(given.try_recv().is_err());
-        std::thread::sleep(RETRY);
-        assert!(timer.hold() && given.try_recv().unwrap().has_backlog());
+        assert!((0..3).any(|_| timer.hold() || (std::thread::sleep(RETRY), false).1));
+        let (shared, patience) = (given.try_recv().unwrap(), Some(Duration::from_secs(60)));
+        assert!(shared.has_backlog() && uct_core::os::sleep([shared.as_fd()], patience));
     }
 
     #[test]

@@ -36,12 +36,19 @@ pub(super) struct Incoming {
     /// Those whose origins' deaths no lifeline would report: they haven't said who they are, or
     /// couldn't be opened. So they are asked after from time to time.
     unwatched: HashSet<InboundId>,
-    /// Those of them that wait for a descriptor or a mapping, and since when.
+    /// Those of them that wait for a descriptor or a mapping, and until when.
     starved: HashMap<InboundId, Instant>,
     /// An origin that dies right after its claim rings nothing. So each connection that is accepted
     /// pays for a look at one more slot, up to the highest.
     scan: u32,
     highest: u32,
+}
+
+impl Incoming {
+    /// Makes the next try the last, for those that wait out a shortage.
+    pub(super) fn end_patience(&mut self) {
+        self.starved.values_mut().for_each(|until| *until = Instant::now());
+    }
 }
 
 impl ShmTransport {
@@ -111,8 +118,9 @@ impl ShmTransport {
     /// Turns a connection away, unless it may still wait. Its origin's doorbell is out of reach, so all peers are told to look.
     fn refuse(&mut self, id: InboundId, error: &Error) {
         self.incoming.unwatched.insert(id);
+        let now = Instant::now();
         if error.kind() == ErrorKind::OutOfResources
-            && self.incoming.starved.entry(id).or_insert_with(Instant::now).elapsed() < PATIENCE
+            && now < *self.incoming.starved.entry(id).or_insert(now + PATIENCE)
         {
             return;
         }

@@ -215,6 +215,10 @@ impl ShmTransport {
             // A peer's last calls come before its end. So they are taken after that is known, and before it is reported.
             let gone = self.gone_targets();
             is_review_due = !gone.is_empty() && self.take_calls(events);
+            if !gone.is_empty() {
+                // One may be such a peer's, and must not run after that news.
+                self.incoming.end_patience();
+            }
             self.review_incoming(events);
             self.review_outgoing(gone, events);
         }
