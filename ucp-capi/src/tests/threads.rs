@@ -279,7 +279,8 @@ unsafe fn an_endpoint_may_be_closed_as_soon_as_another_threads_message_has_arriv
         let shared = &Shared((ep, &param));
         thread::scope(|scope| {
             scope.spawn(|| {
-                pending(ucp_tag_send_sync_nbx(shared.get().0, null(), 0, round, shared.get().1));
+                // Its callback may have freed the request by the time it is returned.
+                ucp_tag_send_sync_nbx(shared.get().0, null(), 0, round, shared.get().1);
             });
             progress_until(&[target.worker], || {
                 !ucp_tag_probe_nb(target.worker, round, !0, 0, null_mut()).is_null()
