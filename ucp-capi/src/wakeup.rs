@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The longest sleep while a transport can't wake the sleeper.
-const NAP: Duration = Duration::from_millis(1);
+pub(crate) const NAP: Duration = Duration::from_millis(1);
 
 /// The caller's epoll set, which a worker reports its events to.
 pub(crate) struct UserPoller(BorrowedFd<'static>);

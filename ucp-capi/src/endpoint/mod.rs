@@ -13,6 +13,8 @@ use std::{
         atomic::{AtomicBool, AtomicI8, Ordering},
     },
     task::{Context, Waker},
+    thread,
+    time::Instant,
 };
 
 use foldhash::HashMap;
@@ -28,6 +30,7 @@ use crate::{
     sockets,
     status::{Failure, Out, Result, given, not_null, pointer, status},
     text,
+    wakeup::NAP,
     worker::{State, Ticker, Worker, WorkerRef},
 };
 
@@ -322,9 +325,13 @@ impl Endpoint {
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(closing) = closing {
-                // A device gives back the memory that it was lent with no help from the peer.
+                // A device has to give back what it was lent. Where the peer's connection shares its queue, that
+                // can take until the timeout.
+                let began = Instant::now();
                 while !core.has_ended(&closing) {
-                    core.serve();
+                    if core.serve() == 0 && began.elapsed() > NAP {
+                        thread::sleep(NAP);
+                    }
                 }
                 core.detach(closing);
             }
