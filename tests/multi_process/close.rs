@@ -19,6 +19,7 @@ on_paths! {
         a_peer_that_leaves_fails_nothing_that_it_applied,
         a_put_to_a_peer_that_has_left_fails,
     ],
+    unmapped: [a_forced_close_as_in_c_leaves_no_loss_for_a_message_that_was_complete],
     served: [
         a_forced_close_cancels_what_waits,
         a_close_that_misses_its_deadline_cancels_the_rest,
@@ -126,4 +127,13 @@ fn a_peer_that_leaves_fails_what_it_never_applied(path: Path) {
     pair.assert_holds(0, &[0]);
     assert_eq!(kind(pair.endpoint.flush(PATIENCE)), ErrorKind::PeerClosed);
     assert_eq!(kind(pair.worker.flush(PATIENCE)), ErrorKind::PeerClosed);
+}
+
+fn a_forced_close_as_in_c_leaves_no_loss_for_a_message_that_was_complete(path: Path) {
+    let pair = Pair::new(path, 8);
+    for endpoint in (0..5).map(|_| pair.connect()) {
+        endpoint.send_tagged(0, b"complete", PATIENCE).unwrap();
+        endpoint.raw().walk_away().unwrap();
+        pair.worker.flush(PATIENCE).unwrap();
+    }
 }

@@ -6,6 +6,8 @@ use uct_core::{Error, ErrorKind, Result};
 
 use crate::policy::FULL_MEMBER;
 
+pub(crate) const TICKS_PER_TIMEOUT: u8 = 16;
+
 /// Which ports to use, and how.
 ///
 /// ```
@@ -183,7 +185,7 @@ impl Config {
 
     /// How often connections are looked over. An idle one is probed every second time.
     pub(crate) fn tick(&self) -> Duration {
-        self.timeout / 16
+        self.timeout / u32::from(TICKS_PER_TIMEOUT)
     }
 
     /// The adapter sends a packet again after 4.096 µs times two to this power. Seven tries, on a

@@ -36,8 +36,10 @@ impl RcDomain {
     }
 
     pub(crate) fn interface(&self, alarm: Alarm) -> Result<Interface> {
-        let finder = KeyFinder::new(self.regions.clone());
-        Interface::new(&self.adapter, self.manager.clone(), finder, self.spare, alarm)
+        self.regions.cache.making_room(|| {
+            let finder = KeyFinder::new(self.regions.clone());
+            Interface::new(&self.adapter, self.manager.clone(), finder, self.spare, alarm.clone())
+        })
     }
 }
 

@@ -106,10 +106,14 @@ impl Cache {
         if pages.len() > self.budget {
             return None;
         }
-        let start = || {
-            Monitor::get().inspect_err(|why| tracing::info!("no registration cache: {why}")).ok()
-        };
-        let monitor = self.monitor.get_or_init(start).as_ref()?;
+        if self.monitor.get().is_none() {
+            match Monitor::get().inspect_err(|why| tracing::info!("no registration cache: {why}")) {
+                // A shortage may pass.
+                Err(why) if why.kind() == ErrorKind::OutOfResources => return None,
+                started => _ = self.monitor.set(started.ok()),
+            }
+        }
+        let monitor = self.started_monitor()?;
         // Watched before they are pinned, so that no change falls in between.
         let watch = monitor.watch(pages.clone())?;
         self.current(monitor).table.shrink(MAX_ENTRIES - 1, self.budget - pages.len());
@@ -134,14 +138,18 @@ impl Cache {
         Some(region)
     }
 
-    /// Pins memory without keeping it. If `ulimit -l` is in the way, what is kept makes room.
+    /// Pins memory without keeping it.
     ///
     /// # Safety
     ///
     /// As for [`MemoryRegion::new`].
     pub(crate) unsafe fn pin(&self, memory: View<'_>, flags: u32) -> Result<MemoryRegion> {
         // SAFETY: the caller's promise.
-        let pin = || unsafe { MemoryRegion::new(&self.device, memory, flags) };
+        self.making_room(|| unsafe { MemoryRegion::new(&self.device, memory, flags) })
+    }
+
+    /// Runs `pin`, and again with nothing kept if `ulimit -l` was in its way.
+    pub(crate) fn making_room<T>(&self, pin: impl Fn() -> Result<T>) -> Result<T> {
         pin().or_else(|error| {
             if error.kind() != ErrorKind::OutOfResources || self.is_empty() {
                 return Err(error);

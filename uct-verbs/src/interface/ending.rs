@@ -16,6 +16,7 @@ use super::{
     send_queue::{Tail, Waiter},
 };
 use crate::{
+    config::TICKS_PER_TIMEOUT,
     ibv::Status,
     manager::Command,
     sys,
@@ -237,8 +238,7 @@ impl Interface {
             Some(Conn::Open(id)) => {
                 self.leave(id, why);
                 if self.links[id].sends.has_loans() {
-                    let deadline = Instant::now() + self.queues.adapter.port.config.timeout;
-                    self.links[id].outgoing = Outgoing::Draining(conn, deadline);
+                    self.links[id].outgoing = Outgoing::Draining(conn, TICKS_PER_TIMEOUT);
                     return Disconnect::Draining;
                 }
             }
@@ -286,9 +286,11 @@ impl Interface {
                 (ending.overdue, link.takes_shared_buffers) = (true, false);
                 expired.push(id);
             }
-            if matches!(link.outgoing, Outgoing::Draining(_, deadline) | Outgoing::Finishing(deadline) if deadline <= now)
-            {
-                stalled.push(id);
+            match &mut link.outgoing {
+                Outgoing::Draining(_, 0) => stalled.push(id),
+                Outgoing::Draining(_, ticks) => *ticks -= 1,
+                Outgoing::Finishing(deadline) if *deadline <= now => stalled.push(id),
+                _ => {}
             }
         }
         for id in stalled {

@@ -26,9 +26,9 @@ pub(super) struct Needs {
 pub(super) enum Outgoing {
     Unused,
     Open(ConnId),
-    /// It was disconnected, and its release is still to be reported. At this time the queue pair is
-    /// stopped to get its loans back.
-    Draining(ConnId, Instant),
+    /// It was disconnected, and its release is still to be reported. After this many more ticks the
+    /// queue pair is stopped to get its loans back. Unlike a clock, they stand still while nobody polls.
+    Draining(ConnId, u8),
     /// Both connections have ended in order. The queue pair stays for its last requests, at most until this time.
     Finishing(Instant),
     Done,

@@ -161,7 +161,8 @@ impl Interface {
         let (index, id) = (usize::from(conn), DialId(conn, self.dials));
         self.conns.resize_with(self.conns.len().max(index + 1), Conn::default);
         self.conns[index] = Conn::Dialing(id);
-        self.manager.send(Command::Dial(Dial { worker: self.queues.id, id, to, is_apart }));
+        let worker = self.queues.id;
+        self.manager.send(Command::Dial(Dial { worker, id, to, is_apart, was_late: false }));
         Ok(())
     }
 

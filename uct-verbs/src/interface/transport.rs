@@ -109,6 +109,11 @@ unsafe impl Transport for Interface {
         self.check_departure(route)
     }
 
+    fn has_backlog(&mut self, route: Route) -> bool {
+        // What is posted needs no more calls, and a close keeps the queue pair for it.
+        !self.find(route).is_some_and(|id| self.links[id].is_ready()) && !self.has_left(route)
+    }
+
     fn evict(&mut self, inbound: InboundId) {
         if let Some(id) = self.find(Route::Incoming(inbound)) {
             self.drop_peer(id);

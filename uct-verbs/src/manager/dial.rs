@@ -38,6 +38,8 @@ pub(crate) struct Dial {
     pub(crate) to: Address,
     /// It shares its queue pair with no connection of the peer's.
     pub(crate) is_apart: bool,
+    /// It has begun anew once, because an acceptance had waited too long here.
+    pub(crate) was_late: bool,
 }
 
 /// A dial whose question has had no answer yet.
@@ -53,6 +55,7 @@ struct Attempt {
     patience: Duration,
     /// The sum of its pauses. Unlike a clock, that stands still while the job is stopped.
     waited: Duration,
+    began: Instant,
 }
 
 #[derive(Default)]
@@ -140,8 +143,17 @@ impl EventLoop {
         };
         let (waited, patience) = (Duration::ZERO, self.adapter.port.config.patience());
         let (destination, failed_lookups, pause, due) = (None, 0, FIRST_PAUSE, Instant::now());
-        let new =
-            Attempt { dial, offer, destination, failed_lookups, pause, due, patience, waited };
+        let new = Attempt {
+            dial,
+            offer,
+            destination,
+            failed_lookups,
+            pause,
+            due,
+            patience,
+            waited,
+            began: due,
+        };
         self.dials.in_flight.insert(key, new);
         Ok(key)
     }
@@ -236,8 +248,14 @@ impl EventLoop {
 
     pub(super) fn accepted(&mut self, session: u64, theirs: PairInfo) {
         self.heard_from(session, Role::Origin);
-        let Some(Attempt { dial, offer: Some((rc, info)), destination: Some(peer), .. }) =
-            self.dials.in_flight.remove(&(session, Role::Origin))
+        let Some(Attempt {
+            dial,
+            offer: Some((rc, info)),
+            destination: Some(peer),
+            began,
+            waited,
+            ..
+        }) = self.dials.in_flight.remove(&(session, Role::Origin))
         else {
             return;
         };
@@ -247,6 +265,11 @@ impl EventLoop {
 
         let (connecting, peer) = (worker.connecting.lock(), dial.to.contact.address);
         let opened = self.adapter.connect(&rc.pair, &peer, &info, &theirs).map(|()| {
+            // Until now the target's probes went unanswered. If this process was stopped, it has given up.
+            if !dial.was_late && began.elapsed() > waited + self.adapter.port.config.timeout / 8 {
+                self.dials.waiting.push_front(Dial { was_late: true, ..dial });
+                return false;
+            }
             worker.post(Notice::Opened { dial: Some(dial.id), rc, session, peer, info: theirs })
         });
         drop(connecting);

@@ -79,10 +79,13 @@ functions! {
     c"IBVERBS_1.1" ibv_event_type_str(ibv_event_type) -> *const c_char;
 }
 
-/// The library, loaded on first use.
+/// The library, loaded on first use. A failure isn't kept, since it may be for want of a descriptor.
 pub(crate) fn library() -> Result<&'static Library> {
-    static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
-    LIBRARY.get_or_init(|| load(c"libibverbs.so.1")).as_ref().map_err(Error::clone)
+    static LIBRARY: OnceLock<Library> = OnceLock::new();
+    match LIBRARY.get() {
+        Some(library) => Ok(library),
+        None => load(c"libibverbs.so.1").map(|library| LIBRARY.get_or_init(|| library)),
+    }
 }
 
 fn load(file: &CStr) -> Result<Library> {
