@@ -167,13 +167,13 @@ impl<T: Word> Atomic<'_, T> {
     #[inline(always)]
     fn with_request(self, options: Options) -> Result<StatusPtr> {
         let Self { endpoint, op, result, key, offset } = self;
-        let _turn = endpoint.turn();
+        let posting = endpoint.posting(options);
         let ticket = match (options.is_now_or_never(), result.is_null()) {
             (true, true) => endpoint.core.try_atomic(op, &key.get(), offset).map(|()| None)?,
             (true, false) => endpoint.run_now_or_never(|| self.run_directly()).map(|()| None)?,
             (false, _) => self.start()?,
         };
-        request::hand_over(endpoint.worker.get(), ticket, options)
+        posting.hand_over(ticket, options)
     }
 }
 

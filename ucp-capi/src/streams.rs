@@ -29,10 +29,10 @@ pub(crate) unsafe extern "C" fn ucp_stream_send_nbx(
         let (endpoint, options) = (given(endpoint, "the endpoint")?, Options::read(param)?);
         let data = datatype::memory(buffer, count, options, Side::Send)?;
         let delivery = if options.is_now_or_never() { Delivery::Copied } else { Delivery::Eager };
-        let _turn = endpoint.turn();
+        let posting = endpoint.posting(options);
         let ticket =
             endpoint.fail_by_request(endpoint.core.raw().write_stream(data, delivery), options)?;
-        request::hand_over(endpoint.worker.get(), ticket, options)
+        posting.hand_over(ticket, options)
     })
 }
 
@@ -53,7 +53,6 @@ pub(crate) unsafe extern "C" fn ucp_stream_recv_nbx(
             0 => datatype::element_len(options.datatype_or_bytes()),
             _ => into.len(),
         };
-        let _turn = endpoint.turn();
         let receipt = match into.is_empty() {
             true => Receipt::Ended(Outcome::default()),
             false => endpoint.core.raw().read_stream(into, unit),

@@ -44,7 +44,8 @@ unsafe fn send(
         _ => Delivery::Copied,
     };
     let core = endpoint.core.raw();
-    let _turn = endpoint.turn();
+    let posting = endpoint
+        .posting_as(delivery == Delivery::Offer || options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
     // SAFETY: the caller's promise.
     let ticket = unsafe {
         let send_now = |data, len| core.send_tagged_now(tag, data, len);
@@ -58,12 +59,10 @@ unsafe fn send(
             }
         }
     };
-    // A callback may close the endpoint.
-    let worker = endpoint.worker.get();
     if endpoint.is_loop {
         request::deliver_to_self(endpoint, tag, ticket.is_none());
     }
-    request::hand_over(worker, ticket, options)
+    posting.hand_over(ticket, options)
 }
 
 #[unsafe(no_mangle)]
@@ -98,7 +97,7 @@ pub(crate) unsafe extern "C" fn ucp_tag_send_nbx(
                 "ucp_tag_send_nbx",
                 #[inline(always)]
                 move || {
-                    // Once the message has left, only the turn keeps the endpoint open.
+                    // Once the message has left, another thread may close the endpoint.
                     let is_loop = endpoint.is_loop;
                     if is_loop && endpoint.worker.get().serial.is_locked() {
                         return None;

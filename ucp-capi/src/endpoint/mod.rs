@@ -1,5 +1,6 @@
 //! `ucp_ep_h`: making an endpoint, hearing of its failure, and closing it.
 
+mod posting;
 mod query;
 
 use std::{
@@ -9,7 +10,7 @@ use std::{
     pin::Pin,
     ptr,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, AtomicI8, Ordering},
     },
     task::{Context, Waker},
@@ -26,12 +27,11 @@ use rucx::{
 use crate::{
     abi::*,
     request::{self, Options},
-    serial::Turn,
     sockets,
     status::{Failure, Out, Result, given, not_null, pointer, status},
     text,
     wakeup::NAP,
-    worker::{State, Ticker, Worker, WorkerRef},
+    worker::{Ticker, Worker, WorkerRef},
 };
 
 /// The handle is an `Arc`'s pointer. The worker owns the `Arc` until the endpoint is closed.
@@ -42,6 +42,8 @@ pub(crate) struct Endpoint {
     /// Whether it leads to its own worker.
     pub(crate) is_loop: bool,
     pub(crate) name: String,
+    /// Set once it is open.
+    this: Weak<Self>,
     origin: Origin,
     /// The sender whose replies it takes, if it is one of the stand-ins.
     stands_in_for: Option<PeerId>,
@@ -127,6 +129,7 @@ impl Endpoint {
             // SAFETY: there is no string.
             name: unsafe { text::name_or_default(None, "ep") },
             origin,
+            this: Weak::new(),
             stands_in_for: None,
             error_mode: 0,
             handler: Cell::new(ErrHandler { cb: None, arg: ptr::null_mut() }),
@@ -175,7 +178,10 @@ impl Endpoint {
 
     /// Gives it to its worker, and returns its handle.
     pub(crate) fn open(self) -> *const Self {
-        let (turn, this) = (self.worker.get().serial.turn(), Arc::new(self));
+        let (turn, this) = (
+            self.worker.get().serial.turn(),
+            Arc::new_cyclic(|this| Self { this: this.clone(), ..self }),
+        );
         let handle = Arc::as_ptr(&this);
         turn.state().endpoints.insert(this);
         handle
@@ -216,13 +222,6 @@ impl Endpoint {
         }
         let endpoint = Self::connect(worker, message.sender(), 0)?;
         Ok(Self { stands_in_for: Some(message.peer()), ..endpoint }.open())
-    }
-
-    /// For a call that goes on after its operation has left. Without it, the answer's callback could close the
-    /// endpoint on another thread meanwhile.
-    #[inline]
-    pub(crate) fn turn<'a>(&self) -> Turn<'a, State> {
-        self.worker.get().serial.turn()
     }
 
     pub(crate) fn user_data(&self) -> *mut std::ffi::c_void {

@@ -11,7 +11,7 @@ use crate::{
     abi::*,
     datatype::{self, Side, array},
     endpoint::Endpoint,
-    request::{self, Options},
+    request::Options,
     status::{Failure, attempt, given, pointer},
 };
 
@@ -118,7 +118,7 @@ unsafe extern "C" fn any_message(
             UCP_AM_SEND_FLAG_RNDV => Delivery::Offer,
             _ => return Err(Failure::invalid("a message can't be both eager and a rendezvous")),
         };
-        let _turn = endpoint.turn();
+        let posting = endpoint.posting(options);
         let (core, wants_reply) = (endpoint.core.raw(), flags & UCP_AM_SEND_FLAG_REPLY != 0);
         let send_now = |data, len| core.send_now(id, header, data, len, wants_reply);
         let may_go_now = matches!(delivery, Delivery::Auto | Delivery::Eager);
@@ -132,7 +132,7 @@ unsafe extern "C" fn any_message(
                     .fail_by_request(core.send(id, header, data, delivery, wants_reply), options)?
             }
         };
-        request::hand_over(endpoint.worker.get(), ticket, options)
+        posting.hand_over(ticket, options)
     })
 }
 

@@ -9,7 +9,7 @@ use crate::{
     endpoint::Endpoint,
     import,
     key::offset_of,
-    request::{self, Options},
+    request::Options,
     status::{Failure, Result, given, not_null},
 };
 
@@ -87,10 +87,10 @@ pub(super) unsafe fn start(
             (memory, key, offset.saturating_add(block * remote_stride))
         }));
     }
-    let elements = elements.into_iter();
+    let (elements, posting) = (elements.into_iter(), endpoint.posting(options));
     let ticket = match call.direction {
         Direction::Put => endpoint.core.raw().put_list(elements),
         Direction::Get => endpoint.core.raw().get_list(elements),
     };
-    request::hand_over(endpoint.worker.get(), ticket?, options)
+    posting.hand_over(ticket?, options)
 }

@@ -158,10 +158,10 @@ impl Call<'_> {
                 self.endpoint.is_some() && self.key.is_some() && !param.is_null(),
             );
             let endpoint = given(self.endpoint, "the endpoint")?;
-            let _turn = endpoint.turn();
+            let posting = endpoint.posting_as(false);
             match self.start(endpoint, Memory::contiguous(self.buffer.cast(), self.count))? {
                 None => Ok(ptr::null_mut()),
-                ticket => request::hand_over(endpoint.worker.get(), ticket, Options::read(param)?),
+                ticket => posting.hand_over(ticket, Options::read(param)?),
             }
         }
     }
@@ -169,13 +169,14 @@ impl Call<'_> {
     #[inline(never)]
     unsafe fn with_request(self, options: Options) -> Result<StatusPtr> {
         let endpoint = given(self.endpoint, "the endpoint")?;
-        let _turn = endpoint.turn();
+        if options.datatype() == Some(UCP_DATATYPE_SGL) {
+            // SAFETY: the caller's promise.
+            return unsafe { lists::start(endpoint, self, options) };
+        }
+        let posting = endpoint.posting(options);
         let side = if self.direction == Direction::Put { Side::Send } else { Side::Receive };
         // SAFETY: the caller's promise.
         let ticket = unsafe {
-            if options.datatype() == Some(UCP_DATATYPE_SGL) {
-                return lists::start(endpoint, self, options);
-            }
             match Data::new(self.buffer, self.count, options.datatype_or_bytes())? {
                 Data::Contiguous(piece) => {
                     let Iov { buffer, length: count } = import::locate(piece, options.imported())?;
@@ -195,7 +196,7 @@ impl Call<'_> {
                 }
             }
         };
-        request::hand_over(endpoint.worker.get(), ticket, options)
+        posting.hand_over(ticket, options)
     }
 
     /// Copies `count` bytes within the call, or changes nothing.

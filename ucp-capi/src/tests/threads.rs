@@ -14,6 +14,7 @@ use super::{
     fixture::*,
     messages::{post, set_handler},
 };
+use crate::worker::Worker;
 
 tests! {
     once: [a_worker_has_the_thread_mode_that_was_asked_for],
@@ -24,6 +25,7 @@ tests! {
     ],
     served: [
         callbacks_exclude_each_other_in_multi_mode,
+        a_send_that_ends_at_once_waits_for_no_callback,
         an_endpoint_may_be_closed_as_soon_as_another_threads_message_has_arrived,
         requests_and_handlers_stay_apart_as_a_worker_passes_between_threads,
         a_progress_thread_serves_a_target_that_never_calls_progress,
@@ -289,4 +291,19 @@ unsafe fn an_endpoint_may_be_closed_as_soon_as_another_threads_message_has_arriv
             assert_eq!(calls.load(SeqCst), round + 1);
         });
     }
+}
+
+unsafe fn a_send_that_ends_at_once_waits_for_no_callback(path: Path) {
+    let (origin, target) =
+        (Node::new(Setup::from(path).thread_mode(UCS_THREAD_MODE_MULTI)), Node::new(path));
+    let (ep, workers) = (origin.connect(&target.address()), [origin.worker, target.worker]);
+    ok(wait(&workers, ucp_tag_send_nbx(ep, null(), 0, 1, PLAIN)));
+    ok(wait(&workers, ucp_ep_flush_nbx(ep, PLAIN)));
+    ucp_worker_progress(origin.worker);
+    // As a callback has it.
+    let _turn = (*origin.worker.cast::<Worker>()).serial.turn();
+    let shared = &Shared(ep);
+    thread::scope(|scope| {
+        scope.spawn(|| assert!(ucp_tag_send_nbx(*shared.get(), null(), 0, 1, PLAIN).is_null()));
+    });
 }
