@@ -124,9 +124,9 @@ const CASES: &[Case] = &[
     Case("heap get, 8 bytes: both sides", 530.0, |s, it| both_sides(heap_get, s, it), nothing),
     Case("message, 8 bytes: origin", 230.0, message, settle),
     Case("message, 8 bytes: both sides", 380.0, |s, it| both_sides(message, s, it), nothing),
-    Case("heap put and flush: both sides", 1800.0, put_and_flush, nothing),
+    Case("heap put and flush: both sides", 1650.0, put_and_flush, nothing),
     Case("the same, after idle polls", 1650.0, put_and_flush, settle),
-    Case("heap fetch-add: both sides", 2050.0, fetch_add, nothing),
+    Case("heap fetch-add: both sides", 1750.0, fetch_add, nothing),
     Case("the same, after idle polls", 1750.0, fetch_add, settle),
 ];
 
