@@ -22,7 +22,7 @@ on_paths! {
         a_writer_that_leaves_with_no_room_for_its_goodbye_has_not_finished,
         a_stream_that_was_cut_before_its_first_byte_has_not_finished,
         a_finished_stream_takes_no_more_bytes,
-        a_dead_writers_bytes_wait_for_an_endpoint_that_is_yet_to_be_made,
+        a_departed_writers_bytes_wait_for_an_endpoint_that_is_yet_to_be_made,
         a_read_on_a_reply_endpoint_hears_of_its_peers_death,
         tokio_shuts_down_a_stream_whose_pair_has_closed,
         dropping_a_tokio_stream_ends_it,
@@ -128,17 +128,27 @@ fn a_stream_that_was_cut_before_its_first_byte_has_not_finished(path: Path) {
     assert_eq!(kind(pair.endpoint.read_stream(&mut [0; 8], PATIENCE)), ErrorKind::PeerLost);
 }
 
-fn a_dead_writers_bytes_wait_for_an_endpoint_that_is_yet_to_be_made(path: Path) {
-    let mut pair = Pair::both_ways(path, 8);
-    let writing = pair.target.begin(pair.worker.address().to_vec(), |host, address| {
-        let second = host.worker().connect(&address).unwrap();
-        second.write_stream(b"early", PATIENCE).and_then(|()| second.flush(PATIENCE)).unwrap();
-        std::mem::forget(second);
-    });
-    writing.end_serving(&pair.worker);
-    pair.target.kill();
-    pair.worker.wait_until(PATIENCE, || pair.worker.peers().is_empty()).unwrap();
-    assert_eq!(pair.connect().read_stream(&mut [0; 8], PATIENCE), Ok(5));
+fn a_departed_writers_bytes_wait_for_an_endpoint_that_is_yet_to_be_made(path: Path) {
+    for is_killed in [true, false] {
+        let mut pair = Pair::both_ways(path, 8);
+        pair.assert_works();
+        write(&pair, b"first");
+        let writing = pair.target.begin(pair.worker.address().to_vec(), |host, address| {
+            let second = host.worker().connect(&address).unwrap();
+            second.write_stream(b"second", PATIENCE).and_then(|()| second.flush(PATIENCE)).unwrap();
+            std::mem::forget(second);
+        });
+        writing.end_serving(&pair.worker);
+        if is_killed {
+            pair.target.kill()
+        } else {
+            pair.target.leave()
+        }
+        let has_gone = || pair.worker.peers().is_empty() && pair.endpoint.error().is_some();
+        pair.worker.wait_until(PATIENCE, has_gone).unwrap();
+        assert_eq!(pair.connect().read_stream(&mut [0; 8], PATIENCE), Ok(6));
+        assert_eq!(pair.endpoint.read_stream(&mut [0; 8], PATIENCE), Ok(5));
+    }
 }
 
 fn a_read_on_a_reply_endpoint_hears_of_its_peers_death(path: Path) {

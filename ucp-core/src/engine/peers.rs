@@ -11,7 +11,7 @@ use crate::{
     error::Error,
     ids::{EndpointId, PeerId},
     link::Link,
-    protocol::Resources,
+    protocol::{Pair, Resources},
     request::Requests,
     wire::{Identity, WorkerId},
 };
@@ -92,8 +92,17 @@ impl Engine {
             let (pair, res) = (ep.paths.pair(), &mut self.env.res);
             let error = ep.check_open().err().unwrap_or_else(Error::worker_dropped);
             let owner = res.streams.pairs.endpoint_of(pair);
-            // Bytes wait for an endpoint that is yet to be made.
-            let is_awaited = res.streams.pairs.is_awaited(pair) && ep.departed().is_some();
+            let has_gone = matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed);
+            if let (Pair::Nth(worker, 0), true) = (pair, has_gone && owner == Some(conn))
+                && !res.streams.exists(Pair::Nth(worker, 1))
+            {
+                res.streams.pairs.on_worker_gone(worker);
+            }
+            // Bytes wait for an endpoint that is yet to be made. A dead writer's need room.
+            let has_died = ep.departed().unwrap_or(&error).kind() == ErrorKind::PeerLost;
+            let is_awaited = res.streams.pairs.is_awaited(pair)
+                && (ep.departed().is_some() || has_gone)
+                && (!has_died || res.store.has_room());
             if owner == Some(conn) || (owner.is_none() && !is_awaited) {
                 res.streams.close(pair, &error, &mut res.store, &mut res.requests);
                 res.streams.pairs.remove(pair);

@@ -15,6 +15,8 @@ use crate::{endpoint::FailureHook, error::Error, protocol::Pair, wire::WorkerId}
 
 /// How long the connections of a peer that has gone may take to end. Then they are dropped.
 const LONGEST_HOLD: Duration = Duration::from_secs(1);
+/// The same for a peer that is only unreachable. It may well be alive, so its connections stay.
+const UNREACHABLE_HOLD: Duration = Duration::from_millis(100);
 /// How long a stream waits for a connection that has yet to be seen. It is also the most that the time between two
 /// polls counts for, since a worker that computes or is stopped reads nothing.
 const SILENCE: Duration = Duration::from_millis(20);
@@ -35,7 +37,7 @@ struct Report {
     /// Whether that peer had a connection at the last look.
     is_connected: bool,
     looked_at: Instant,
-    /// The time that counts, since that changed.
+    /// The time that counts, for a peer that has gone since that changed.
     waited: Duration,
 }
 
@@ -47,7 +49,12 @@ impl Report {
 
     /// Counts at most so much time, and says whether it has any left.
     fn is_patient(&mut self, now: Instant, most: Duration, is_connected: bool) -> bool {
-        self.waited += most.min(now - mem::replace(&mut self.looked_at, now));
+        let passed = now - mem::replace(&mut self.looked_at, now);
+        if !self.has_gone() {
+            self.waited += SILENCE.min(passed);
+            return self.waited < if is_connected { UNREACHABLE_HOLD } else { SILENCE };
+        }
+        self.waited += most.min(passed);
         if mem::replace(&mut self.is_connected, is_connected) != is_connected {
             self.waited = Duration::ZERO;
         }
@@ -103,9 +110,6 @@ impl Engine {
             looked_at: self.domains.clock.now(),
             waited: Duration::ZERO,
         };
-        if let Some(worker) = report.worker.filter(|_| report.has_gone()) {
-            res.streams.pairs.on_worker_gone(worker);
-        }
         // A first read may be yet to come, and must see no end ahead of the bytes.
         let may_be_read = report.error.kind() == ErrorKind::PeerClosed;
         if (report.worker.is_some() && (report.is_heard || may_be_read))

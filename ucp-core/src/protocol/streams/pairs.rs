@@ -42,7 +42,7 @@ impl Pairs {
         self.crossed
     }
 
-    /// An endpoint has found that its peer's worker is gone. Any other may have yet to.
+    /// An endpoint that had found its peer's worker gone is forgotten. Any other may have yet to find that.
     pub(crate) fn on_worker_gone(&mut self, worker: WorkerId) {
         if self.ranks.get(&worker) == Some(&1) {
             self.ranks.remove(&worker);
