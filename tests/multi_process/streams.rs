@@ -1,9 +1,9 @@
 //! Streams of bytes between paired endpoints, by blocking calls and through Tokio's traits.
 
-use std::io;
+use std::{io, sync::OnceLock};
 
 use rucx::{
-    ErrorKind,
+    Endpoint, ErrorKind,
     tokio::{Stream, drive},
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -136,7 +136,9 @@ fn a_departed_writers_bytes_wait_for_an_endpoint_that_is_yet_to_be_made(path: Pa
         let writing = pair.target.begin(pair.worker.address().to_vec(), |host, address| {
             let second = host.worker().connect(&address).unwrap();
             second.write_stream(b"second", PATIENCE).and_then(|()| second.flush(PATIENCE)).unwrap();
-            std::mem::forget(second);
+            // It is still open when its worker goes.
+            static KEPT: OnceLock<Endpoint> = OnceLock::new();
+            KEPT.set(second).unwrap();
         });
         writing.end_serving(&pair.worker);
         if is_killed {
