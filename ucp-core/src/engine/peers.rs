@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, mem, sync::Arc};
 use foldhash::HashMap;
 use uct_core::{ConnId, ErrorKind, Route};
 
-use super::Engine;
+use super::{Engine, reports};
 use crate::{
     endpoint::Notice,
     error::Error,
@@ -92,7 +92,7 @@ impl Engine {
             let (pair, res) = (ep.paths.pair(), &mut self.env.res);
             let error = ep.check_open().err().unwrap_or_else(Error::worker_dropped);
             let owner = res.streams.pairs.endpoint_of(pair);
-            let has_gone = matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed);
+            let has_gone = reports::has_gone(&error);
             if let (Pair::Nth(worker, 0), true) = (pair, has_gone && owner == Some(conn))
                 && !res.streams.exists(Pair::Nth(worker, 1))
             {

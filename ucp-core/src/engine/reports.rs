@@ -37,20 +37,20 @@ struct Report {
     /// Whether that peer had a connection at the last look.
     is_connected: bool,
     looked_at: Instant,
-    /// The time that counts, for a peer that has gone since that changed.
+    /// The time that counts. For a peer that has gone, it starts anew when `is_connected` changes.
     waited: Duration,
 }
 
-impl Report {
-    /// If not, its peer is only unreachable.
-    fn has_gone(&self) -> bool {
-        matches!(self.error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed)
-    }
+/// Whether an endpoint's error says that its peer has died or left, and isn't only unreachable.
+pub(super) fn has_gone(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::PeerClosed)
+}
 
+impl Report {
     /// Counts at most so much time, and says whether it has any left.
     fn is_patient(&mut self, now: Instant, most: Duration, is_connected: bool) -> bool {
         let passed = now - mem::replace(&mut self.looked_at, now);
-        if !self.has_gone() {
+        if !has_gone(&self.error) {
             self.waited += SILENCE.min(passed);
             return self.waited < if is_connected { UNREACHABLE_HOLD } else { SILENCE };
         }
@@ -96,10 +96,7 @@ impl Engine {
         let is_news_of_worker = is_owner
             && ep.paths.lanes.needs_messages()
             && matches!(pair, Pair::Nth(..))
-            && matches!(
-                error.kind(),
-                ErrorKind::PeerLost | ErrorKind::PeerClosed | ErrorKind::Unreachable
-            );
+            && (has_gone(&error) || error.kind() == ErrorKind::Unreachable);
         let report = Report {
             pair,
             worker: ep.paths.peer().map(|peer| peer.worker).filter(|_| is_news_of_worker),
@@ -154,16 +151,21 @@ impl Engine {
     /// Ends a poll that has had `work`, and says how much more there was.
     #[cold]
     pub(super) fn look_at_reports(&mut self, work: usize) -> usize {
-        let mut more = 0;
-        for _ in 0..if self.reports.are_new { MOST_ROUNDS } else { 0 } {
+        let more = if self.reports.are_new { self.gather_until_idle() } else { 0 };
+        more + self.release_reports(if work + more > 0 { BUSY } else { SILENCE })
+    }
+
+    fn gather_until_idle(&mut self) -> usize {
+        let mut work = 0;
+        for _ in 0..MOST_ROUNDS {
             let found = self.gather(0..usize::MAX);
             self.advance_scheduled();
-            more += found;
+            work += found;
             if found == 0 {
                 break;
             }
         }
-        more + self.release_reports(if work + more > 0 { BUSY } else { SILENCE })
+        work
     }
 
     /// The time since the last look counts for at most `most`. It says how many it released.
@@ -178,7 +180,7 @@ impl Engine {
                 self.reports.held.push(report);
                 continue;
             }
-            if let Some(worker) = worker.filter(|_| report.has_gone() && report.is_heard) {
+            if let Some(worker) = worker.filter(|_| has_gone(&report.error) && report.is_heard) {
                 for conn in Vec::from_iter(self.peers.of_worker(worker)) {
                     self.drop_connection(conn, report.error.clone());
                 }

@@ -36,7 +36,7 @@ impl RequestId {
         Self(bits)
     }
 
-    pub(crate) fn index(self) -> usize {
+    fn index(self) -> usize {
         self.0.get() as usize - 1
     }
 }

@@ -31,6 +31,7 @@ use crate::{
     sync::{Biased, Guard, WorkerFlags},
 };
 
+/// After this many polls with work in a row, a worker tries for a lookout.
 const BUSY_POLLS: u32 = 32;
 
 pub(crate) struct Shared {

@@ -176,8 +176,8 @@ impl Acceptor {
         }
     }
 
-    /// Whether it has the reserve, which it takes back as soon as it can.
-    fn has_reserve(&mut self) -> bool {
+    /// Takes the reserve back if it was given up, and says whether it has it.
+    fn restore_reserve(&mut self) -> bool {
         self.reserve = self.reserve.take().or_else(|| Bell::new().ok());
         self.reserve.is_some()
     }
@@ -194,7 +194,7 @@ impl Acceptor {
                 if error.kind() == ErrorKind::VersionMismatch {
                     // Any verdict shows our version.
                     refuse(&socket, &Verdict::Unknown);
-                } else if !self.has_reserve() {
+                } else if !self.restore_reserve() {
                     refuse(&socket, &Verdict::Exhausted);
                 }
                 return tracing::debug!(%peer, %error, "dropped a TCP stranger");
@@ -211,7 +211,7 @@ impl Acceptor {
         if hello.purpose == Purpose::Cancel {
             return mailbox.cancel(hello.link);
         }
-        if !self.has_reserve() {
+        if !self.restore_reserve() {
             tracing::warn!(%peer, "no descriptor for a connection; raise `ulimit -n`");
             return refuse(&socket, &Verdict::Exhausted);
         }
@@ -234,7 +234,7 @@ impl Acceptor {
         epoll: &Epoll,
         shared: &Shared,
     ) -> Option<Instant> {
-        self.has_reserve();
+        self.restore_reserve();
         if self.paused_until.take_if(|until| *until <= now).is_some() {
             self.watch_listeners(EventFlags::IN, epoll);
         }
